@@ -1,0 +1,48 @@
+#include "base/bytes.h"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <utility>
+
+#include "base/error.h"
+
+namespace volley {
+
+std::string format_bytes(size_t bytes) {
+  if (bytes < kKiB) return fmt::format("{} B", bytes);
+  constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB"};
+  double value = static_cast<double>(bytes) / kKiB;
+  size_t unit = 0;
+  for (; value >= kKiB && unit + 1 < kUnits.size(); ++unit) value /= kKiB;
+  return fmt::format("{:.2f} {}", value, kUnits[unit]);
+}
+
+size_t parse_bytes(std::string_view text) {
+  constexpr std::array<std::pair<std::string_view, double>, 10> kUnits{{{"", 1},
+                                                                        {"b", 1},
+                                                                        {"kb", 1e3},
+                                                                        {"mb", 1e6},
+                                                                        {"gb", 1e9},
+                                                                        {"tb", 1e12},
+                                                                        {"kib", 0x1p10},
+                                                                        {"mib", 0x1p20},
+                                                                        {"gib", 0x1p30},
+                                                                        {"tib", 0x1p40}}};
+  const size_t first = std::min(text.find_first_not_of(' '), text.size());
+  double number = 0;
+  const auto [rest, error] = std::from_chars(text.data() + first, text.data() + text.size(), number);
+  std::string unit;
+  for (const unsigned char letter : text.substr(rest - text.data())) {
+    if (letter != ' ') unit += static_cast<char>(std::tolower(letter));
+  }
+  for (const auto& [name, factor] : kUnits) {
+    const double bytes = number * factor;
+    if (error == std::errc() && unit == name && bytes >= 0 && bytes < 0x1p62) return static_cast<size_t>(bytes);
+  }
+  throw BadInput("'{}' is not a size; write it like 12GiB, 500MB or as plain bytes", text);
+}
+
+}  // namespace volley

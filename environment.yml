@@ -1,0 +1,20 @@
+# The toolchain and libraries of a CPU build. environment-cuda.yml adds CUDA to it.
+name: volley
+channels:
+  - conda-forge
+dependencies:
+  - gxx_linux-64=13.4
+  - cmake=4
+  - ninja=1
+  - ccache=4
+  - pkg-config
+  - openmpi=5.0
+  - libhwy=1.4
+  - nlohmann_json=3.12
+  - cli11=2.7
+  - fmt=12.1
+  - pcre2=10.47
+  - libutf8proc=2.11
+  - libcurl=8
+  - gtest=1.17
+  - cpp-httplib=0.43

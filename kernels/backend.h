@@ -1,0 +1,103 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/deadline.h"
+#include "kernels/operators.h"
+
+struct CUstream_st;
+
+namespace volley {
+
+// An owned block of a back end's memory, aligned for a Carver. Its first contents are unspecified.
+class DeviceMemory {
+ public:
+  DeviceMemory() = default;
+  DeviceMemory(std::byte* data, size_t size, std::function<void(std::byte*)> release)
+      : data_(data, std::move(release)), size_(size) {}
+
+  std::span<std::byte> bytes() const { return {data_.get(), size_}; }
+
+ private:
+  std::unique_ptr<std::byte, std::function<void(std::byte*)>> data_;
+  size_t size_ = 0;
+};
+
+// Work that was recorded once and can be run again on the new contents of the same buffers.
+struct Recording {
+  std::function<void()> replay;
+  int launches = 0;  // GPU kernels in it
+};
+
+// A device's memory and its one ordered queue of work. For one thread at a time.
+class Backend : public Operators {
+ public:
+  // DoesNotFit if the device has too little.
+  virtual DeviceMemory allocate(size_t bytes) = 0;
+  // Temporaries of the operators: at least as much as kernels/scratch/workspace.h gives for each one that is used.
+  virtual void use_workspace(std::span<std::byte> workspace) = 0;
+
+  // `source` may be reused on return.
+  virtual void upload_bytes(std::span<const std::byte> source, std::byte* target) = 0;
+  // Waits for all earlier work.
+  virtual void download_bytes(const std::byte* source, std::span<std::byte> target) = 0;
+  virtual void copy_bytes(std::span<const std::byte> source, std::byte* target) = 0;
+  virtual void zero_bytes(std::span<std::byte> target) = 0;
+  // Until all earlier work is done; a Failure after the back end's timeout.
+  virtual void wait() = 0;
+
+  // Records the operators and collectives that `work` calls, without running them. `work` must stay callable.
+  virtual Recording record(std::function<void()> work) = 0;
+
+  // The kernels that have run, sorted, each once. A recording's count when it is replayed.
+  virtual std::vector<std::string> kernels_run() const = 0;
+  virtual void forget_kernels_run() = 0;
+  // "NVIDIA H100 80GB HBM3", "CPU (AVX2, 8 threads)".
+  virtual std::string name() const = 0;
+  // For libraries that add work to the queue; null on the host.
+  virtual CUstream_st* cuda_stream() const { return nullptr; }
+
+  template <class T>
+  void upload(std::span<const T> source, T* target) {
+    upload_bytes(std::as_bytes(source), reinterpret_cast<std::byte*>(target));
+  }
+  template <class T>
+  std::vector<std::remove_const_t<T>> download(std::span<T> source) {
+    std::vector<std::remove_const_t<T>> values(source.size());
+    download_bytes(std::as_bytes(source).data(), std::as_writable_bytes(std::span(values)));
+    return values;
+  }
+};
+
+// Plain scalar code that defines every operator.
+std::unique_ptr<Backend> make_reference_backend();
+
+// Vectorised for the processor that it finds.
+std::unique_ptr<Backend> make_cpu_backend(int threads);
+
+struct GpuInfo {
+  std::string name;
+  int compute_capability = 0;  // 70 for a V100
+  size_t total_bytes = 0;
+};
+
+struct GpuSurvey {
+  std::vector<GpuInfo> gpus;
+  std::string why_none;  // if there are none: no CUDA in this build, no driver, or no device
+};
+
+// Makes no context on any device.
+GpuSurvey survey_gpus();
+
+// Of the GPU's memory, now. It makes a context on the device.
+size_t free_gpu_bytes(int device);
+
+// Makes `device` current on the calling thread and loads every kernel. BadInput if the build has no code for it.
+std::unique_ptr<Backend> make_cuda_backend(int device, Seconds timeout = kDefaultTimeout);
+
+}  // namespace volley

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "base/half.h"
+
+namespace volley::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+
+__device__ inline int lane_index() { return threadIdx.x % kWarp; }
+__device__ inline int warp_index() { return threadIdx.x / kWarp; }
+
+__device__ inline float sigmoid(float x) {
+  return __fdividef(1.0F, 1.0F + __expf(fminf(-x, 80.0F))) + (x != x ? x : 0.0F);
+}
+__device__ inline float silu(float x) { return x * sigmoid(x); }
+
+// Over aligned groups of kLanes lanes; every lane gets the same bits.
+template <int kLanes = kWarp>
+__device__ inline float warp_sum(float value) {
+#pragma unroll
+  for (int offset = kLanes / 2; offset > 0; offset /= 2) value += __shfl_xor_sync(kAllLanes, value, offset);
+  return value;
+}
+
+template <int kLanes = kWarp>
+__device__ inline float warp_max(float value) {
+#pragma unroll
+  for (int offset = kLanes / 2; offset > 0; offset /= 2)
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, offset));
+  return value;
+}
+
+// Over a one-dimensional block of whole warps, all of whose threads call it.
+__device__ inline float block_sum(float value) {
+  __shared__ float partial[kWarp];
+  value = warp_sum(value);
+  __syncthreads();
+  if (lane_index() == 0) partial[warp_index()] = value;
+  __syncthreads();
+  return warp_sum(lane_index() < blockDim.x / kWarp ? partial[lane_index()] : 0.0F);
+}
+
+// True in the one block of `blocks` that arrives last; it then sees, through __ldcg, what the others wrote before.
+__device__ inline bool arrives_last(int* ticket, int blocks) {
+  __threadfence();
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    last = atomicInc(reinterpret_cast<unsigned*>(ticket), blocks - 1) == blocks - 1;
+    __threadfence();
+  }
+  return __syncthreads_or(last);
+}
+
+// Orders floats as unsigned integers do, with -0 equal to 0.
+__device__ inline uint32_t ordered_key(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);
+  return bits ^ (bits >> 31 ? 0xFFFFFFFFU : 0x80000000U);
+}
+
+__device__ inline uint32_t as_bits(__half2 pair) { return reinterpret_cast<const uint32_t&>(pair); }
+__device__ inline __half2 as_half2(uint32_t bits) { return reinterpret_cast<const __half2&>(bits); }
+
+// Two tensor-core operands. An outlier saturates, where infinity would turn its whole row into NaNs; a NaN stays one.
+__device__ inline uint32_t pack_operands(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  uint32_t pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  const auto saturate = [](float x) { return fabsf(x) > kHalfMax ? copysignf(kHalfMax, x) : x; };
+  return as_bits(__floats2half2_rn(saturate(low), saturate(high)));
+#endif
+}
+
+// Weights are read once a step, so they bypass L1.
+__device__ inline uint4 load_streaming(const void* address) {
+  uint4 value;
+#if __CUDA_ARCH__ >= 750
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+#else
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+#endif
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+  return value;
+}
+
+// Safe on any memory at any time, before await_earlier_kernels() too.
+__device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+}  // namespace volley::cuda

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <string_view>
+#include <type_traits>
+
+#include "kernels/cuda/queue.h"
+
+namespace volley::cuda {
+
+// Launches overlap on Hopper and later, which hides their latency and lets a kernel fetch its weights early.
+// Every kernel therefore keeps three rules:
+//  1. It calls release_next_kernel() first, and every thread calls await_earlier_kernels() before it returns.
+//  2. Before that wait it writes nothing, and reads only what no kernel writes: weights and the Batch.
+//  3. It reads what kernels write without __ldg or __restrict__, which would let a load move above the wait.
+__device__ inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// For a kernel with nothing to fetch early.
+__device__ inline void enter_kernel() {
+  release_next_kernel();
+  await_earlier_kernels();
+}
+
+namespace detail {
+
+template <auto kKernel>
+struct Registered {
+  static inline const void* const address = kernel_registry().emplace_back(reinterpret_cast<const void*>(kKernel));
+};
+
+template <class... Parameters>
+void launch(void (*)(Parameters...), const void* address, const Queue& queue, std::string_view name,
+            const LaunchShape& shape, std::type_identity_t<Parameters>... arguments) {
+  void* pointers[] = {&arguments...};
+  queue.launch(address, name, shape, pointers);
+}
+
+}  // namespace detail
+
+// An empty grid launches nothing.
+template <auto kKernel, class... Arguments>
+void launch(const Queue& queue, std::string_view name, const LaunchShape& shape, const Arguments&... arguments) {
+  detail::launch(kKernel, detail::Registered<kKernel>::address, queue, name, shape, arguments...);
+}
+
+}  // namespace volley::cuda

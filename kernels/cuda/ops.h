@@ -1,0 +1,53 @@
+#pragma once
+
+#include "base/carver.h"
+#include "kernels/cuda/queue.h"
+#include "kernels/operators.h"
+
+// The operators of kernels/operators.h on a GPU. `scratch` is the free part of the workspace.
+namespace volley::cuda {
+
+void embed(const Queue& queue, const Batch& batch, const Embedding& embedding, Rows<float> residual);
+void gather_rows(const Queue& queue, Rows<const float> in, std::span<const int32_t> indices, Rows<float> out);
+void generate(const Queue& queue, const Matrix& matrix, uint64_t key, float deviation);
+void generate(const Queue& queue, const ExpertPool& pool, uint64_t key, ExpertDeviations deviations);
+
+// Needs project_scratch_bytes(x.cols, x.rows).
+void project(const Queue& queue, Rows<const float> x, std::span<const Product> products, Carver scratch);
+
+// The second half of a feed-forward block: out = sigmoid(gate_logit) * down * (silu(gate) . up) + addend.
+struct GatedProduct {
+  Rows<const float> gate;
+  Rows<const float> up;
+  Matrix down;
+  Rows<const float> gate_logit;  // [rows, 1]; empty for a factor of one
+  Rows<const Half> half_addend;  // empty for none
+  bool accumulate = false;       // also adds what `out` holds
+  Rows<float> out;
+};
+// Needs project_scratch_bytes(gate.cols, gate.rows). One launch for up to eight rows.
+void project_gated(const Queue& queue, const GatedProduct& op, Carver scratch);
+void feed_forward(const Queue& queue, Rows<const float> x, const FeedForwardWeights& weights, Rows<float> out,
+                  Carver scratch);
+
+// The tiled product for many rows: out = weights * x * sigmoid(gate_logit), plus what `out` holds if `accumulate`.
+struct TiledProduct {
+  Rows<const Half> x;  // 16-byte aligned rows, padded with zeros to MatrixFormat::padded(weights.cols)
+  Matrix weights;
+  Rows<const float> gate_logit;
+  bool accumulate = false;
+  Rows<float> out;
+};
+void project_tiled(const Queue& queue, const TiledProduct& op);
+// Rounds `x` into `operands`, whose rows are MatrixFormat::padded(x.cols) long.
+void round_operands(const Queue& queue, Rows<const float> x, Rows<Half> operands);
+
+void write_residual(const Queue& queue, const ResidualWrite& write, Rows<float> residual);
+void read_residual(const Queue& queue, const ResidualRead& op, Carver scratch);
+void inject_ngrams(const Queue& queue, const Batch& batch, const NgramInjection& op, Carver scratch);
+void delta_net(const Queue& queue, const Batch& batch, const DeltaNet& op, Carver scratch);
+void attend(const Queue& queue, const Batch& batch, const Attention& op, Carver scratch);
+void mix_experts(const Queue& queue, const Mixture& op, Carver scratch);
+void sample(const Queue& queue, const Sampling& op, Carver scratch);
+
+}  // namespace volley::cuda

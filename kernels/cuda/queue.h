@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <functional>
+#include <set>
+#include <string_view>
+#include <vector>
+
+#include "kernels/architecture.h"
+
+namespace volley::cuda {
+
+// A Failure that names `what` unless the status is success.
+void check(cudaError_t status, std::string_view what);
+
+struct LaunchShape {
+  dim3 grid;
+  dim3 block;
+  size_t shared_bytes = 0;  // dynamic; with the static, up to Architecture::shared_bytes
+};
+
+struct LaunchLog {
+  std::set<std::string_view> kernels;
+  int launches = 0;
+};
+
+// Every kernel that the program can launch, so that all are loaded before a rank is ready.
+std::vector<const void*>& kernel_registry();
+
+// Where kernels are launched. From Hopper on a kernel may start while earlier ones still run; see launch.cuh.
+struct Queue {
+  cudaStream_t stream = nullptr;
+  Architecture architecture;
+  int* tickets = nullptr;  // kTickets zeros on the device, which every kernel leaves zero
+  LaunchLog* log = nullptr;
+
+  // `name` is a literal. Use cuda::launch, which checks the arguments' types.
+  void launch(const void* kernel, std::string_view name, const LaunchShape& shape, void** arguments) const;
+};
+
+}  // namespace volley::cuda

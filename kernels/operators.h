@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "kernels/formats/generated.h"
+#include "kernels/ops/attention.h"
+#include "kernels/ops/batch.h"
+#include "kernels/ops/delta_net.h"
+#include "kernels/ops/dense.h"
+#include "kernels/ops/mixture.h"
+#include "kernels/ops/residual.h"
+#include "kernels/ops/sampling.h"
+
+namespace volley {
+
+// The blocks of a model, on caller-owned buffers in the back end's memory. kernels/reference defines each of them.
+// They run in the order of the calls, possibly after the call returns. Inputs and outputs do not overlap.
+// Sums are FP32; a GPU rounds the operands of matrix products to FP16, saturating.
+class Operators {
+ public:
+  virtual ~Operators() = default;
+
+  virtual void embed(const Batch& batch, const Embedding& embedding, Rows<float> residual) = 0;
+  virtual void project(Rows<const float> x, std::span<const Product> products) = 0;
+  virtual void feed_forward(Rows<const float> x, const FeedForwardWeights& weights, Rows<float> out) = 0;
+  virtual void write_residual(const ResidualWrite& write, Rows<float> residual) = 0;
+  virtual void read_residual(const ResidualRead& op) = 0;
+  virtual void inject_ngrams(const Batch& batch, const NgramInjection& op) = 0;
+  virtual void delta_net(const Batch& batch, const DeltaNet& op) = 0;
+  virtual void attend(const Batch& batch, const Attention& op) = 0;
+  virtual void mix_experts(const Mixture& op) = 0;
+  // out[i] = in[indices[i]]
+  virtual void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) = 0;
+  virtual void sample(const Sampling& op) = 0;
+
+  // Random weights in place, as kernels/formats/generated.h defines them.
+  virtual void generate(const Matrix& matrix, uint64_t key, float deviation) = 0;
+  virtual void generate(const ExpertPool& pool, uint64_t key, ExpertDeviations deviations) = 0;
+};
+
+}  // namespace volley

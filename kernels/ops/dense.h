@@ -1,0 +1,30 @@
+#pragma once
+
+#include "base/rows.h"
+#include "kernels/formats/matrix.h"
+
+namespace volley {
+
+// out[r] = weights * x[r]
+struct Product {
+  Matrix weights;
+  Rows<float> out;
+};
+
+// Products that share an input run together, up to this many.
+inline constexpr int kMaxProducts = 4;
+
+// down * (silu(gate * x) . (up * x))
+struct FeedForwardWeights {
+  Matrix gate;
+  Matrix up;
+  Matrix down;
+};
+
+// Fills every stream of a row with its token's embedding, or with zeros if the token is in another rank's shard.
+struct Embedding {
+  Matrix table;  // F16 or F32
+  int first_token = 0;
+};
+
+}  // namespace volley

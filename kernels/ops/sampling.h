@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <span>
+
+#include "base/anywhere.h"
+#include "base/random.h"
+#include "base/rows.h"
+
+namespace volley {
+
+// Applied in this order: penalties, temperature, top-k, top-p (on what top-k kept), min-p. Each filter is a threshold
+// on the logit, so tokens that tie with the last one kept stay too.
+struct SamplingSettings {
+  float temperature = 0;  // 0 takes the likeliest token, ties to the lower id
+  int32_t top_k = 0;      // 0 keeps all
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  uint64_t seed = 0;
+
+  constexpr bool penalizes() const {
+    return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
+  }
+};
+
+// A distinct token of a sequence so far. Repetition counts the prompt too; presence and frequency only the answer.
+struct SeenToken {
+  int32_t token;
+  int32_t times_generated;
+};
+
+inline constexpr int32_t kNoToken = -1;
+
+struct SampleRequest {
+  SamplingSettings settings;
+  int32_t position = 0;       // of the row that gave the logits
+  int32_t forced = kNoToken;  // taken in place of a draw, to score a given text
+  Range seen;                 // within Sampling::seen, in rising token order
+};
+
+struct Sample {
+  int32_t token;   // kNoToken if a logit is NaN or +infinity, or all are -infinity
+  float logprob;   // of `token` in the model's own distribution, before any setting
+  int32_t argmax;  // of that distribution
+};
+
+struct Sampling {
+  Rows<float> logits;  // [requests, vocabulary]; left as they are
+  std::span<const SampleRequest> requests;
+  std::span<const SeenToken> seen;
+  std::span<Sample> out;
+};
+
+constexpr float penalized(float logit, const SamplingSettings& settings, SeenToken seen) {
+  logit = logit > 0 ? logit / settings.repetition_penalty : logit * settings.repetition_penalty;
+  if (seen.times_generated == 0) return logit;
+  return logit - settings.presence_penalty - settings.frequency_penalty * static_cast<float>(seen.times_generated);
+}
+
+// The draw is the kept token with the largest (logit - best logit) / temperature + noise. Keyed by token, the noise
+// makes a draw independent of any order of summation, and stable under small changes of the logits.
+VOLLEY_ANYWHERE inline float gumbel_noise(uint64_t seed, int32_t position, int32_t token) {
+  const uint64_t bits = random_bits(random_bits(mix_bits(seed), position), token);
+  // Small uniforms give large noise, and they keep 40 bits, so that even very unlikely tokens get their share.
+  const float uniform = (static_cast<float>(bits >> 24) + 0.5F) * 0x1.fffffep-41F;
+  return -logf(-log1pf(-uniform));
+}
+
+}  // namespace volley

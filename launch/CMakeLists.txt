@@ -1,0 +1,2 @@
+volley_library(volley_launch)
+target_link_libraries(volley_launch PUBLIC volley_runtime)

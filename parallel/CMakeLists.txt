@@ -1,0 +1,2 @@
+volley_library(volley_parallel)
+target_link_libraries(volley_parallel PUBLIC volley_kernels)

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/deadline.h"
+
+namespace volley {
+
+enum class Channel : uint8_t { kCommand, kSamples, kReport };
+
+using Message = std::vector<std::byte>;
+
+// The processes of a job and the small host messages between them. Every wait ends in a Failure, which names the rank
+// that was awaited, after the world's timeout.
+class World {
+ public:
+  virtual ~World() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+  // Among the ranks of this host.
+  virtual int local_rank() const = 0;
+  virtual int local_size() const = 0;
+  virtual Seconds timeout() const = 0;
+
+  // Returns at once. Messages between two ranks on one channel arrive in order.
+  virtual void send(int to, Channel channel, Message message) = 0;
+  virtual Message receive(int from, Channel channel) = 0;
+  // For a rank with nothing to do until `from` speaks, as while a user types. The launcher ends it if `from` dies.
+  virtual Message receive_when_idle(int from, Channel channel) = 0;
+  // Every rank's message, in rank order.
+  virtual std::vector<Message> all_gather(const Message& message) = 0;
+
+  // Ends every rank.
+  [[noreturn]] virtual void abort(int exit_status) = 0;
+};
+
+// Whether mpirun or srun started this process.
+bool started_by_mpi();
+
+// The launcher's world, or without one a world of this process alone, which does not start MPI. Once in a process.
+std::unique_ptr<World> join_world(Seconds timeout = kDefaultTimeout);
+std::unique_ptr<World> make_lone_world();
+
+}  // namespace volley

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "kernels/ops/batch.h"
+
+namespace volley {
+
+enum class Precision : uint8_t { kNative, kInt8 };
+
+// How weights are held on a device.
+struct WeightSettings {
+  Precision trunk = Precision::kNative;
+  int trunk_group = 64;
+  std::optional<Precision> hyper_connections;  // int8 has a scale per 32; unset, they follow the trunk
+  int awq_metadata_bytes = 3;
+};
+
+// What the user asks for; the planner chooses whatever is unset.
+struct Settings {
+  std::optional<int> tp;
+  std::optional<int> pp;
+  std::optional<int> context;
+  std::optional<int> chunk;
+  int sequences = 1;
+  int saved_states = 0;  // recurrent-state slots beyond those of the running sequences
+  WeightSettings weights;
+};
+
+}  // namespace volley

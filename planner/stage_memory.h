@@ -1,0 +1,145 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "kernels/operators.h"
+#include "planner/ledger.h"
+#include "planner/model_spec.h"
+#include "planner/settings.h"
+#include "planner/tensor.h"
+
+// Every buffer of one rank, as typed views into its arena. Shapes are the rank's own, after sharding.
+namespace volley {
+
+struct DeltaNetBlock {
+  DeltaNetShape shape;
+  Matrix qkv, z, a, b, out;
+  DeltaNetParameters parameters;
+  DeltaNetState state;
+};
+
+struct AttentionBlock {
+  AttentionShape shape;
+  Matrix query, key, value, index, out;  // `index` is empty without an indexer
+  AttentionParameters parameters;
+  AttentionCache cache;
+};
+
+struct MixtureBlock {
+  MixtureShape shape;
+  MixtureWeights weights;
+  ExpertCounters counters;
+};
+
+struct NgramBlock {
+  NgramShape shape;
+  NgramWeights weights;
+  History history;
+  Rows<float> embeddings;  // [limits.rows, embedding], looked up by the host for each step
+};
+
+struct Layer {
+  int index = 0;
+  std::optional<NgramBlock> ngram;
+  ResidualReadWeights mixer_read;
+  std::variant<DeltaNetBlock, AttentionBlock> mixer;
+  ResidualReadWeights feed_forward_read;
+  std::variant<FeedForwardWeights, MixtureBlock> feed_forward;
+};
+
+// Logits are made for at most this many rows at a time.
+inline constexpr int kLogitRows = 16;
+
+struct Head {
+  ResidualReadWeights read;
+  Matrix matrix;  // the rank's rows of the vocabulary; the embedding itself where they can be shared
+  int vocabulary = 0;
+  int shard_rows = 0;              // ceil(vocabulary / tp); the last rank's matrix may have fewer
+  Rows<float> inputs;              // [min(kLogitRows, limits.rows), hidden]
+  Rows<float> logits;              // [as many, shard_rows * tp]
+  std::span<int32_t> output_rows;  // [limits.rows], as are the next two
+  std::span<SampleRequest> requests;
+  std::span<Sample> samples;
+  std::span<SeenToken> seen;  // [limits.sequences * min(limits.context, vocabulary)]
+};
+
+// Sized for limits.rows and shared by all layers.
+struct Activations {
+  std::span<BatchRow> rows;
+  std::span<Segment> segments;  // [limits.sequences]
+  Rows<int32_t> pages;          // [limits.sequences, pages of one context]
+  Rows<float> residual;         // [rows, streams * hidden]
+  Rows<float> block_in;         // [rows, hidden], as is the next
+  Rows<float> block_out;
+  std::array<Rows<float>, 2> gains;  // [rows, streams]; empty with one stream
+  // A mixer's projections and then its result, each [rows, width], which the forward pass carves from here in turn.
+  std::span<std::byte> mixer;
+};
+
+// What the loader or the generator must fill. A matrix is encoded as `whole` before it is sliced.
+struct MatrixLoad {
+  TensorSpec tensor;
+  MatrixFormat whole;
+  Matrix target;
+};
+
+struct VectorLoad {
+  TensorSpec tensor;
+  std::span<float> target;
+};
+
+struct ExpertLoad {
+  int layer = 0;
+  std::string prefix;  // "model.layers.3.mlp.experts."
+  Range channels;      // the rank's part of each expert's width
+  ExpertPool pool;
+  Range pool_slots;          // the slots that the layer's experts start in, one for each
+  std::span<int32_t> slots;  // its table
+};
+
+// A piece of every sequence's recurrent state: slot s lies at base + s * bytes.
+struct StateRegion {
+  std::byte* base = nullptr;
+  size_t bytes = 0;
+};
+
+struct StageMemory {
+  ResidualShape residual;
+  std::optional<Embedding> embedding;  // on the first stage
+  std::vector<Layer> layers;
+  std::optional<Head> head;  // on the last
+  Rope rope;
+  std::span<float> rope_frequencies;  // the same memory, for filling
+  Activations activations;
+  std::span<std::byte> workspace;
+
+  std::vector<ExpertPool> pools;  // one for each layout
+  std::vector<StateRegion> state;
+  std::vector<MatrixLoad> matrices;
+  std::vector<VectorLoad> vectors;
+  std::vector<ExpertLoad> experts;
+};
+
+// The part of a model that one rank runs, and how much it must hold at once.
+struct StageShard {
+  Range layers;
+  int tp = 1;
+  int tp_rank = 0;
+  StepLimits limits;
+  int state_slots = 0;
+  int kv_pages = 0;
+  WeightSettings weights;
+};
+
+// The one description of a rank's memory: on a counting arena it gives the ledger, on a real one the buffers.
+StageMemory lay_out_stage(const ModelSpec& model, const StageShard& shard, Arena& arena);
+
+// The bytes that decoding one token moves on this rank with `context` tokens behind it: each weight that it uses once,
+// the recurrent state in and out, and the visible KV.
+size_t decode_bytes(const StageMemory& memory, int context);
+
+}  // namespace volley

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "base/progress.h"
+
+namespace volley {
+
+// The folder of a Hugging Face model ("owner/name", or "owner/name@revision") in the standard hub cache, after
+// downloading whatever it lacks of the files that Volley reads.
+std::filesystem::path fetch_from_hub(const std::string& id, const Progress& progress);
+
+// Whether `text` has the form of such an id.
+bool is_hub_id(const std::string& text);
+
+}  // namespace volley

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "base/progress.h"
+#include "kernels/backend.h"
+#include "planner/model_spec.h"
+#include "planner/stage_memory.h"
+
+namespace volley {
+
+// One PLE layer's hashed n-gram embeddings, which stay on the host.
+class NgramTable {
+ public:
+  virtual ~NgramTable() = default;
+
+  // `preceding` ends with the tokens just before `tokens`: ngram_size - 1 of them, or all there are. Writes a row of
+  // `out` for each token.
+  virtual void look_up(std::span<const int32_t> preceding, std::span<const int32_t> tokens, Rows<float> out) const = 0;
+};
+
+// Where a rank's weights come from.
+class WeightSource {
+ public:
+  virtual ~WeightSource() = default;
+
+  virtual const ModelSpec& model() const = 0;
+  // Fills the stage's matrices, vectors, expert slots and slot tables, touching only the rank's own bytes, through
+  // bounded host memory. `threads` may read and convert at once.
+  virtual void load(const StageMemory& memory, Backend& backend, int threads, const Progress& progress) const = 0;
+  virtual std::unique_ptr<NgramTable> ngram_table(int layer) const = 0;
+};
+
+// Reads the config and every header of a safetensors checkpoint, and checks that each tensor of the model is there,
+// whole and of the right shape. BadInput names the file and the tensor.
+std::unique_ptr<WeightSource> open_checkpoint(const std::filesystem::path& folder);
+
+// Random weights of the model's shapes and formats, made in place, that keep activations finite and routing spread.
+std::unique_ptr<WeightSource> generated_weights(ModelSpec model, uint64_t seed);
+
+}  // namespace volley

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/progress.h"
+#include "parallel/world.h"
+#include "planner/plan.h"
+#include "runtime/checkpoint/weight_source.h"
+#include "runtime/engine/step.h"
+
+namespace volley {
+
+class Stage;
+
+struct RankReport {
+  std::string device;
+  size_t planned_bytes = 0;
+  size_t allocated_bytes = 0;
+  int expert_slots = 0;
+  uint64_t expert_hits = 0;
+  uint64_t expert_misses = 0;
+  uint64_t expert_uploads = 0;        // after loading
+  std::vector<uint64_t> expert_uses;  // [the stage's layers, experts]
+  std::vector<std::string> kernels;
+  int decode_launches = 0;  // in a step of one row
+};
+
+// One rank of a job. Rank 0 drives: it hands each step to every rank and gets the samples back from the last stage.
+// All other ranks follow. `world` and `weights` must outlive it.
+class Engine {
+ public:
+  // On all ranks together: loads the rank's stage, connects its peers and records its steps.
+  Engine(World& world, Plan plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
+         const Progress& progress);
+  ~Engine();
+
+  // On the other ranks: runs what rank 0 sends until it calls stop().
+  void follow();
+
+  // The rest is for rank 0. Steps run in order, and up to one for each stage at the same time.
+  // BadInput for a step past the plan's limits.
+  void submit(const Step& step);
+  // The samples of the oldest step that has not been collected, one for each of its requests.
+  std::vector<Sample> collect();
+  std::vector<Sample> run(const Step& step);
+  int in_flight() const { return static_cast<int>(uncollected_.size()); }
+
+  std::vector<RankReport> reports();
+  // The time that a decode step would take if every rank did nothing but read its bytes, at its measured bandwidth.
+  Seconds decode_floor(int context);
+  void stop();
+
+  const Plan& plan() const { return plan_; }
+  const ModelSpec& model() const { return weights_.model(); }
+  // An empty sequence in `slot`, with the slot's own share of the KV pages.
+  Sequence new_sequence(int slot = 0) const;
+
+ private:
+  int sampling_rank() const { return (plan_.pp - 1) * plan_.tp; }
+  void broadcast(const Message& command);
+
+  World& world_;
+  Plan plan_;
+  const WeightSource& weights_;
+  std::unique_ptr<Stage> stage_;
+  std::deque<size_t> uncollected_;            // the requests of each step
+  std::deque<std::vector<Sample>> finished_;  // where rank 0 samples: those that left the device before collect()
+};
+
+}  // namespace volley

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/operators.h"
+
+namespace volley {
+
+// A sequence's tokens and its place in the ranks' memory.
+struct Sequence {
+  std::vector<int32_t> tokens;
+  int processed = 0;  // the tokens that have been through the model
+  int slot = 0;
+  std::vector<int32_t> pages;  // at least those of the tokens to be processed
+};
+
+struct StateCopy {
+  int32_t from_slot;
+  int32_t to_slot;
+};
+
+// One pass through the model. It is complete in itself: between steps a rank keeps only KV pages and state slots.
+struct Step {
+  // Enough for any n-gram that PLE hashes.
+  static constexpr int kPrecedingTokens = 7;
+
+  std::vector<StateCopy> copies;  // made first; they save and restore recurrent state
+  std::vector<BatchRow> rows;
+  std::vector<Segment> segments;
+  std::vector<int32_t> pages;      // each segment's, up to its last position
+  std::vector<int32_t> preceding;  // kPrecedingTokens for each segment, aligned to the end
+  std::vector<int32_t> output_rows;
+  std::vector<SampleRequest> requests;  // one for each output row
+  std::vector<SeenToken> seen;
+
+  // Adds the next `count` unprocessed tokens of `sequence`, and counts them as processed. Returns their first row.
+  int add(Sequence& sequence, int count);
+  // Asks for the token after `row`; `seen_tokens` matters only to penalties.
+  void sample(int row, const SamplingSettings& settings, std::span<const SeenToken> seen_tokens = {});
+  // Asks for the log probability of `token` after `row`.
+  void score(int row, int32_t token);
+};
+
+}  // namespace volley

@@ -1,0 +1,2 @@
+volley_library(volley_text)
+target_link_libraries(volley_text PUBLIC volley_base nlohmann_json::nlohmann_json)

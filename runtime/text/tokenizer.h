@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace volley {
+
+// The bytes [begin, end) of a text.
+struct TextSpan {
+  size_t begin = 0;
+  size_t end = 0;
+};
+
+// Byte-level BPE from a tokenizer.json. Safe to use from several threads.
+class Tokenizer {
+ public:
+  virtual ~Tokenizer() = default;
+
+  // Recognises added tokens, except control tokens that overlap a span of `literal`, which stay ordinary text.
+  // Adds no tokens of its own. BadInput for text that is not UTF-8.
+  virtual std::vector<int32_t> encode(std::string_view text, std::span<const TextSpan> literal) const = 0;
+  // A text on its own: as encode, with whatever the file's post-processor puts around it, such as a first token.
+  virtual std::vector<int32_t> encode_document(std::string_view text) const = 0;
+  // Empty for an id without text. May be part of a character.
+  virtual std::string_view bytes_of(int32_t token) const = 0;
+  virtual std::optional<int32_t> added_token(std::string_view text) const = 0;
+};
+
+// BadInput names the file and any part of it that is not supported.
+std::unique_ptr<Tokenizer> read_tokenizer(const std::filesystem::path& file);
+
+// Turns a stream of token bytes into valid UTF-8, holding back a character until it is whole. Ill-formed bytes become
+// U+FFFD, as in a decode of all the tokens at once.
+class TextDecoder {
+ public:
+  std::string push(std::string_view bytes);
+  std::string finish();
+
+ private:
+  std::string pending_;
+};
+
+}  // namespace volley

@@ -1,0 +1,1 @@
+volley_tests(base_test LIBRARIES volley_base)

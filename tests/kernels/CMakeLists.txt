@@ -1,0 +1,1 @@
+volley_tests(kernels_test LIBRARIES volley_kernels)
