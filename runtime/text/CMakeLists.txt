@@ -1,2 +1,8 @@
-volley_library(volley_text)
-target_link_libraries(volley_text PUBLIC volley_base nlohmann_json::nlohmann_json)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+
+volley_library(volley_text FOLDERS jinja)
+target_link_libraries(volley_text
+  PUBLIC volley_base nlohmann_json::nlohmann_json
+  PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC)

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "runtime/text/tokenizer.h"
+
+namespace volley {
+
+struct AddedToken {
+  int32_t id = 0;
+  std::string content;
+  bool special = false;      // a control token
+  bool normalized = false;   // looked for after normalization
+  bool single_word = false;  // only where no word character is beside it
+  bool lstrip = false;       // takes the white space before it
+  bool rstrip = false;       // takes the white space after it
+};
+
+// Ordinary text, and the added token that ends it, if any.
+struct Segment {
+  TextSpan text;
+  std::optional<int32_t> token;
+};
+
+// Finds added tokens: the leftmost first, and of those the longest.
+class AddedTokenFinder {
+ public:
+  void add(AddedToken token);
+  bool has_control_tokens() const { return has_control_tokens_; }
+
+  // `literal` has a flag for each byte of `text`. No control token is found on a flagged byte.
+  std::vector<Segment> split(std::string_view text, std::span<const uint8_t> literal) const;
+
+ private:
+  const AddedToken* longest_at(std::string_view text, std::span<const uint8_t> literal) const;
+
+  // A trie whose root is node 0. An edge's key is its node * 256 + its byte.
+  std::unordered_map<size_t, size_t> edges_;
+  std::unordered_map<size_t, AddedToken> token_of_node_;
+  std::array<bool, 256> starts_token_{};
+  bool has_control_tokens_ = false;
+};
+
+}  // namespace volley
