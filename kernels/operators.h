@@ -5,12 +5,14 @@
 
 #include "kernels/formats/generated.h"
 #include "kernels/ops/attention.h"
+#include "kernels/ops/awq_m1.h"
 #include "kernels/ops/batch.h"
 #include "kernels/ops/delta_net.h"
 #include "kernels/ops/dense.h"
 #include "kernels/ops/mixture.h"
 #include "kernels/ops/residual.h"
 #include "kernels/ops/sampling.h"
+#include "kernels/reference/awq_m1.h"
 
 namespace volley {
 
@@ -30,6 +32,8 @@ class Operators {
   virtual void delta_net(const Batch& batch, const DeltaNet& op) = 0;
   virtual void attend(const Batch& batch, const Attention& op) = 0;
   virtual void mix_experts(const Mixture& op) = 0;
+  // Rounds as its own contract says, and does not saturate. Back ends on the host share the plain twin.
+  virtual void awq_m1(const AwqM1& op) { reference::awq_m1(op); }
   // out[i] = in[indices[i]]
   virtual void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) = 0;
   virtual void sample(const Sampling& op) = 0;

@@ -48,6 +48,8 @@ void inject_ngrams(const Queue& queue, const Batch& batch, const NgramInjection&
 void delta_net(const Queue& queue, const Batch& batch, const DeltaNet& op, Carver scratch);
 void attend(const Queue& queue, const Batch& batch, const Attention& op, Carver scratch);
 void mix_experts(const Queue& queue, const Mixture& op, Carver scratch);
+// The arrays must be on the current device.
+void awq_m1(const Queue& queue, const AwqM1& op);
 void sample(const Queue& queue, const Sampling& op, Carver scratch);
 
 }  // namespace volley::cuda

@@ -1,0 +1,39 @@
+#include "kernels/scratch/mixture.h"
+
+#include <algorithm>
+
+#include "kernels/scratch/workspace.h"
+
+namespace volley {
+
+MixtureScratch carve_mixture(const MixtureShape& shape, int rows, Carver& carver) {
+  const int pairs = rows * shape.top_k;
+  MixtureScratch scratch;
+  scratch.logits = carver.take_rows<float>(rows, shape.experts);
+  if (shape.shared_width > 0) {
+    scratch.shared_gate = carver.take_rows<float>(rows, shape.shared_width);
+    scratch.shared_up = carver.take_rows<float>(rows, shape.shared_width);
+    scratch.shared_logit = carver.take_rows<float>(rows, 1);
+  }
+  scratch.slots = carver.take<int32_t>(pairs);
+  scratch.route_weights = carver.take<float>(pairs);
+  scratch.intermediate = carver.take_rows<Half>(pairs, MatrixFormat::padded(shape.width));
+  if (rows <= kMaxUngroupedRows) return scratch;
+
+  scratch.operands = carver.take_rows<Half>(rows, MatrixFormat::padded(shape.hidden));
+  scratch.experts = carver.take<int32_t>(pairs);
+  scratch.order = carver.take<int32_t>(pairs);
+  // Each expert that is used has at most one batch that is not full.
+  scratch.batches = carver.take<ExpertBatch>(pairs / ExpertBatch::kMaxPairs + std::min(pairs, shape.experts));
+  scratch.results = carver.take_rows<Half>(pairs, MatrixFormat::padded(shape.hidden));
+  return scratch;
+}
+
+size_t mixture_scratch_bytes(const MixtureShape& shape, int rows) {
+  Carver counter;
+  carve_mixture(shape, rows, counter);
+  return counter.used() + std::max(project_scratch_bytes(shape.hidden, std::min(rows, kMaxUngroupedRows)),
+                                   project_scratch_bytes(shape.shared_width, rows));
+}
+
+}  // namespace volley

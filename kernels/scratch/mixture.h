@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "base/carver.h"
+#include "base/half.h"
+#include "kernels/ops/mixture.h"
+
+namespace volley {
+
+// Up to this many rows, each (row, route) pair reads its expert alone. More are grouped by expert.
+inline constexpr int kMaxUngroupedRows = 8;
+
+// Some of the pairs that go to one expert: a stretch of MixtureScratch::order.
+struct ExpertBatch {
+  static constexpr int kMaxPairs = 64;
+
+  int32_t slot;
+  int32_t first;
+  int32_t count;  // 0 if there is nothing to compute
+};
+
+// Pair row * top_k + r is route r of a row.
+struct MixtureScratch {
+  Rows<float> logits;
+  Rows<float> shared_gate;
+  Rows<float> shared_up;
+  Rows<float> shared_logit;
+  std::span<int32_t> slots;  // of each pair; negative for none
+  std::span<float> route_weights;
+  Rows<Half> intermediate;  // of each pair, padded with zeros
+
+  // Only for grouped rows.
+  Rows<Half> operands;
+  std::span<int32_t> experts;  // of each pair
+  std::span<int32_t> order;    // the pairs, sorted by expert
+  std::span<ExpertBatch> batches;
+  Rows<Half> results;  // of each pair
+};
+
+MixtureScratch carve_mixture(const MixtureShape& shape, int rows, Carver& carver);
+
+}  // namespace volley
