@@ -1,0 +1,51 @@
+#include <algorithm>
+#include <vector>
+
+#include "kernels/reference/arithmetic.h"
+#include "kernels/reference/reference_backend.h"
+
+namespace volley {
+
+void ReferenceBackend::embed(const Batch& batch, const Embedding& embedding, Rows<float> residual) {
+  note_kernel("embed");
+  const Matrix& table = embedding.table;
+  for (int row = 0; row < batch.size(); ++row) {
+    const int token = batch.rows[row].token;
+    if (!Range{embedding.first_token, table.rows}.contains(token)) {
+      std::ranges::fill(residual.row(row), 0.0F);
+      continue;
+    }
+    for (int first = 0; first < residual.cols; first += table.cols) {
+      unpack_row(table, token - embedding.first_token, residual.row(row).subspan(first, table.cols));
+    }
+  }
+}
+
+void ReferenceBackend::gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) {
+  note_kernel("gather_rows");
+  for (int row = 0; row < std::ssize(indices); ++row) std::ranges::copy(in.row(indices[row]), out[row]);
+}
+
+void ReferenceBackend::project(Rows<const float> x, std::span<const Product> products) {
+  note_kernel("reference_project");
+  std::vector<float> weights(x.cols);
+  for (const Product& product : products) {
+    for (int output = 0; output < product.weights.rows; ++output) {
+      unpack_row(product.weights, output, weights);
+      for (int row = 0; row < x.rows; ++row) product.out[row][output] = reference::dot(weights, x[row]);
+    }
+  }
+}
+
+void ReferenceBackend::feed_forward(Rows<const float> x, const FeedForwardWeights& weights, Rows<float> out) {
+  note_kernel("feed_forward");
+  const Rows<float> gate = gate_.take(x.rows, weights.gate.rows);
+  const Rows<float> up = up_.take(x.rows, weights.up.rows);
+  project(x, std::array{Product{weights.gate, gate}, Product{weights.up, up}});
+  for_each(x.rows, [&](int row) {
+    for (int i = 0; i < up.cols; ++i) up[row][i] *= reference::silu(gate[row][i]);
+  });
+  project(up, std::array{Product{weights.down, out}});
+}
+
+}  // namespace volley

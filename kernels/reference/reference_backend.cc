@@ -1,0 +1,66 @@
+#include "kernels/reference/reference_backend.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/bytes.h"
+#include "base/error.h"
+
+namespace volley {
+
+DeviceMemory ReferenceBackend::allocate(size_t bytes) {
+  if (bytes == 0) return {};
+  void* block = nullptr;
+  if (posix_memalign(&block, sysconf(_SC_PAGESIZE), bytes) != 0) {
+    throw DoesNotFit("the host cannot provide {} of memory", format_bytes(bytes));
+  }
+  return {static_cast<std::byte*>(block), bytes, [](std::byte* data) { std::free(data); }};
+}
+
+void ReferenceBackend::upload_bytes(std::span<const std::byte> source, std::byte* target) {
+  copy_bytes(source, target);
+}
+
+void ReferenceBackend::download_bytes(const std::byte* source, std::span<std::byte> target) {
+  copy_bytes({source, target.size()}, target.data());
+}
+
+void ReferenceBackend::copy_bytes(std::span<const std::byte> source, std::byte* target) {
+  std::ranges::copy(source, target);
+}
+
+void ReferenceBackend::zero_bytes(std::span<std::byte> target) {
+  std::fill(target.begin(), target.end(), std::byte{0});
+}
+
+void ReferenceBackend::for_each(int count, const std::function<void(int)>& body) {
+  for (int index = 0; index < count; ++index) body(index);
+}
+
+void ReferenceBackend::note_kernel(std::string_view kernel) {
+  if (!kernels_run_.contains(kernel)) kernels_run_.emplace(kernel);
+}
+
+void ReferenceBackend::generate(const Matrix& matrix, uint64_t key, float deviation) {
+  note_kernel("generate_matrix");
+  const size_t row_pieces = MatrixFormat::padded(matrix.cols);
+  for_each(matrix.rows, [&](int row) {
+    for (size_t piece = row * row_pieces; piece < (row + 1) * row_pieces; ++piece) {
+      generate_piece(matrix, piece, key, deviation);
+    }
+  });
+}
+
+void ReferenceBackend::generate(const ExpertPool& pool, uint64_t key, ExpertDeviations deviations) {
+  note_kernel("generate_experts");
+  const size_t pieces = generated_pieces(pool.layout);
+  for_each(pool.slots, [&](int slot) {
+    for (size_t piece = 0; piece < pieces; ++piece) generate_piece(pool, slot, piece, key, deviations);
+  });
+}
+
+std::unique_ptr<Backend> make_reference_backend() { return std::make_unique<ReferenceBackend>(); }
+
+}  // namespace volley

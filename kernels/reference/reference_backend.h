@@ -1,0 +1,88 @@
+#pragma once
+
+#include <functional>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "kernels/reference/routing.h"
+
+namespace volley {
+
+// Rows that live as long as their back end and only ever grow.
+template <class T>
+class Temporary {
+ public:
+  // With unspecified contents. It ends the life of the rows that were taken before.
+  Rows<T> take(int rows, int cols) {
+    const size_t count = static_cast<size_t>(rows) * cols;
+    if (values_.size() < count) values_.resize(count);
+    return {values_.data(), rows, cols, cols};
+  }
+
+ private:
+  std::vector<T> values_;
+};
+
+// Defines every operator in plain code, on host memory; each has finished when it returns. A faster host back end
+// overrides project(), attend() and the protected steps, through which the other operators do their heavy work.
+class ReferenceBackend : public Backend {
+ public:
+  DeviceMemory allocate(size_t bytes) override;
+  void use_workspace(std::span<std::byte> /*workspace*/) override {}
+  void upload_bytes(std::span<const std::byte> source, std::byte* target) override;
+  void download_bytes(const std::byte* source, std::span<std::byte> target) override;
+  void copy_bytes(std::span<const std::byte> source, std::byte* target) override;
+  void zero_bytes(std::span<std::byte> target) override;
+  void wait() override {}
+  Recording record(std::function<void()> work) override { return {std::move(work)}; }
+  std::vector<std::string> kernels_run() const override { return {kernels_run_.begin(), kernels_run_.end()}; }
+  void forget_kernels_run() override { kernels_run_.clear(); }
+  std::string name() const override { return "reference"; }
+
+  void embed(const Batch& batch, const Embedding& embedding, Rows<float> residual) override;
+  void project(Rows<const float> x, std::span<const Product> products) override;
+  void feed_forward(Rows<const float> x, const FeedForwardWeights& weights, Rows<float> out) override;
+  void write_residual(const ResidualWrite& write, Rows<float> residual) override;
+  void read_residual(const ResidualRead& op) override;
+  void inject_ngrams(const Batch& batch, const NgramInjection& op) override;
+  void delta_net(const Batch& batch, const DeltaNet& op) override;
+  void attend(const Batch& batch, const Attention& op) override;
+  void mix_experts(const Mixture& op) override;
+  void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) override;
+  void sample(const Sampling& op) override;
+  void generate(const Matrix& matrix, uint64_t key, float deviation) override;
+  void generate(const ExpertPool& pool, uint64_t key, ExpertDeviations deviations) override;
+
+ protected:
+  // Calls `body` for 0 to count - 1, in any order and on any threads. `body` does not throw or call the back end.
+  virtual void for_each(int count, const std::function<void(int)>& body);
+
+  // Sets op.out[r] to the sum, in their order, of routes[r] (op.shape.top_k of them).
+  virtual void sum_routed_experts(const Mixture& op, Rows<const reference::Route> routes);
+
+  // Carries one value head's matrix through the rows of a segment and writes that head of op.out, not yet normalised.
+  // `mixed` is op.qkv after the convolution, with queries and keys normalised. Called within for_each().
+  virtual void apply_delta_rule(const DeltaNet& op, const Segment& segment, int head, Rows<const float> mixed);
+
+  // For kernels_run(). Not within for_each().
+  void note_kernel(std::string_view kernel);
+
+ private:
+  void mix_streams(const ResidualRead& op, Rows<const float> normed);
+  void add_shared_expert(const Mixture& op);
+
+  std::set<std::string, std::less<>> kernels_run_;
+  Temporary<float> gate_, up_;                       // feed_forward
+  Temporary<float> normed_, low_rank_, stream_mix_;  // read_residual
+  Temporary<float> ngram_keys_, ngram_values_, ngram_normed_, ngram_convolved_;
+  Temporary<float> mixed_;                    // delta_net
+  Temporary<float> queries_, index_queries_;  // attend
+  Temporary<float> router_logits_, shared_logits_, shared_out_;
+  Temporary<reference::Route> routes_;
+};
+
+}  // namespace volley
