@@ -5,15 +5,27 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/deadline.h"
 
 namespace volley {
 
-enum class Channel : uint8_t { kCommand, kSamples, kReport };
+// The last three belong to World::all_gather and to the links of host back ends.
+enum class Channel : uint8_t { kCommand, kSamples, kReport, kStart, kGather, kCollective, kStage };
 
 using Message = std::vector<std::byte>;
+
+template <class T, size_t kExtent>
+Message to_message(std::span<T, kExtent> values) {
+  const auto bytes = std::as_bytes(values);
+  return {bytes.begin(), bytes.end()};
+}
+inline Message to_message(std::string_view text) { return to_message(std::span(text)); }
+inline std::string to_text(const Message& message) {
+  return {reinterpret_cast<const char*>(message.data()), message.size()};
+}
 
 // The processes of a job and the small host messages between them. Every wait ends in a Failure, which names the rank
 // that was awaited, after the world's timeout.
@@ -44,6 +56,7 @@ class World {
 bool started_by_mpi();
 
 // The launcher's world, or without one a world of this process alone, which does not start MPI. Once in a process.
+// Destroying it waits for the other ranks, unless an exception is passing.
 std::unique_ptr<World> join_world(Seconds timeout = kDefaultTimeout);
 std::unique_ptr<World> make_lone_world();
 

@@ -1,0 +1,10 @@
+#include "base/error.h"
+#include "parallel/transports.h"
+
+namespace volley {
+
+std::unique_ptr<Links> connect_nccl_links(World& /*world*/, Grid /*grid*/, Backend& /*backend*/) {
+  throw BadInput("cannot link GPU ranks: this build has no NCCL; build with VOLLEY_CUDA=1");
+}
+
+}  // namespace volley

@@ -1,0 +1,29 @@
+#include "parallel/watchdog.h"
+
+#include <fmt/format.h>
+
+#include <condition_variable>
+#include <cstdlib>
+#include <mutex>
+
+namespace volley {
+
+void end_process(std::string_view message) {
+  fmt::print(stderr, "volley: {}\n", message);
+  std::_Exit(1);
+}
+
+bool sleep_unless_stopped(const std::stop_token& stop, Seconds time) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  return !std::condition_variable_any().wait_for(lock, stop, time, [&] { return stop.stop_requested(); });
+}
+
+Watchdog::Watchdog(Seconds timeout, std::string what)
+    : thread_([timeout, what = std::move(what)](const std::stop_token& stop) {
+        if (sleep_unless_stopped(stop, timeout)) {
+          end_process(fmt::format("gave up after {:g} s of waiting for {}", timeout.count(), what));
+        }
+      }) {}
+
+}  // namespace volley
