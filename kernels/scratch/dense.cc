@@ -1,0 +1,31 @@
+#include "kernels/scratch/dense.h"
+
+#include <algorithm>
+
+#include "kernels/gemv_shape.h"
+#include "kernels/scratch/workspace.h"
+
+namespace volley {
+
+size_t project_scratch_bytes(int cols, int rows) {
+  Carver counter;
+  carve_operands(counter, rows, cols);
+  return counter.used();
+}
+
+size_t feed_forward_scratch_bytes(int hidden, int width, int rows) {
+  Carver counter;
+  const FeedForwardScratch layout(counter, rows, width);
+  return counter.used() + project_scratch_bytes(std::max(hidden, width), rows);
+}
+
+size_t residual_read_scratch_bytes(const ResidualShape& shape, int rows) {
+  if (shape.streams == 1) return 0;
+  Carver fused;
+  const FusedReadScratch fused_layout(fused, shape, std::min(rows, kGemvRows));
+  Carver tiled;
+  const TiledReadScratch tiled_layout(tiled, shape, rows);
+  return std::max(fused.used(), tiled.used());
+}
+
+}  // namespace volley
