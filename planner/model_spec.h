@@ -38,7 +38,7 @@ struct RopeSpec {
 
 // A whole model, before sharding. Families differ only in the values here.
 struct ModelSpec {
-  std::string family;  // "qwen4_exp", "qwen3_5", "qwen3", "llama"
+  std::string family;  // "qwen4_exp", "qwen3_5", "qwen3_5_moe", "qwen3", "llama"
   int vocabulary = 0;
   int max_context = 0;
   bool tied_head = false;

@@ -67,6 +67,18 @@ struct Head {
   std::span<SeenToken> seen;  // [limits.sequences * min(limits.context, vocabulary)]
 };
 
+struct DeltaNetBuffers {
+  Rows<float> qkv, z, a, b, out;
+};
+
+struct AttentionBuffers {
+  Rows<float> query, key, value, index, out;  // `index` is empty without an indexer
+};
+
+// A mixer's projections and its result, for a step of `rows` rows.
+DeltaNetBuffers carve_buffers(const DeltaNetShape& shape, int rows, Carver& carver);
+AttentionBuffers carve_buffers(const AttentionShape& shape, int rows, Carver& carver);
+
 // Sized for limits.rows and shared by all layers.
 struct Activations {
   std::span<BatchRow> rows;
@@ -76,8 +88,7 @@ struct Activations {
   Rows<float> block_in;         // [rows, hidden], as is the next
   Rows<float> block_out;
   std::array<Rows<float>, 2> gains;  // [rows, streams]; empty with one stream
-  // A mixer's projections and then its result, each [rows, width], which the forward pass carves from here in turn.
-  std::span<std::byte> mixer;
+  std::span<std::byte> mixer;        // room for carve_buffers of any of the stage's mixers
 };
 
 // What the loader or the generator must fill. A matrix is encoded as `whole` before it is sliced.

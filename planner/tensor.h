@@ -28,6 +28,12 @@ struct TensorSpec {
   int layer = -1;           // -1 outside the layers
   std::vector<Range> rows;  // the rank's rows, in the order in which it holds them
   Range columns;            // the rank's part of each row
+
+  int held_rows() const {
+    int count = 0;
+    for (const Range piece : rows) count += piece.count;
+    return count;
+  }
 };
 
 }  // namespace volley

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "base/rows.h"
+#include "planner/model_spec.h"
+
+namespace volley {
+
+// One tensor-parallel rank's part of each block. A block that the model lacks has no heads or width.
+struct RankShapes {
+  DeltaNetShape delta_net;
+  AttentionShape attention;
+  int first_kv_head = 0;  // ranks repeat a KV head where they outnumber them
+  MixtureShape mixture;
+  int feed_forward_width = 0;
+  Range vocabulary;
+};
+
+// BadInput names what `tp` does not divide.
+RankShapes rank_shapes(const ModelSpec& model, int tp, int tp_rank);
+
+}  // namespace volley

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "planner/config_section.h"
+#include "planner/model_spec.h"
+
+namespace volley {
+
+// Positions enter RoPE in FP32, which holds every integer up to this.
+inline constexpr int kMaxPositions = 1 << 24;
+
+// Sets the model's rope from the text config, in its old or new spelling, and widens max_context where YaRN does.
+// `rotated_part` is the family's default part of a head. The model has its attention shape and max_context already.
+void read_rope_config(const ConfigSection& text, double rotated_part, ModelSpec& model);
+
+}  // namespace volley

@@ -1,0 +1,54 @@
+#include "planner/weight_carver.h"
+
+#include <utility>
+
+namespace volley {
+namespace {
+
+constexpr int kHyperConnectionGroup = 32;
+
+}  // namespace
+
+void WeightCarver::enter(int layer, std::string prefix) {
+  layer_ = layer;
+  prefix_ = std::move(prefix);
+}
+
+MatrixFormat WeightCarver::format(TensorClass kind) const {
+  const MatrixFormat native{native_};
+  if (kind == TensorClass::kHyperConnection && settings_.hyper_connections) {
+    return *settings_.hyper_connections == Precision::kInt8 ? int8_format(kHyperConnectionGroup) : native;
+  }
+  const bool follows_trunk = kind == TensorClass::kTrunk || kind == TensorClass::kHyperConnection;
+  return follows_trunk && settings_.trunk == Precision::kInt8 ? int8_format(settings_.trunk_group) : native;
+}
+
+Matrix WeightCarver::matrix(const std::string& name, TensorClass kind, const AxisCut& rows, const AxisCut& columns,
+                            LedgerItem item) {
+  TensorSpec tensor{prefix_ + name, {rows.whole, columns.whole}, kind, layer_, rows.held, columns.held.front()};
+  const int cols = tensor.columns.count;
+  const MatrixFormat whole = format(kind);
+  const MatrixFormat held = cols == columns.whole ? whole : column_slice_format(whole, cols);
+  const LedgerItem scales = item == LedgerItem::kHyperConnections ? item : LedgerItem::kScaleTables;
+  const Matrix target = carve_matrix(held, tensor.held_rows(), cols, arena_[item], arena_[scales]);
+  memory_.matrices.push_back({std::move(tensor), whole, target});
+  return target;
+}
+
+std::span<const float> WeightCarver::vector(const std::string& name, TensorClass kind, const AxisCut& rows) {
+  return floats({prefix_ + name, {rows.whole}, kind, layer_, rows.held, {0, 1}});
+}
+
+std::span<const float> WeightCarver::convolution(const std::string& name, const AxisCut& channels, int taps) {
+  return floats(
+      {prefix_ + name, {channels.whole, 1, taps}, TensorClass::kConvolution, layer_, channels.held, {0, taps}});
+}
+
+std::span<const float> WeightCarver::floats(TensorSpec tensor) {
+  const size_t count = static_cast<size_t>(tensor.held_rows()) * tensor.columns.count;
+  const std::span<float> target = arena_[LedgerItem::kTrunk].take<float>(count);
+  memory_.vectors.push_back({std::move(tensor), target});
+  return target;
+}
+
+}  // namespace volley
