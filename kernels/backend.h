@@ -48,6 +48,8 @@ class Backend : public Operators {
   virtual void download_bytes(const std::byte* source, std::span<std::byte> target) = 0;
   virtual void copy_bytes(std::span<const std::byte> source, std::byte* target) = 0;
   virtual void zero_bytes(std::span<std::byte> target) = 0;
+  // Reads every byte as fast as the device can, to measure its bandwidth.
+  virtual void read_through(std::span<const std::byte> memory) = 0;
   // Until all earlier work is done; a Failure after the back end's timeout.
   virtual void wait() = 0;
 

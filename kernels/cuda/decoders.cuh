@@ -15,6 +15,7 @@ struct Chunk {
 };
 
 struct F16Decoder {
+  static constexpr int kFetchRegisters = 8;
   struct Raw {
     uint4 low, high;
   };
@@ -32,6 +33,7 @@ struct F16Decoder {
 };
 
 struct F32Decoder {
+  static constexpr int kFetchRegisters = 16;
   using Raw = Chunk;
 
   __device__ F32Decoder(const Matrix& matrix, int row)
@@ -53,6 +55,7 @@ struct F32Decoder {
 };
 
 struct Int8Decoder {
+  static constexpr int kFetchRegisters = 5;
   struct Raw {
     uint4 codes;
     float scale;

@@ -12,6 +12,8 @@ void gather_rows(const Queue& queue, Rows<const float> in, std::span<const int32
 void generate(const Queue& queue, const Matrix& matrix, uint64_t key, float deviation);
 void generate(const Queue& queue, const ExpertPool& pool, uint64_t key, ExpertDeviations deviations);
 
+void read_through(const Queue& queue, std::span<const std::byte> memory);
+
 // Needs project_scratch_bytes(x.cols, x.rows).
 void project(const Queue& queue, Rows<const float> x, std::span<const Product> products, Carver scratch);
 

@@ -31,6 +31,16 @@ void ReferenceBackend::copy_bytes(std::span<const std::byte> source, std::byte* 
   std::ranges::copy(source, target);
 }
 
+void ReferenceBackend::read_through(std::span<const std::byte> memory) {
+  // Memory moves in cache lines, so one byte of each is enough.
+  constexpr size_t kCacheLine = 64;
+  for_each(static_cast<int>(ceil_div(memory.size(), kMiB)), [&](int piece) {
+    const volatile std::byte* bytes = memory.data();
+    const size_t end = std::min(memory.size(), (piece + 1) * kMiB);
+    for (size_t at = piece * kMiB; at < end; at += kCacheLine) static_cast<void>(std::byte{bytes[at]});
+  });
+}
+
 void ReferenceBackend::zero_bytes(std::span<std::byte> target) {
   std::fill(target.begin(), target.end(), std::byte{0});
 }

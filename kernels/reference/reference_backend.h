@@ -37,6 +37,7 @@ class ReferenceBackend : public Backend {
   void download_bytes(const std::byte* source, std::span<std::byte> target) override;
   void copy_bytes(std::span<const std::byte> source, std::byte* target) override;
   void zero_bytes(std::span<std::byte> target) override;
+  void read_through(std::span<const std::byte> memory) override;
   void wait() override {}
   Recording record(std::function<void()> work) override { return {std::move(work)}; }
   std::vector<std::string> kernels_run() const override { return {kernels_run_.begin(), kernels_run_.end()}; }

@@ -1,0 +1,171 @@
+#include <utility>
+
+#include "base/error.h"
+#include "kernels/backend.h"
+#include "kernels/cuda/devices.h"
+#include "kernels/cuda/handles.h"
+#include "kernels/cuda/ops.h"
+#include "kernels/cuda/transfers.h"
+#include "kernels/scratch/workspace.h"
+
+namespace volley {
+namespace {
+
+using cuda::check;
+
+cuda::Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return cuda::Stream(stream);
+}
+
+// Captures what is queued on a stream while it lives.
+class Capture {
+ public:
+  explicit Capture(cudaStream_t stream) : stream_(stream) {
+    // NCCL's threads make CUDA calls of their own meanwhile.
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "starting a graph");
+  }
+  Capture(const Capture&) = delete;
+  Capture& operator=(const Capture&) = delete;
+  ~Capture() {
+    cudaGraph_t abandoned = nullptr;
+    if (stream_ != nullptr && cudaStreamEndCapture(stream_, &abandoned) == cudaSuccess) cudaGraphDestroy(abandoned);
+  }
+
+  cuda::Graph finish() {
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamEndCapture(std::exchange(stream_, nullptr), &graph), "finishing a graph");
+    return cuda::Graph(graph);
+  }
+
+ private:
+  cudaStream_t stream_;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(int device, Seconds timeout)
+      : device_(cuda::open_device(device)),
+        stream_(make_stream()),
+        transfers_(stream_.get(), timeout),
+        queue_{stream_.get(), device_.architecture, nullptr, &log_} {}
+
+  DeviceMemory allocate(size_t bytes) override {
+    select();
+    void* memory = nullptr;
+    const cudaError_t status = cudaMalloc(&memory, bytes);
+    if (status == cudaErrorMemoryAllocation) {
+      throw DoesNotFit("GPU {} ({}) has {} free, and {} are needed", device_.index, device_.name,
+                       format_bytes(free_gpu_bytes(device_.index)), format_bytes(bytes));
+    }
+    check(status, "allocating device memory");
+    return {static_cast<std::byte*>(memory), bytes, [](std::byte* data) { cudaFree(data); }};
+  }
+
+  void use_workspace(std::span<std::byte> workspace) override {
+    scratch_ = Carver(workspace);
+    const std::span<int> tickets = scratch_.take<int>(kTickets);
+    zero_bytes(std::as_writable_bytes(tickets));
+    queue_.tickets = tickets.data();
+  }
+
+  void upload_bytes(std::span<const std::byte> source, std::byte* target) override {
+    select();
+    transfers_.upload(source, target);
+  }
+  void download_bytes(const std::byte* source, std::span<std::byte> target) override {
+    select();
+    transfers_.download(source, target);
+  }
+  void copy_bytes(std::span<const std::byte> source, std::byte* target) override {
+    check(cudaMemcpyAsync(target, source.data(), source.size(), cudaMemcpyDeviceToDevice, queue().stream), "a copy");
+  }
+  void zero_bytes(std::span<std::byte> target) override {
+    check(cudaMemsetAsync(target.data(), 0, target.size(), queue().stream), "clearing memory");
+  }
+  void read_through(std::span<const std::byte> memory) override { cuda::read_through(queue(), memory); }
+  void wait() override { transfers_.wait(); }
+
+  Recording record(std::function<void()> work) override {
+    cuda::LaunchLog earlier = std::exchange(log_, {});
+    Capture capture(queue().stream);
+    work();
+    const cuda::Graph graph = capture.finish();
+    const cuda::LaunchLog recorded = std::exchange(log_, std::move(earlier));
+
+    cudaGraphExec_t handle = nullptr;
+    check(cudaGraphInstantiate(&handle, graph.get()), "instantiating a graph");
+    const std::shared_ptr<CUgraphExec_st> executable = cuda::GraphExec(handle);
+    // The first launch would otherwise allocate.
+    check(cudaGraphUpload(handle, queue_.stream), "uploading a graph");
+    const auto replay = [this, executable, recorded] {
+      check(cudaGraphLaunch(executable.get(), queue().stream), "launching a graph");
+      log_.kernels.insert(recorded.kernels.begin(), recorded.kernels.end());
+    };
+    return {replay, recorded.launches};
+  }
+
+  std::vector<std::string> kernels_run() const override { return {log_.kernels.begin(), log_.kernels.end()}; }
+  void forget_kernels_run() override { log_ = {}; }
+  std::string name() const override { return device_.name; }
+  CUstream_st* cuda_stream() const override { return stream_.get(); }
+
+  void embed(const Batch& batch, const Embedding& embedding, Rows<float> residual) override {
+    cuda::embed(queue(), batch, embedding, residual);
+  }
+  void project(Rows<const float> x, std::span<const Product> products) override {
+    cuda::project(queue(), x, products, scratch_);
+  }
+  void feed_forward(Rows<const float> x, const FeedForwardWeights& weights, Rows<float> out) override {
+    cuda::feed_forward(queue(), x, weights, out, scratch_);
+  }
+  void write_residual(const ResidualWrite& write, Rows<float> residual) override {
+    cuda::write_residual(queue(), write, residual);
+  }
+  void read_residual(const ResidualRead& op) override { cuda::read_residual(queue(), op, scratch_); }
+  void inject_ngrams(const Batch& batch, const NgramInjection& op) override {
+    cuda::inject_ngrams(queue(), batch, op, scratch_);
+  }
+  void delta_net(const Batch& batch, const DeltaNet& op) override { cuda::delta_net(queue(), batch, op, scratch_); }
+  void attend(const Batch& batch, const Attention& op) override { cuda::attend(queue(), batch, op, scratch_); }
+  void mix_experts(const Mixture& op) override { cuda::mix_experts(queue(), op, scratch_); }
+  void awq_m1(const AwqM1& op) override { cuda::awq_m1(queue(), op); }
+  void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) override {
+    cuda::gather_rows(queue(), in, indices, out);
+  }
+  void sample(const Sampling& op) override { cuda::sample(queue(), op, scratch_); }
+
+  // Kernels fetch weights before they wait for earlier kernels, so none may be queued behind a generator.
+  void generate(const Matrix& matrix, uint64_t key, float deviation) override {
+    cuda::generate(queue(), matrix, key, deviation);
+    wait();
+  }
+  void generate(const ExpertPool& pool, uint64_t key, ExpertDeviations deviations) override {
+    cuda::generate(queue(), pool, key, deviations);
+    wait();
+  }
+
+ private:
+  // The current device belongs to the calling thread, and a loader's threads have not chosen one.
+  void select() const { check(cudaSetDevice(device_.index), "selecting a GPU"); }
+  const cuda::Queue& queue() const {
+    select();
+    return queue_;
+  }
+
+  cuda::OpenDevice device_;
+  cuda::Stream stream_;
+  cuda::Transfers transfers_;
+  cuda::LaunchLog log_;
+  cuda::Queue queue_;
+  Carver scratch_{std::span<std::byte>()};
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cuda_backend(int device, Seconds timeout) {
+  return std::make_unique<CudaBackend>(device, timeout);
+}
+
+}  // namespace volley
