@@ -259,7 +259,7 @@ class StageBuilder {
     return {.read = read("norm.", "hyper_connection_mixer.", ReadFor::kHead),
             .matrix = head_matrix(),
             .vocabulary = model_.vocabulary,
-            .shard_rows = shard_rows,
+            .first_token = shard_rows * shard_.tp_rank,
             .inputs = buffers.take_rows<float>(logit_rows, hidden_.whole),
             .logits = buffers.take_rows<float>(logit_rows, shard_rows * shard_.tp),
             .output_rows = buffers.take<int32_t>(limits.rows),

@@ -58,9 +58,9 @@ struct Head {
   ResidualReadWeights read;
   Matrix matrix;  // the rank's rows of the vocabulary; the embedding itself where they can be shared
   int vocabulary = 0;
-  int shard_rows = 0;              // ceil(vocabulary / tp); the last rank's matrix may have fewer
+  int first_token = 0;             // of those rows; ranks are ceil(vocabulary / tp) apart, and the last may have fewer
   Rows<float> inputs;              // [min(kLogitRows, limits.rows), hidden]
-  Rows<float> logits;              // [as many, shard_rows * tp]
+  Rows<float> logits;              // [as many, the vocabulary rounded up to a multiple of tp]
   std::span<int32_t> output_rows;  // [limits.rows], as are the next two
   std::span<SampleRequest> requests;
   std::span<Sample> samples;

@@ -22,7 +22,7 @@ struct BenchmarkResult {
   double distinct_experts_64 = 0;
 };
 
-// Each run prefills random tokens to kDecodeTokens short of the context, then decodes to its end.
+// Each run prefills random tokens, then takes the kDecodeTokens decode steps that fill the context.
 // BadInput if the context is too short for that; a Failure if the logits are not finite.
 BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options);
 

@@ -3,31 +3,18 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "base/progress.h"
 #include "parallel/world.h"
 #include "planner/plan.h"
 #include "runtime/checkpoint/weight_source.h"
+#include "runtime/engine/rank_report.h"
 #include "runtime/engine/step.h"
 
 namespace volley {
 
 class Stage;
-
-struct RankReport {
-  std::string device;
-  size_t planned_bytes = 0;
-  size_t allocated_bytes = 0;
-  int expert_slots = 0;
-  uint64_t expert_hits = 0;
-  uint64_t expert_misses = 0;
-  uint64_t expert_uploads = 0;        // after loading
-  std::vector<uint64_t> expert_uses;  // [the stage's layers, experts]
-  std::vector<std::string> kernels;
-  int decode_launches = 0;  // in a step of one row
-};
 
 // One rank of a job. Rank 0 drives: it hands each step to every rank and gets the samples back from the last stage.
 // All other ranks follow. `world` and `weights` must outlive it.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/operators.h"
+#include "planner/stage_memory.h"
 
 namespace volley {
 
@@ -42,5 +43,13 @@ struct Step {
   // Asks for the log probability of `token` after `row`.
   void score(int row, int32_t token);
 };
+
+// The pages that a segment's sequence has reached.
+constexpr int page_count(const Segment& segment) {
+  return ceil_div(segment.first_position + segment.rows, kPageTokens);
+}
+
+// BadInput unless the step stays within the memory that was planned.
+void check_step(const Step& step, const StageShard& shard, int vocabulary);
 
 }  // namespace volley

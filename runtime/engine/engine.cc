@@ -1,0 +1,124 @@
+#include "runtime/engine/engine.h"
+
+#include <algorithm>
+
+#include "runtime/engine/stage.h"
+#include "runtime/engine/wire.h"
+
+namespace volley {
+namespace {
+
+enum class Command : uint8_t { kStep, kReport, kMeasureFloor, kStop };
+
+// Rank 0's own value, then the one that each other rank sends.
+template <class T>
+std::vector<T> gather(World& world, T own) {
+  std::vector<T> values{std::move(own)};
+  for (int rank = 1; rank < world.size(); ++rank) {
+    values.push_back(wire::Reader(world.receive(rank, Channel::kReport)).read<T>());
+  }
+  return values;
+}
+
+}  // namespace
+
+Engine::Engine(World& world, Plan plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
+               const Progress& progress)
+    : world_(world),
+      plan_(std::move(plan)),
+      weights_(weights),
+      stage_(std::make_unique<Stage>(world, plan_, std::move(backend), weights, threads, progress)) {
+  // No step starts until every rank is ready.
+  world_.all_gather({});
+}
+
+Engine::~Engine() = default;
+
+void Engine::follow() {
+  for (;;) {
+    wire::Reader message(world_.receive_when_idle(0, Channel::kCommand));
+    switch (message.read<Command>()) {
+      case Command::kStep: {
+        const Step step = message.read<Step>();
+        stage_->enqueue(step);
+        if (world_.rank() == sampling_rank()) {
+          world_.send(0, Channel::kSamples, wire::encode(stage_->samples(step.requests.size())));
+        }
+        break;
+      }
+      case Command::kReport:
+        world_.send(0, Channel::kReport, wire::encode(stage_->report()));
+        break;
+      case Command::kMeasureFloor:
+        world_.send(0, Channel::kReport, wire::encode(stage_->decode_floor(message.read<int>())));
+        break;
+      case Command::kStop:
+        return stage_->wait();
+    }
+  }
+}
+
+void Engine::broadcast(const Message& command) {
+  for (int rank = 1; rank < world_.size(); ++rank) world_.send(rank, Channel::kCommand, command);
+}
+
+void Engine::submit(const Step& step) {
+  check_step(step, plan_.ranks.front().shard, model().vocabulary);
+  // The device holds the samples of one step only.
+  if (sampling_rank() == 0 && finished_.size() < uncollected_.size()) {
+    finished_.push_back(stage_->samples(uncollected_.back()));
+  }
+  if (world_.size() > 1) broadcast(wire::encode(Command::kStep, step));
+  stage_->enqueue(step);
+  uncollected_.push_back(step.requests.size());
+}
+
+std::vector<Sample> Engine::collect() {
+  if (uncollected_.empty()) throw Failure("no step is waiting to be collected");
+  const size_t count = uncollected_.front();
+  uncollected_.pop_front();
+  if (sampling_rank() != 0) {
+    return wire::Reader(world_.receive(sampling_rank(), Channel::kSamples)).read<std::vector<Sample>>();
+  }
+  if (finished_.empty()) return stage_->samples(count);
+  std::vector<Sample> samples = std::move(finished_.front());
+  finished_.pop_front();
+  return samples;
+}
+
+std::vector<Sample> Engine::run(const Step& step) {
+  if (!uncollected_.empty()) throw Failure("{} earlier steps have not been collected", uncollected_.size());
+  submit(step);
+  return collect();
+}
+
+std::vector<RankReport> Engine::reports() {
+  broadcast(wire::encode(Command::kReport));
+  return gather(world_, stage_->report());
+}
+
+Seconds Engine::decode_floor(int context) {
+  broadcast(wire::encode(Command::kMeasureFloor, context));
+  const std::vector<Seconds> floors = gather(world_, stage_->decode_floor(context));
+  // Stages take turns, and within one the slowest rank counts.
+  Seconds total{};
+  for (int stage = 0; stage < plan_.pp; ++stage) {
+    total += std::ranges::max(std::span(floors).subspan(static_cast<size_t>(stage) * plan_.tp, plan_.tp));
+  }
+  return total;
+}
+
+void Engine::stop() {
+  while (!uncollected_.empty()) collect();
+  broadcast(wire::encode(Command::kStop));
+  stage_->wait();
+}
+
+Sequence Engine::new_sequence(int slot) const {
+  const int pages = ceil_div(plan_.limits().context, kPageTokens);
+  Sequence sequence{.slot = slot};
+  for (int page = 0; page < pages; ++page) sequence.pages.push_back(slot * pages + page);
+  return sequence;
+}
+
+}  // namespace volley

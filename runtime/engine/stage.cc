@@ -1,0 +1,142 @@
+#include "runtime/engine/stage.h"
+
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+
+#include "runtime/model/forward.h"
+
+namespace volley {
+
+Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
+             const Progress& progress)
+    : plan_(plan.ranks.at(world.rank())),
+      backend_(std::move(backend)),
+      device_memory_(backend_->allocate(plan_.ledger.total())),
+      arena_(device_memory_.bytes(), plan_.ledger),
+      memory_(lay_out_stage(weights.model(), plan_.shard, arena_)),
+      // Before the load, after which ranks may be minutes apart.
+      links_(connect_links(world, {plan.tp, plan.pp}, *backend_)) {
+  backend_->use_workspace(memory_.workspace);
+  weights.load(memory_, *backend_, threads, progress);
+  for (const Layer& layer : memory_.layers) {
+    if (layer.ngram) ngrams_.push_back({weights.ngram_table(layer.index), layer.ngram->embeddings});
+  }
+  const StepLimits& limits = plan_.shard.limits;
+  for (int rows = 1; rows <= std::min(kRecordedRows, limits.sequences); ++rows) {
+    recordings_.push_back(backend_->record(
+        [this, rows] { forward(memory_, *backend_, *links_, batch(rows, plan_.shard.limits.context), rows); }));
+  }
+  backend_->wait();
+  backend_->forget_kernels_run();
+}
+
+Batch Stage::batch(int rows, int max_length) const {
+  const Activations& buffers = memory_.activations;
+  const int segments = std::min(rows, plan_.shard.limits.sequences);
+  return {buffers.rows.first(rows), buffers.segments.first(segments), buffers.pages.first(segments), max_length};
+}
+
+void Stage::enqueue(const Step& step) {
+  backend_->wait();
+  for (const auto [from, to] : step.copies) {
+    if (from == to) continue;
+    for (const auto [base, bytes] : memory_.state)
+      backend_->copy_bytes({base + from * bytes, bytes}, base + to * bytes);
+  }
+  const size_t rows = step.rows.size();
+  if (rows == 0) return;
+  upload_batch(step);
+  for (const NgramLookup& lookup : ngrams_) upload_ngrams(step, lookup);
+  const bool recorded = rows <= recordings_.size();
+  if (memory_.head) upload_requests(step, *memory_.head, recorded ? rows : step.requests.size());
+  if (recorded) {
+    recordings_[rows - 1].replay();
+  } else {
+    const int max_length = std::ranges::max(step.rows, {}, &BatchRow::position).position + 1;
+    forward(memory_, *backend_, *links_, batch(static_cast<int>(rows), max_length),
+            static_cast<int>(step.requests.size()));
+  }
+}
+
+void Stage::upload_batch(const Step& step) {
+  const Activations& buffers = memory_.activations;
+  std::vector<Segment> segments = step.segments;
+  segments.resize(std::min(step.rows.size(), buffers.segments.size()));
+  backend_->upload(std::span(step.rows), buffers.rows.data());
+  backend_->upload<Segment>(segments, buffers.segments.data());
+  std::span<const int32_t> pages = step.pages;
+  for (int index = 0; index < std::ssize(step.segments); ++index) {
+    const int count = page_count(step.segments[index]);
+    backend_->upload(pages.first(count), buffers.pages[index]);
+    pages = pages.subspan(count);
+  }
+}
+
+void Stage::upload_ngrams(const Step& step, const NgramLookup& lookup) {
+  const int width = lookup.embeddings.cols;
+  std::vector<float> values(step.rows.size() * width);
+  const Rows<float> embeddings{values.data(), static_cast<int>(step.rows.size()), width, width};
+  std::vector<int32_t> tokens(step.rows.size());
+  std::ranges::transform(step.rows, tokens.begin(), &BatchRow::token);
+  for (size_t index = 0; index < step.segments.size(); ++index) {
+    const Segment& segment = step.segments[index];
+    const auto preceding = std::span(step.preceding).subspan(index * Step::kPrecedingTokens, Step::kPrecedingTokens);
+    lookup.table->look_up(preceding.last(std::min(Step::kPrecedingTokens, segment.first_position)),
+                          std::span(tokens).subspan(segment.first_row, segment.rows),
+                          embeddings.slice(segment.first_row, segment.rows));
+  }
+  backend_->upload<float>(values, lookup.embeddings.data);
+}
+
+// A recorded step has an output for every row; those that nobody asked for repeat row 0.
+void Stage::upload_requests(const Step& step, const Head& head, size_t count) {
+  std::vector<int32_t> rows = step.output_rows;
+  std::vector<SampleRequest> requests = step.requests;
+  rows.resize(count);
+  requests.resize(count);
+  backend_->upload<int32_t>(rows, head.output_rows.data());
+  backend_->upload<SampleRequest>(requests, head.requests.data());
+  backend_->upload(std::span(step.seen), head.seen.data());
+}
+
+std::vector<Sample> Stage::samples(size_t count) {
+  if (!memory_.head) throw Failure("stage {} has no head to sample from", plan_.stage);
+  return backend_->download(memory_.head->samples.first(count));
+}
+
+RankReport Stage::report() {
+  RankReport report{.device = backend_->name(),
+                    .planned_bytes = plan_.ledger.total(),
+                    .allocated_bytes = arena_.carved().total(),
+                    .kernels = backend_->kernels_run(),
+                    .decode_launches = recordings_.front().launches};
+  for (const ExpertPool& pool : memory_.pools) report.expert_slots += pool.slots;
+  for (const Layer& layer : memory_.layers) {
+    const auto* mixture = std::get_if<MixtureBlock>(&layer.feed_forward);
+    if (mixture == nullptr) continue;
+    const std::vector<uint64_t> uses = backend_->download(mixture->counters.uses);
+    const uint64_t misses = backend_->download(std::span(mixture->counters.misses, 1)).front();
+    report.expert_uses.insert(report.expert_uses.end(), uses.begin(), uses.end());
+    report.expert_hits += std::reduce(uses.begin(), uses.end()) - misses;
+    report.expert_misses += misses;
+  }
+  return report;
+}
+
+Seconds Stage::decode_floor(int context) {
+  constexpr int kTries = 3;
+  // Far more than any cache, and long enough to hide the launch.
+  const std::span<std::byte> memory = device_memory_.bytes().first(std::min(device_memory_.bytes().size(), 16 * kGiB));
+  Seconds fastest = Seconds::max();
+  backend_->wait();
+  for (int attempt = 0; attempt < kTries; ++attempt) {
+    const auto start = std::chrono::steady_clock::now();
+    backend_->read_through(memory);
+    backend_->wait();
+    fastest = std::min<Seconds>(fastest, std::chrono::steady_clock::now() - start);
+  }
+  return fastest * static_cast<double>(decode_bytes(memory_, context)) / static_cast<double>(memory.size());
+}
+
+}  // namespace volley

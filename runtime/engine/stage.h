@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "parallel/links.h"
+#include "planner/plan.h"
+#include "runtime/checkpoint/weight_source.h"
+#include "runtime/engine/rank_report.h"
+#include "runtime/engine/step.h"
+
+namespace volley {
+
+// One rank's part of the model, loaded and connected. Once it is made, nothing more is allocated on the device.
+class Stage {
+ public:
+  Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
+        const Progress& progress);
+  Stage(const Stage&) = delete;
+  Stage& operator=(const Stage&) = delete;
+
+  // Waits for the step before, and may return while this one still runs.
+  void enqueue(const Step& step);
+  // On the last stage: waits for the answers to the latest step.
+  std::vector<Sample> samples(size_t count);
+  void wait() { backend_->wait(); }
+
+  RankReport report();
+  Seconds decode_floor(int context);
+
+ private:
+  // Steps of up to this many rows, as far as that many sequences can run, are recorded once and replayed.
+  static constexpr int kRecordedRows = 8;
+
+  struct NgramLookup {
+    std::unique_ptr<NgramTable> table;
+    Rows<float> embeddings;
+  };
+
+  Batch batch(int rows, int max_length) const;
+  void upload_batch(const Step& step);
+  void upload_ngrams(const Step& step, const NgramLookup& lookup);
+  void upload_requests(const Step& step, const Head& head, size_t count);
+
+  RankPlan plan_;
+  std::unique_ptr<Backend> backend_;
+  DeviceMemory device_memory_;
+  Arena arena_;
+  StageMemory memory_;
+  std::vector<NgramLookup> ngrams_;
+  std::unique_ptr<Links> links_;
+  std::vector<Recording> recordings_;  // [rows - 1]
+};
+
+}  // namespace volley

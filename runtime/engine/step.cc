@@ -1,0 +1,79 @@
+#include "runtime/engine/step.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+
+namespace volley {
+namespace {
+
+void require_below(int64_t value, int64_t limit, const char* what) {
+  if (value < 0 || value >= limit) throw BadInput("a step has {} {}, outside 0 to {}", what, value, limit - 1);
+}
+
+void check_segments(const Step& step, const StageShard& shard) {
+  require_below(std::ssize(step.segments), shard.limits.sequences + 1, "a sequence count of");
+  std::set<int32_t> slots;
+  for (const Segment& segment : step.segments) {
+    require_below(segment.first_position + segment.rows - 1, shard.limits.context, "position");
+    require_below(segment.slot, shard.state_slots, "state slot");
+    if (!slots.insert(segment.slot).second) throw BadInput("a step uses state slot {} twice", segment.slot);
+  }
+  for (const int32_t page : step.pages) require_below(page, shard.kv_pages, "KV page");
+  for (const StateCopy& copy : step.copies) {
+    for (const int32_t slot : {copy.from_slot, copy.to_slot}) require_below(slot, shard.state_slots, "state slot");
+  }
+}
+
+}  // namespace
+
+int Step::add(Sequence& sequence, int count) {
+  const int first = sequence.processed;
+  const Segment segment{static_cast<int32_t>(rows.size()), count, first, sequence.slot};
+  if (count <= 0 || first + count > std::ssize(sequence.tokens)) {
+    throw BadInput("cannot process {} tokens after {} of {}", count, first, sequence.tokens.size());
+  }
+  if (page_count(segment) > std::ssize(sequence.pages)) {
+    throw BadInput("{} tokens do not fit in a sequence's {} KV pages", first + count, sequence.pages.size());
+  }
+  for (int position = first; position < first + count; ++position) {
+    rows.push_back({sequence.tokens[position], position, static_cast<int32_t>(segments.size())});
+  }
+  segments.push_back(segment);
+  pages.insert(pages.end(), sequence.pages.begin(), sequence.pages.begin() + page_count(segment));
+  for (int position = first - kPrecedingTokens; position < first; ++position) {
+    preceding.push_back(position < 0 ? kNoToken : sequence.tokens[position]);
+  }
+  sequence.processed += count;
+  return segment.first_row;
+}
+
+void Step::sample(int row, const SamplingSettings& settings, std::span<const SeenToken> seen_tokens) {
+  output_rows.push_back(row);
+  requests.push_back({.settings = settings,
+                      .position = rows.at(row).position,
+                      .seen = {static_cast<int>(seen.size()), static_cast<int>(seen_tokens.size())}});
+  seen.insert(seen.end(), seen_tokens.begin(), seen_tokens.end());
+}
+
+void Step::score(int row, int32_t token) {
+  sample(row, {});
+  requests.back().forced = token;
+}
+
+void check_step(const Step& step, const StageShard& shard, int vocabulary) {
+  const StepLimits& limits = shard.limits;
+  require_below(std::ssize(step.rows), limits.rows + 1, "a row count of");
+  require_below(std::ssize(step.requests), std::ssize(step.rows) + 1, "an output count of");
+  require_below(std::ssize(step.seen), int64_t{limits.sequences} * std::min(limits.context, vocabulary) + 1,
+                "a penalty count of");
+  for (const BatchRow& row : step.rows) require_below(row.token, vocabulary, "token");
+  for (const SeenToken& seen : step.seen) require_below(seen.token, vocabulary, "token");
+  for (const SampleRequest& request : step.requests) {
+    if (request.forced != kNoToken) require_below(request.forced, vocabulary, "token");
+  }
+  check_segments(step, shard);
+}
+
+}  // namespace volley
