@@ -1,0 +1,73 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "kernels/cpu/cpu_backend.h"
+
+namespace volley::cpu {
+
+void CpuBackend::project(Rows<const float> x, std::span<const Product> products) {
+  note_kernel("cpu_project");
+  std::vector<DenseJob> jobs;
+  jobs.reserve(products.size());
+  for (const Product& product : products) jobs.push_back({product.weights, x, product.out});
+  multiplier_.run(jobs);
+}
+
+void CpuBackend::apply_swiglu(std::span<float> gate, const float* up, float* out) const {
+  simd_.silu(gate, 1);
+  simd_.scale(gate, 1, up, out);
+}
+
+void CpuBackend::feed_forward(Rows<const float> x, const FeedForwardWeights& weights, Rows<float> out) {
+  note_kernel("cpu_feed_forward");
+  const Rows<float> gate = first_.take_rows(x.rows, weights.gate.rows);
+  const Rows<float> up = second_.take_rows(x.rows, weights.up.rows);
+  project(x, std::array{Product{weights.gate, gate}, Product{weights.up, up}});
+  for_each_row(gate, [&](int row) { apply_swiglu(gate.row(row), up[row], up[row]); });
+  project(up, std::array{Product{weights.down, out}});
+}
+
+void CpuBackend::read_residual(const ResidualRead& op) {
+  note_kernel("cpu_read_residual");
+  const auto [hidden, streams, low_rank, epsilon] = op.shape;
+  const auto [update, gains] = op.pending;
+  const Rows<float> normed = streams == 1 ? op.out : first_.take_rows(op.residual.rows, op.residual.cols);
+  for_each_row(op.residual, [&](int row) {
+    for (int stream = 0; stream < streams; ++stream) {
+      const int first = stream * hidden;
+      const std::span<float> x = op.residual.row(row).subspan(first, hidden);
+      if (!update.empty()) simd_.accumulate(update.row(row), gains.empty() ? 1 : gains[row][stream], nullptr, x.data());
+      const float factor = 1 / std::sqrt(simd_.dot(x, x.data()) / static_cast<float>(hidden) + epsilon);
+      simd_.scale(x, factor, &op.weights.norm[first], normed[row] + first);
+    }
+  });
+  if (streams > 1) mix_normed_streams(op, normed);
+}
+
+void CpuBackend::mix_normed_streams(const ResidualRead& op, Rows<const float> normed) {
+  const int hidden = op.shape.hidden;
+  const float share = 1 / static_cast<float>(op.shape.streams);
+  const bool injects = !op.weights.inject.empty();
+  const Rows<float> low = second_.take_rows(normed.rows, op.shape.low_rank);
+  const std::array products{Product{op.weights.down, low}, Product{op.weights.inject, op.gains}};
+  project(normed, std::span(products).first(injects ? 2 : 1));
+  for_each_row(low, [&](int row) {
+    simd_.silu(low.row(row), share);
+    if (!injects) return;
+    simd_.sigmoid(op.gains.row(row), share);
+    for (float& gain : op.gains.row(row)) gain *= 2;
+  });
+
+  const Rows<float> mix = third_.take_rows(normed.rows, normed.cols);
+  project(low, std::array{Product{op.weights.up, mix}});
+  for_each_row(mix, [&](int row) {
+    simd_.sigmoid(mix.row(row), 1);
+    std::fill_n(op.out[row], hidden, 0.0F);
+    for (int first = 0; first < normed.cols; first += hidden) {
+      simd_.accumulate(normed.row(row).subspan(first, hidden), share, mix[row] + first, op.out[row]);
+    }
+  });
+}
+
+}  // namespace volley::cpu

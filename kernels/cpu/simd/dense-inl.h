@@ -1,0 +1,195 @@
+// Compiled once for each instruction set, by simd.cc.
+#if defined(VOLLEY_SIMD_DENSE) == defined(HWY_TARGET_TOGGLE)
+#ifdef VOLLEY_SIMD_DENSE
+#undef VOLLEY_SIMD_DENSE
+#else
+#define VOLLEY_SIMD_DENSE
+#endif
+
+#include <hwy/cache_control.h>
+
+#include <algorithm>
+
+#include "kernels/cpu/simd/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace volley::cpu::HWY_NAMESPACE {
+
+// A decoder reads a row in runs of weights that share a scale.
+template <class Code>
+struct Decoder {
+  static constexpr bool kScaled = std::is_same_v<Code, int8_t>;
+
+  explicit Decoder(const Matrix& matrix)
+      : codes(reinterpret_cast<const Code*>(matrix.codes)),
+        scales(matrix.scales),
+        stride(MatrixFormat::padded(matrix.cols)),
+        runs(matrix.scales_per_row()),
+        run(kScaled && matrix.format.group != 0 ? std::min(matrix.format.group, stride) : stride) {}
+
+  const Code* row(int index) const { return codes + int64_t{index} * stride; }
+  HWY_INLINE Vector scale(int row, int run_index) const {
+    return hn::Set(kFloats, kScaled ? scales[int64_t{row} * runs + run_index] : 1.0F);
+  }
+  static HWY_INLINE Vector decode(const Code* at, [[maybe_unused]] Vector scale) {
+    if constexpr (kScaled) {
+      const auto wide = hn::PromoteTo(hn::RebindToSigned<Floats>(), hn::LoadU(hn::Rebind<int8_t, Floats>(), at));
+      return hn::Mul(hn::ConvertTo(kFloats, wide), scale);
+    } else if constexpr (std::is_same_v<Code, Half>) {
+      return load_halves(kFloats, at);
+    } else {
+      return hn::LoadU(kFloats, at);
+    }
+  }
+
+  const Code* codes;
+  const float* scales;
+  int stride;
+  int runs;
+  int run;
+};
+
+template <class Visitor>
+HWY_INLINE void with_decoder(const Matrix& matrix, const Visitor& visit) {
+  switch (matrix.format.encoding) {
+    case MatrixEncoding::kF16:
+      return visit(Decoder<Half>(matrix));
+    case MatrixEncoding::kF32:
+      return visit(Decoder<float>(matrix));
+    case MatrixEncoding::kInt8:
+      return visit(Decoder<int8_t>(matrix));
+  }
+}
+
+// Few rows: dot products of four weight rows at a time, decoded in registers.
+
+inline constexpr int kCacheLine = 64;
+inline constexpr int kLeastPrefetchBytes = 4096;
+
+template <int kInputs, class Code>
+void dot_tile(const Decoder<Code>& weights, Range rows, Rows<const float> x, Rows<float> out) {
+  int row[4];
+  const Code* codes[4];
+  Vector sums[kInputs][4];
+  VOLLEY_UNROLL for (int w = 0; w < 4; ++w) {
+    row[w] = std::min(rows.first + w, rows.end() - 1);
+    codes[w] = weights.row(row[w]);
+    VOLLEY_UNROLL for (int i = 0; i < kInputs; ++i) sums[i][w] = hn::Zero(kFloats);
+  }
+  // The processor's own prefetcher does badly on four short streams, so the rows to come are fetched as one.
+  const char* ahead = reinterpret_cast<const char*>(codes[0]) +
+                      std::max<int64_t>(4 * sizeof(Code) * weights.stride, kLeastPrefetchBytes);
+  for (int k = 0, run = 0; k < weights.stride; ++run) {
+    Vector scales[4];
+    VOLLEY_UNROLL for (int w = 0; w < 4; ++w) scales[w] = weights.scale(row[w], run);
+    for (const int end = std::min(k + weights.run, weights.stride); k < end; k += kLanes) {
+      constexpr int kStepBytes = 4 * kLanes * sizeof(Code);
+      VOLLEY_UNROLL for (int byte = 0; byte < kStepBytes; byte += kCacheLine) hwy::Prefetch(ahead + byte);
+      ahead += kStepBytes;
+      VOLLEY_UNROLL for (int w = 0; w < 4; ++w) {
+        const Vector decoded = weights.decode(codes[w] + k, scales[w]);
+        VOLLEY_UNROLL for (int i = 0; i < kInputs; ++i) {
+          sums[i][w] = hn::MulAdd(decoded, hn::LoadU(kFloats, x[i] + k), sums[i][w]);
+        }
+      }
+    }
+  }
+  VOLLEY_UNROLL for (int i = 0; i < kInputs; ++i) store_sums(kFloats, sums[i], rows.count, out[i] + rows.first);
+}
+
+inline void multiply_rows(const Matrix& weights, Rows<const float> x, Rows<float> out) {
+  with_decoder(weights, [&](const auto& decoder) HWY_ATTR {
+    for (int first = 0; first < weights.rows; first += 4) {
+      const Range rows{first, std::min(4, weights.rows - first)};
+      for_each_tile<2 * kRegisterScale>(x.rows, [&]<int kInputs>(int input) HWY_ATTR {
+        dot_tile<kInputs>(decoder, rows, x.slice(input, kInputs), out.slice(input, kInputs));
+      });
+    }
+  });
+}
+
+// Many rows: outer products. A strip of decoded weights stays in the first cache while the input panels pass by.
+
+inline constexpr int kPanelWidth = 2 * kLanes;
+inline constexpr int kStripRows = 6 * kRegisterScale;
+inline constexpr int kStripDepth = 256;
+inline constexpr int kBlockRows = 8 * Simd::kWeightRowsStep;
+inline constexpr int kBlockInputs = 256;
+
+// The rows of these two are a little longer than a power of two, so that they fall in different cache sets.
+using Strip = float[kStripRows][kStripDepth + kChunkWeights];
+using BlockSums = float[kBlockRows][kBlockInputs + kChunkWeights];
+
+template <class Code>
+void decode_strip(const Decoder<Code>& weights, Range rows, Range columns, Strip& strip) {
+  for (int w = 0; w < kStripRows; ++w) {
+    const int row = std::min(rows.first + w, rows.end() - 1);
+    const Code* codes = weights.row(row);
+    for (int k = columns.first, run = k / weights.run; k < columns.end(); ++run) {
+      const Vector scale = weights.scale(row, run);
+      for (const int end = std::min((run + 1) * weights.run, columns.end()); k < end; k += kLanes) {
+        hwy::Prefetch(codes + k + kStripDepth);
+        hn::Store(weights.decode(codes + k, scale), kFloats, &strip[w][k - columns.first]);
+      }
+    }
+  }
+}
+
+template <int kVectors>
+void add_outer_products(const Strip& strip, const float* panel, int depth, BlockSums& block, int row, int input) {
+  Vector sums[kStripRows][kVectors];
+  VOLLEY_UNROLL for (int w = 0; w < kStripRows; ++w) {
+    VOLLEY_UNROLL for (int v = 0; v < kVectors; ++v) sums[w][v] =
+        hn::Load(kFloats, &block[row + w][input + v * kLanes]);
+  }
+  for (int64_t k = 0; k < depth; ++k, panel += kPanelWidth) {
+    Vector inputs[kVectors];
+    VOLLEY_UNROLL for (int v = 0; v < kVectors; ++v) inputs[v] = hn::LoadU(kFloats, panel + v * kLanes);
+    VOLLEY_UNROLL for (int w = 0; w < kStripRows; ++w) {
+      const Vector weight = hn::Set(kFloats, strip[w][k]);
+      VOLLEY_UNROLL for (int v = 0; v < kVectors; ++v) sums[w][v] = hn::MulAdd(weight, inputs[v], sums[w][v]);
+    }
+  }
+  VOLLEY_UNROLL for (int w = 0; w < kStripRows; ++w) {
+    VOLLEY_UNROLL for (int v = 0; v < kVectors; ++v)
+        hn::Store(sums[w][v], kFloats, &block[row + w][input + v * kLanes]);
+  }
+}
+
+inline void multiply_block(const Matrix& weights, const float* panels, Rows<float> out) {
+  alignas(kCacheLine) Strip strip;
+  alignas(kCacheLine) BlockSums block;
+  const int depth = MatrixFormat::padded(weights.cols);
+  for (int row = 0; row < round_up(weights.rows, kStripRows); ++row) {
+    std::fill_n(block[row], round_up(out.rows, kLanes), 0.0F);
+  }
+  for (int k = 0; k < depth; k += kStripDepth) {
+    const Range columns{k, std::min(kStripDepth, depth - k)};
+    for (int row = 0; row < weights.rows; row += kStripRows) {
+      const Range rows{row, weights.rows - row};
+      with_decoder(weights, [&](const auto& decoder) HWY_ATTR { decode_strip(decoder, rows, columns, strip); });
+      for (int input = 0; input < out.rows; input += kPanelWidth) {
+        const auto add = out.rows - input > kLanes ? add_outer_products<2> : add_outer_products<1>;
+        add(strip, panels + int64_t{input} * depth + k * kPanelWidth, columns.count, block, row, input);
+      }
+    }
+  }
+  for (int input = 0; input < out.rows; ++input) {
+    for (int row = 0; row < weights.rows; ++row) out[input][row] = block[row][input];
+  }
+}
+
+inline void multiply_panels(const Matrix& weights, const float* panels, Rows<float> out) {
+  for (int row = 0; row < weights.rows; row += kBlockRows) {
+    const Matrix rows = weights.slice(row, std::min(kBlockRows, weights.rows - row));
+    for (int input = 0; input < out.rows; input += kBlockInputs) {
+      multiply_block(rows, panels + int64_t{input} * MatrixFormat::padded(weights.cols),
+                     out.slice(input, std::min(kBlockInputs, out.rows - input)).columns(row, rows.rows));
+    }
+  }
+}
+
+}  // namespace volley::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

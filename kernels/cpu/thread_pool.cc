@@ -1,0 +1,87 @@
+#include "kernels/cpu/thread_pool.h"
+
+#include <hwy/cache_control.h>
+
+#include <chrono>
+#include <utility>
+
+#include "base/error.h"
+
+namespace volley::cpu {
+namespace {
+
+constexpr int64_t kSmallestSharedWork = 1 << 16;
+
+// Bridges the gaps between the operators of a step, and costs little when other ranks want the core.
+constexpr std::chrono::microseconds kSpinTime{100};
+
+template <class Condition>
+bool spin_until(const Condition& holds) {
+  const auto end = std::chrono::steady_clock::now() + kSpinTime;
+  while (!holds()) {
+    if (std::chrono::steady_clock::now() > end) return false;
+    hwy::Pause();
+  }
+  return true;
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) {
+  if (threads < 1) throw BadInput("the CPU back end needs at least 1 thread, not {}", threads);
+  for (int i = 1; i < threads; ++i) workers_.emplace_back([this](const std::stop_token& stop) { serve(stop); });
+}
+
+void ThreadPool::run(int count, int64_t work, const std::function<void(int)>& task) {
+  if (workers_.empty() || count < 2 || work < kSmallestSharedWork) {
+    for (int i = 0; i < count; ++i) task(i);
+    return;
+  }
+  task_ = &task;
+  count_ = count;
+  unfinished_ = count;
+  {
+    const std::scoped_lock lock(mutex_);
+    unclaimed_ = count;
+  }
+  started_.notify_all();
+  take_tasks();
+
+  const auto done = [this] { return unfinished_ == 0; };
+  if (!spin_until(done)) {
+    std::unique_lock lock(mutex_);
+    finished_.wait(lock, done);
+  }
+  if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+}
+
+void ThreadPool::serve(const std::stop_token& stop) {
+  const auto has_tasks = [this] { return unclaimed_ > 0; };
+  while (!stop.stop_requested()) {
+    if (!spin_until(has_tasks)) {
+      std::unique_lock lock(mutex_);
+      started_.wait(lock, stop, has_tasks);
+    }
+    take_tasks();
+  }
+}
+
+// The job is read only after a claim, and it cannot end before the claimed task does.
+void ThreadPool::take_tasks() {
+  for (int left = unclaimed_; left > 0;) {
+    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+    try {
+      (*task_)(count_ - left);
+    } catch (...) {
+      const std::scoped_lock lock(mutex_);
+      error_ = std::current_exception();
+    }
+    if (--unfinished_ == 0) {
+      const std::scoped_lock lock(mutex_);
+      finished_.notify_one();
+    }
+    left = unclaimed_;
+  }
+}
+
+}  // namespace volley::cpu

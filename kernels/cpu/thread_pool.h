@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace volley::cpu {
+
+// Shares numbered tasks between the caller and `threads - 1` workers. The caller waits only for tasks that a worker
+// has begun, so a worker that gets no core holds nothing up. For one caller at a time; tasks start no jobs.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+
+  int threads() const { return static_cast<int>(workers_.size()) + 1; }
+
+  // Calls task(0) to task(count - 1) and rethrows what one of them threw. `work` is roughly the job's multiply-adds
+  // in vector code; a job that is too small to be worth sharing runs on the caller.
+  void run(int count, int64_t work, const std::function<void(int)>& task);
+
+ private:
+  void serve(const std::stop_token& stop);
+  void take_tasks();
+
+  const std::function<void(int)>* task_ = nullptr;
+  int count_ = 0;
+  std::exception_ptr error_;
+  alignas(64) std::atomic<int> unclaimed_ = 0;
+  alignas(64) std::atomic<int> unfinished_ = 0;
+  std::mutex mutex_;
+  std::condition_variable_any started_;
+  std::condition_variable finished_;
+  std::vector<std::jthread> workers_;
+};
+
+}  // namespace volley::cpu
