@@ -1,0 +1,1 @@
+volley_tests(cpu_kernels_test LIBRARIES volley_kernels)
