@@ -4,6 +4,7 @@ channels:
   - conda-forge
 dependencies:
   - gxx_linux-64=13.4
+  - sysroot_linux-64=2.28 # the oldest glibc that the binary runs on
   - cmake=4
   - ninja=1
   - ccache=4
