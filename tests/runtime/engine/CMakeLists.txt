@@ -1,0 +1,1 @@
+volley_tests(engine_test LIBRARIES volley_runtime nlohmann_json::nlohmann_json)

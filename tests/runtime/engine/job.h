@@ -1,0 +1,37 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/engine/generate.h"
+
+namespace volley {
+
+// A small model in tests/data/models, with what transformers made of it.
+struct RecordedModel {
+  explicit RecordedModel(const std::string& name);
+
+  std::unique_ptr<WeightSource> weights;
+  std::vector<int32_t> tokens;
+  std::vector<float> logprobs;
+  std::vector<int32_t> argmax;
+};
+
+double mean_difference(std::span<const float> got, std::span<const float> want);
+
+// The parameter is "cpu" or "cuda". CPU ranks are threads of the test; a GPU job here has one rank.
+class EngineTest : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override;
+  static bool on_gpu() { return GetParam() == "cuda"; }
+  // Plans and starts a job, and calls `drive` on rank 0.
+  static void run_job(const WeightSource& weights, const Settings& settings, const std::function<void(Engine&)>& drive);
+  static Scores score_with(const WeightSource& weights, const Settings& settings, std::span<const int32_t> tokens);
+};
+
+}  // namespace volley
