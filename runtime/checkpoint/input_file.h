@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+
+namespace volley {
+
+// Owns a file descriptor, or the -1 of a failed open().
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor();
+
+  int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+// A regular file that any number of threads can read at once. BadInput names it whenever it cannot be read.
+class InputFile {
+ public:
+  explicit InputFile(const std::filesystem::path& path);
+
+  const std::string& name() const { return name_; }
+  uint64_t size() const { return size_; }
+  void read(uint64_t offset, std::span<std::byte> bytes) const;
+
+ private:
+  friend class MappedRange;
+
+  std::string name_;
+  Descriptor descriptor_;
+  uint64_t size_ = 0;
+};
+
+// A part of a file, mapped for scattered reads. It stays valid after the file is closed.
+class MappedRange {
+ public:
+  MappedRange(const InputFile& file, uint64_t offset, size_t size);
+  MappedRange(const MappedRange&) = delete;
+  MappedRange& operator=(const MappedRange&) = delete;
+  ~MappedRange();
+
+  std::span<const std::byte> bytes() const { return pages_.subspan(lead_); }
+  // Starts reading these of its bytes from disk, without waiting for them.
+  void prefetch(size_t offset, size_t size) const;
+
+ private:
+  size_t lead_;  // mappings start on a page
+  std::span<std::byte> pages_;
+};
+
+}  // namespace volley

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "runtime/checkpoint/input_file.h"
+#include "runtime/checkpoint/scalars.h"
+
+namespace volley {
+
+inline constexpr std::string_view kSafetensorsIndex = "model.safetensors.index.json";
+inline constexpr std::string_view kSafetensorsSingle = "model.safetensors";
+
+struct Dtype {
+  std::string_view name;
+  int bits = 0;
+  Scalar scalar = Scalar::kOther;
+};
+
+// A tensor whose bytes lie within its file and match its shape and type.
+struct StoredTensor {
+  std::string_view name;
+  const InputFile* file = nullptr;
+  const Dtype* dtype = nullptr;
+  std::vector<int64_t> shape;
+  uint64_t offset = 0;  // from the start of the file
+  uint64_t bytes = 0;
+
+  // "folder/model.safetensors: tensor lm_head.weight", to start an error with.
+  std::string where() const;
+  // BF16, F16 or F32: a type that needs no scale.
+  bool is_float() const;
+  // BadInput unless it is so.
+  void require_shape(const std::vector<int64_t>& needed) const;
+  void require_type(Scalar needed) const;
+  void require_float() const;
+};
+
+// The headers of a checkpoint's safetensors files, which it keeps open.
+class Safetensors {
+ public:
+  // BadInput names the file that is missing, short or malformed.
+  explicit Safetensors(const std::filesystem::path& folder);
+
+  const StoredTensor* find(const std::string& name) const;
+  // BadInput if it is missing.
+  const StoredTensor& at(const std::string& name) const;
+
+ private:
+  StoredTensor& add(const std::string& name, const InputFile& file);
+  void read_sharded(const std::filesystem::path& index);
+  void read_single(const std::filesystem::path& path);
+
+  std::string listing_;  // the file that says which tensors there are
+  std::map<std::string, InputFile, std::less<>> files_;
+  std::unordered_map<std::string, StoredTensor> tensors_;
+};
+
+// Whether `name`, joined to a folder, stays inside it.
+bool is_inner_path(std::string_view name);
+
+// Visits each assignment of an index. BadInput if it has none, or one whose file is not an inner path.
+void read_safetensors_index(const std::filesystem::path& index,
+                            const std::function<void(const std::string& tensor, std::string_view file)>& visit);
+
+}  // namespace volley

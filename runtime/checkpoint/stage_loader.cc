@@ -1,0 +1,183 @@
+#include "runtime/checkpoint/stage_loader.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <exception>
+#include <mutex>
+#include <numeric>
+#include <thread>
+#include <tuple>
+
+#include "base/error.h"
+
+namespace volley {
+namespace {
+
+constexpr size_t kStagingBudget = 48 * kMiB;  // for all threads together
+constexpr size_t kPieceBytes = 2 * kMiB;      // of a matrix, as it is held
+constexpr std::string_view kTask = "loading weights";
+
+// One thread's host memory.
+struct Staging {
+  ReadBuffers read;
+  std::vector<std::byte> codes;
+  std::vector<float> floats;
+};
+
+// What one thread reads, converts and uploads at a time.
+struct Piece {
+  Extent extent;
+  size_t staged_bytes = 0;
+  std::function<void(Staging&)> load;
+};
+
+class StageLoader {
+ public:
+  StageLoader(const WeightReader& reader, const StageMemory& memory, Backend& backend)
+      : reader_(reader), backend_(backend) {
+    for (const MatrixLoad& load : memory.matrices) add_pieces(load);
+    for (const VectorLoad& load : memory.vectors) add_pieces(load);
+    for (const ExpertLoad& load : memory.experts) add_pieces(load);
+    std::ranges::sort(pieces_, {}, [](const Piece& piece) { return std::tie(piece.extent.file, piece.extent.offset); });
+  }
+
+  void run(int threads, const Progress& progress) {
+    size_t total = 0;
+    size_t largest = 0;
+    for (const Piece& piece : pieces_) {
+      total += piece.extent.bytes;
+      largest = std::max(largest, piece.staged_bytes);
+    }
+    const auto report = [&] {
+      if (progress) progress(kTask, done_bytes_, total);
+    };
+    report();
+    {
+      const int affordable = static_cast<int>(kStagingBudget / (largest + kReadBytes));
+      std::vector<std::jthread> helpers(std::max(std::min(threads, affordable) - 1, 0));
+      for (std::jthread& helper : helpers) helper = std::jthread([&] { work(largest, [] {}); });
+      work(largest, report);
+    }
+    if (error_) std::rethrow_exception(error_);
+    report();
+  }
+
+ private:
+  void add_pieces(const MatrixLoad& load) {
+    const int step = static_cast<int>(std::max<size_t>(kPieceBytes / load.target.slice(0, 1).bytes(), 1));
+    int held = 0;
+    for (const Range range : load.tensor.rows) {
+      for (int done = 0; done < range.count;) {
+        const Range rows{range.first + done, std::min(step, range.count - done)};
+        const Matrix target = load.target.slice(held + done, rows.count);
+        pieces_.push_back({reader_.locate_rows(load.tensor, rows), target.bytes(),
+                           [=, this, &load](Staging& staging) { load_rows(load, rows, target, staging); }});
+        done += rows.count;
+      }
+      held += range.count;
+    }
+  }
+
+  void add_pieces(const VectorLoad& load) {
+    size_t held = 0;
+    for (const Range rows : load.tensor.rows) {
+      const std::span<float> target = load.target.subspan(held, size_t{1} * rows.count * load.tensor.columns.count);
+      pieces_.push_back({reader_.locate_rows(load.tensor, rows), target.size_bytes(),
+                         [=, this, &load](Staging& staging) { load_values(load.tensor, rows, target, staging); }});
+      held += target.size();
+    }
+  }
+
+  void add_pieces(const ExpertLoad& load) {
+    for (int expert = 0; expert < load.pool_slots.count; ++expert) {
+      pieces_.push_back({reader_.locate_expert(load, expert), load.pool.layout.slot_bytes(),
+                         [=, this, &load](Staging& staging) { load_expert(load, expert, staging); }});
+    }
+  }
+
+  void load_rows(const MatrixLoad& load, Range rows, const Matrix& target, Staging& staging) {
+    staging.codes.assign(target.code_bytes(), std::byte{0});
+    staging.floats.resize(target.scale_count());
+    const Matrix packed{target.format, target.rows, target.cols, staging.codes.data(), staging.floats.data()};
+    reader_.read_rows(load.tensor, rows, staging.read, [&](int row, std::span<const float> weights) {
+      pack_row(weights, load.whole, load.tensor.columns, packed, row);
+    });
+    upload(staging.codes, target.codes);
+    upload(staging.floats, target.scales);
+  }
+
+  void load_values(const TensorSpec& tensor, Range rows, std::span<float> target, Staging& staging) {
+    staging.floats.clear();
+    reader_.read_rows(tensor, rows, staging.read, [&](int, std::span<const float> values) {
+      for (const float value : values.subspan(tensor.columns.first, tensor.columns.count)) {
+        if (!std::isfinite(value)) throw BadInput("the value {} is not finite", value);
+        staging.floats.push_back(tensor.kind == TensorClass::kCentredNorm ? 1 + value : value);
+      }
+    });
+    upload(staging.floats, target.data());
+  }
+
+  void load_expert(const ExpertLoad& load, int expert, Staging& staging) {
+    const std::span<std::byte> slot = load.pool.slot(load.pool_slots.first + expert);
+    staging.codes.assign(slot.size(), std::byte{0});
+    reader_.read_expert(load, expert, staging.read, staging.codes);
+    upload(staging.codes, slot.data());
+  }
+
+  template <class T>
+  void upload(const std::vector<T>& values, T* target) {
+    if (values.empty()) return;
+    const std::scoped_lock lock(mutex_);
+    backend_.upload(std::span(values), target);
+  }
+
+  // Takes pieces until none is left or a thread has failed.
+  void work(size_t staged_bytes, const std::function<void()>& after_piece) {
+    try {
+      Staging staging;
+      staging.codes.reserve(staged_bytes);
+      for (size_t index = next_piece_++; index < pieces_.size(); index = next_piece_++) {
+        pieces_[index].load(staging);
+        done_bytes_ += pieces_[index].extent.bytes;
+        after_piece();
+      }
+    } catch (...) {
+      next_piece_ = pieces_.size();
+      const std::scoped_lock lock(mutex_);
+      if (!error_) error_ = std::current_exception();
+    }
+  }
+
+  const WeightReader& reader_;
+  Backend& backend_;
+  std::vector<Piece> pieces_;
+  std::atomic<size_t> next_piece_ = 0;
+  std::atomic<size_t> done_bytes_ = 0;
+  std::mutex mutex_;  // for the back end and the error
+  std::exception_ptr error_;
+};
+
+}  // namespace
+
+void load_weights(const WeightReader& reader, const StageMemory& memory, Backend& backend, int threads,
+                  const Progress& progress) {
+  StageLoader(reader, memory, backend).run(threads, progress);
+}
+
+void initialise_tables(const ModelSpec& model, const StageMemory& memory, Backend& backend) {
+  if (!memory.rope_frequencies.empty()) backend.upload<float>(model.rope.frequencies, memory.rope_frequencies.data());
+  for (const ExpertLoad& load : memory.experts) {
+    std::vector<int32_t> slots(load.slots.size(), kAbsentExpert);
+    std::iota(slots.begin(), slots.begin() + load.pool_slots.count, load.pool_slots.first);
+    backend.upload<int32_t>(slots, load.slots.data());
+  }
+  for (const Layer& layer : memory.layers) {
+    const auto* mixture = std::get_if<MixtureBlock>(&layer.feed_forward);
+    if (mixture == nullptr) continue;
+    backend.zero_bytes(std::as_writable_bytes(mixture->counters.uses));
+    backend.zero_bytes(std::as_writable_bytes(std::span(mixture->counters.misses, 1)));
+  }
+}
+
+}  // namespace volley

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "base/progress.h"
+#include "kernels/backend.h"
+#include "planner/model_spec.h"
+#include "planner/stage_memory.h"
+#include "runtime/checkpoint/weight_reader.h"
+
+namespace volley {
+
+// Fills the stage's matrices, vectors and expert slots in the order of the files. It uses fewer than `threads` where
+// they would exceed the staging budget. Only the calling thread reports progress.
+void load_weights(const WeightReader& reader, const StageMemory& memory, Backend& backend, int threads,
+                  const Progress& progress);
+
+// Fills what no checkpoint holds: the rotary frequencies, the slot tables and the expert counters.
+void initialise_tables(const ModelSpec& model, const StageMemory& memory, Backend& backend);
+
+}  // namespace volley

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "base/bytes.h"
+#include "planner/stage_memory.h"
+
+namespace volley {
+
+// The size of a read, and so of the stored bytes that a reader holds at once for one thread.
+inline constexpr size_t kReadBytes = 2 * kMiB;
+
+// Where a read starts, for ordering it, and how much it takes, for progress.
+struct Extent {
+  std::string_view file;
+  uint64_t offset = 0;
+  size_t bytes = 0;
+};
+
+// One thread's memory for reading, kept from call to call.
+struct ReadBuffers {
+  std::vector<std::byte> stored;
+  std::vector<float> row;
+};
+
+// Takes a whole row; `index` counts from the first that was asked for.
+using RowSink = std::function<void(int index, std::span<const float> weights)>;
+
+// Where the weights come from: all that a kind of checkpoint must supply to fill a stage. Threads call it at once.
+// BadInput, a sink's too, leaves it with the names of the file and the tensor.
+class WeightReader {
+ public:
+  virtual ~WeightReader() = default;
+
+  virtual Extent locate_rows(const TensorSpec& tensor, Range rows) const = 0;
+  virtual void read_rows(const TensorSpec& tensor, Range rows, ReadBuffers& buffers, const RowSink& sink) const = 0;
+
+  virtual Extent locate_expert(const ExpertLoad& load, int expert) const = 0;
+  // The rank's shard of it, in the pool's layout, into host memory that starts as zeros.
+  virtual void read_expert(const ExpertLoad& load, int expert, ReadBuffers& buffers,
+                           std::span<std::byte> slot) const = 0;
+};
+
+}  // namespace volley
