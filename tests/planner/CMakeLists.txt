@@ -1,0 +1,1 @@
+volley_tests(planner_test LIBRARIES volley_planner nlohmann_json::nlohmann_json)
