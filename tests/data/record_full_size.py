@@ -48,7 +48,7 @@ def main() -> None:
     config = four_layer_config(arguments)
     model = random_model(config, device)
     # The indexer hides only a few of the tokens, so the one attention layer must weigh more for that to show.
-    model.model.layers[-1].self_attn.o_proj.weight.mul_(4)
+    model.model.layers[-1].self_attn.o_proj.weight.mul_(2)
     report(f"made the weights on {device}")
     write_checkpoint(model, config, arguments.folder, files=LAYERS)
     report(f"wrote {arguments.folder}")
