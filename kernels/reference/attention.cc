@@ -61,19 +61,6 @@ std::span<const float> load_halves(const Half* values, int count, Head& out) {
 
 int query_start(const AttentionShape& shape, int head) { return head * (shape.query_width() / shape.heads); }
 
-std::vector<float> score_blocks(const Attention& op, const int32_t* pages, int position, const float* index_queries) {
-  const IndexerShape& indexer = op.shape.indexer;
-  std::vector<float> scores(competing_blocks(indexer, position));
-  Head buffer;
-  for (int block = 0; block < std::ssize(scores); ++block) {
-    const auto key = load_halves(op.cache.block_keys + block_key_offset(indexer, pages, block), indexer.dim, buffer);
-    for (int head = 0; head < indexer.heads; ++head) {
-      scores[block] += std::max(0.0F, dot(key, index_queries + head * indexer.dim));
-    }
-  }
-  return scores;
-}
-
 void softmax(std::span<float> logits) {
   const float largest = *std::ranges::max_element(logits);
   double total = 0;
@@ -152,6 +139,19 @@ void store_block_keys(const Batch& batch, const Attention& op, int segment) {
     store_halves(key.data(), indexer.dim,
                  op.cache.block_keys + block_key_offset(indexer, batch.pages[segment], first / indexer.ratio));
   }
+}
+
+std::vector<float> score_blocks(const Attention& op, const int32_t* pages, int position, const float* index_queries) {
+  const IndexerShape& indexer = op.shape.indexer;
+  std::vector<float> scores(competing_blocks(indexer, position));
+  Head buffer;
+  for (int block = 0; block < std::ssize(scores); ++block) {
+    const auto key = load_halves(op.cache.block_keys + block_key_offset(indexer, pages, block), indexer.dim, buffer);
+    for (int head = 0; head < indexer.heads; ++head) {
+      scores[block] += std::max(0.0F, dot(key, index_queries + head * indexer.dim));
+    }
+  }
+  return scores;
 }
 
 std::vector<int> select_tokens(const IndexerShape& indexer, int position, std::span<const float> scores) {

@@ -37,8 +37,10 @@ inline int competing_blocks(const IndexerShape& indexer, int position) {
   return complete > indexer.budget / indexer.ratio ? complete : 0;
 }
 
-// The positions that a query sees, in rising order, from the score of each competing block: the sum over the
-// indexer's heads of max(0, query . block key).
+// For each competing block, the sum over the indexer's heads of max(0, query . block key).
+std::vector<float> score_blocks(const Attention& op, const int32_t* pages, int position, const float* index_queries);
+
+// The positions that a query sees, in rising order, from the score of each competing block.
 std::vector<int> select_tokens(const IndexerShape& indexer, int position, std::span<const float> scores);
 
 // Multiplies one head of op.out by the sigmoid of its gate, if there is one.

@@ -1,0 +1,95 @@
+#include "tests/kernels/conformance.h"
+#include "tests/kernels/sequences.h"
+
+namespace volley {
+namespace {
+
+struct DeltaNetCase {
+  DeltaNetShape shape;
+  Schedule schedule = varied_schedule();
+  int spare_history = 0;
+  float gate_deviation = 1;
+  bool skewed = false;
+  bool replayed = false;
+};
+
+DeltaNet on_side(const Twin::Side& on, const DeltaNet& op) {
+  const DeltaNetParameters& parameters = op.parameters;
+  return {op.shape,
+          {on(parameters.conv), on(parameters.a_log), on(parameters.dt_bias), on(parameters.norm)},
+          {on(op.state.matrices), on(op.state.conv)},
+          on(op.qkv),
+          on(op.z),
+          on(op.a),
+          on(op.b),
+          on(op.out)};
+}
+
+void check_delta_net(Twin& twin, DeltaNetCase test) {
+  DeltaNetShape& shape = test.shape;
+  shape.epsilon = 1e-4F;  // near the mean square that it is added to
+  twin.start_case(test.skewed);
+  if (test.replayed) twin.replay_first_run();
+  Sequences sequences(twin, test.schedule);
+  const int length = shape.taps + test.spare_history;
+  DeltaNet op{
+      shape,
+      {twin.parameter("conv", shape.channels() * shape.taps, 0, 0.6F),
+       twin.parameter("a_log", shape.value_heads, -2, 1.3F), twin.parameter("dt_bias", shape.value_heads, 0, 0.5F),
+       twin.parameter("norm", shape.value_dim, 1, 0.3F)},
+      {twin.table<float>("matrices", sequences.slots() * shape.value_heads, shape.key_dim * shape.value_dim).data,
+       twin.history("history", sequences.slots(), length, shape.channels())}};
+  // All is FP32, but the decays of a few dozen tokens multiply, and their errors add.
+  const Tolerance tolerance{5 * kSingleNoise};
+  const std::vector<Output> outputs{
+      {"out", tolerance, {{"row"}, {"head", shape.value_heads}, {"dim", shape.value_dim}}},
+      {"matrices",
+       {tolerance.noise, 1e-3},
+       {{"slot"}, {"head", shape.value_heads}, {"key", shape.key_dim}, {"value", shape.value_dim}}},
+      {"history", {}, {{"slot"}, {"entry", length}, {"channel", shape.channels()}}}};
+  while (sequences.advance()) {
+    const Batch batch = sequences.batch();
+    op.qkv = twin.input("qkv", batch.size(), shape.channels());
+    op.z = twin.input("z", batch.size(), shape.value_width(), test.gate_deviation);
+    op.a = twin.input("a", batch.size(), shape.value_heads, test.gate_deviation);
+    op.b = twin.input("b", batch.size(), shape.value_heads, test.gate_deviation);
+    op.out = twin.output("out", batch.size(), shape.value_width());
+    const std::string what =
+        text("delta_net, {} key heads of {}, {} value heads of {}, {} taps, history {}; {}", shape.key_heads,
+             shape.key_dim, shape.value_heads, shape.value_dim, shape.taps, length, sequences.describe_step());
+    expect_agreement(twin, what, delta_net_scratch_bytes(shape, sequences.limits()), outputs,
+                     [=](const Twin::Side& on) { on->delta_net(on(batch), on_side(on, op)); });
+  }
+}
+
+TEST_P(Conformance, DeltaNet) {
+  check_delta_net(twin(), {{4, 12, 32, 32, 4}});
+  check_delta_net(twin(), {{1, 2, 128, 128, 4, GateActivation::kSilu}});
+  check_delta_net(twin(), {.shape = {2, 2, 64, 16, 4}, .spare_history = 5});
+}
+
+TEST_P(Conformance, DeltaNetAwkwardShapes) {
+  check_delta_net(twin(), {{3, 3, 8, 40, 2}});
+  check_delta_net(twin(), {{1, 5, 100, 24, 5, GateActivation::kSilu}});
+  check_delta_net(twin(), {{2, 4, 7, 33, 1}});
+  check_delta_net(twin(), {{1, 2, 256, 256, 4}, short_schedule()});
+}
+
+TEST_P(Conformance, DeltaNetOddStrides) { check_delta_net(twin(), {.shape = {2, 6, 32, 32, 4}, .skewed = true}); }
+
+TEST_P(Conformance, DeltaNetSaturatedGates) {
+  check_delta_net(twin(), {.shape = {2, 12, 32, 32, 4}, .gate_deviation = 70});
+}
+
+TEST_P(Conformance, DeltaNetRealShapes) {
+  check_delta_net(twin(), {{16, 48, 128, 128, 4}, short_schedule()});
+  check_delta_net(twin(), {{4, 12, 128, 128, 4}, {{{{0, 70}}, {{0, 1}}, {{1, 1}, {0, 8}}}}});
+  check_delta_net(twin(), {{16, 16, 128, 128, 4, GateActivation::kSilu}, short_schedule()});
+}
+
+TEST_P(Conformance, DeltaNetReplaysOnNewBatches) {
+  check_delta_net(twin(), {.shape = {2, 6, 32, 32, 4}, .schedule = replay_schedule(), .replayed = true});
+}
+
+}  // namespace
+}  // namespace volley

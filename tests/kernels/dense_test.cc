@@ -1,0 +1,271 @@
+#include <algorithm>
+#include <cmath>
+
+#include "tests/kernels/conformance.h"
+
+namespace volley {
+namespace {
+
+struct MatrixShape {
+  MatrixFormat format;
+  int rows;
+};
+
+std::vector<Matrix> make_matrices(Twin& twin, const std::vector<MatrixShape>& shapes, int cols) {
+  std::vector<Matrix> matrices;
+  matrices.reserve(shapes.size());
+  for (const MatrixShape& shape : shapes) {
+    matrices.push_back(twin.matrix(text("weights {}", matrices.size()), shape.format, shape.rows, cols));
+  }
+  return matrices;
+}
+
+void check_project(Twin& twin, const std::vector<Matrix>& matrices, Rows<float> x, Tolerance tolerance) {
+  std::string what = text("project, {} rows of {} (stride {}):", x.rows, x.cols, x.stride);
+  std::vector<Product> products;
+  std::vector<Output> outputs;
+  for (const Matrix& matrix : matrices) {
+    what += text(" [{} in {}]", matrix.rows, describe(matrix.format));
+    outputs.push_back({text("out {}", products.size()), tolerance});
+    products.push_back({matrix, twin.output(outputs.back().name, x.rows, matrix.rows)});
+  }
+  expect_agreement(twin, what, project_scratch_bytes(x.cols, x.rows), outputs, [=](const Twin::Side& on) {
+    std::vector<Product> own = products;
+    for (Product& product : own) product = {on(product.weights), on(product.out)};
+    on->project(on(x), own);
+  });
+}
+
+// The outputs have deviation 1, which a short row need not show.
+Tolerance product_tolerance(const Twin& twin) { return {twin.noise(kProductRoundings), 1}; }
+
+void check_shapes(Twin& twin, const std::vector<MatrixShape>& shapes, int cols, const std::vector<int>& row_counts,
+                  bool skewed = false) {
+  twin.start_case(skewed);
+  const std::vector<Matrix> matrices = make_matrices(twin, shapes, cols);
+  for (const int rows : row_counts) check_project(twin, matrices, twin.input("x", rows, cols), product_tolerance(twin));
+}
+
+TEST_P(Conformance, ProjectEveryFormat) {
+  for (const MatrixFormat format : kMatrixFormats) {
+    check_shapes(twin(), {{format, 96}}, 256, kRowCounts);
+    check_shapes(twin(), {{format, 150}}, 1200, {1, 8, 37});
+  }
+}
+
+TEST_P(Conformance, ProjectAwkwardShapes) {
+  for (const MatrixFormat format : kMatrixFormats) {
+    check_shapes(twin(), {{format, 1}}, 100, {1, 3, 9});
+    check_shapes(twin(), {{format, 5}}, 8, {1, 8, 130});
+    check_shapes(twin(), {{format, 33}}, 40, {2, 37});
+    check_shapes(twin(), {{format, 33}}, 101, {1, 9});
+  }
+}
+
+TEST_P(Conformance, ProjectOddStrides) {
+  for (const int cols : {8, 100, 256}) {
+    check_shapes(twin(), {{kF16, 33}, {int8_per(48), 64}, {kF32, 1}}, cols, kRowCounts, true);
+  }
+}
+
+TEST_P(Conformance, ProjectMixedFormats) {
+  check_shapes(twin(), {{int8_per(64), 70}, {kF16, 5}, {kF32, 33}, {int8_per(0), 1}}, 200, kRowCounts);
+  check_shapes(twin(), {{int8_per(16), 1}, {int8_per(32), 129}}, 640, kRowCounts);
+}
+
+void check_real_projections(Twin& twin, MatrixFormat format, int tp, const std::vector<int>& row_counts) {
+  check_shapes(twin, {{format, 10240 / tp}, {format, 6144 / tp}, {format, 48 / tp}, {format, 48 / tp}}, 2560,
+               row_counts);
+  check_shapes(twin, {{format, 2560}}, 6144 / tp, row_counts);
+  const int kv_width = std::max(256, 512 / tp);
+  check_shapes(twin, {{format, 12288 / tp}, {format, kv_width}, {format, kv_width}, {format, 640}}, 2560, row_counts);
+}
+
+TEST_P(Conformance, ProjectRealShapesTp1) { check_real_projections(twin(), int8_per(64), 1, {1, 9}); }
+
+TEST_P(Conformance, ProjectRealShapesTp4) {
+  check_real_projections(twin(), kF16, 4, {1, 3, 9});
+  check_real_projections(twin(), int8_per(64), 4, {1, 8, 37});
+}
+
+TEST_P(Conformance, ProjectVeryTallAndVeryWideMatrices) {
+  check_shapes(twin(), {{int8_per(64), 248320}}, 32, {1, 9});
+  check_shapes(twin(), {{kF16, 40}, {int8_per(48), 9}}, 28672, {1, 8, 9});
+}
+
+TEST_P(Conformance, ProjectSumsPastTheRangeOfFp16) {
+  constexpr int kCols = 4096;
+  for (const MatrixFormat format : {kF16, kF32, int8_per(64)}) {
+    twin().start_case();
+    const Matrix matrix = twin().matrix("weights", format, 40, kCols);
+    if (format.encoding == MatrixEncoding::kInt8) {
+      std::fill_n(matrix.codes, matrix.code_bytes(), std::byte{16});
+      std::fill_n(matrix.scales, matrix.scale_count(), 1.0F);
+    } else {
+      const std::vector<float> sixteens(kCols, 16);
+      for (int row = 0; row < matrix.rows; ++row) pack_row(sixteens, format, {0, kCols}, matrix, row);
+    }
+    for (const int rows : {1, 63, 64, 65}) {
+      const Rows<float> x = twin().output("x", rows, kCols);
+      std::fill_n(x.data, rows * kCols, 16.0F);
+      check_project(twin(), {matrix}, x, {});
+      const std::span<const float> out = twin().result<float>("out 0");
+      EXPECT_EQ(std::count(out.begin(), out.end(), 1048576.0F), rows * matrix.rows);
+    }
+  }
+}
+
+TEST_P(Conformance, ProjectKeepsANanToItsRow) {
+  const std::vector<Matrix> matrices = make_matrices(twin(), {{kF16, 33}, {int8_per(32), 20}}, 100);
+  for (const int rows : {3, 37}) {
+    const Rows<float> x = twin().input("x", rows, 100);
+    x[1][0] = kNan;
+    check_project(twin(), matrices, x, product_tolerance(twin()));
+  }
+}
+
+TEST_P(Conformance, ProjectKeepsAnOutlierFinite) {
+  const std::vector<Matrix> matrices = make_matrices(twin(), {{kF16, 33}}, 64);
+  for (const int rows : {1, 37}) {
+    const Rows<float> x = twin().input("x", rows, 64);
+    x[0][7] = -7e4F;
+    Tolerance saturation = product_tolerance(twin());
+    saturation.rounding = 1 - kHalfMax / 7e4;
+    check_project(twin(), matrices, x, saturation);
+  }
+}
+
+TEST_P(Conformance, ProjectReplaysOnNewInputs) {
+  for (const int rows : {1, 37}) {
+    twin().start_case();
+    twin().replay_first_run();
+    const std::vector<Matrix> matrices = make_matrices(twin(), {{int8_per(64), 70}, {kF16, 5}}, 2560);
+    for (int i = 0; i < 3; ++i)
+      check_project(twin(), matrices, twin().input("x", rows, 2560), product_tolerance(twin()));
+  }
+}
+
+void check_feed_forward(Twin& twin, MatrixFormat format, int hidden, int width, const std::vector<int>& row_counts,
+                        bool skewed = false) {
+  twin.start_case(skewed);
+  const FeedForwardWeights weights = twin.feed_forward_weights(format, hidden, width);
+  for (const int rows : row_counts) {
+    const Rows<float> x = twin.input("x", rows, hidden);
+    const Rows<float> out = twin.output("out", rows, hidden);
+    // Three products, of which SiLU about doubles the variance of one.
+    expect_agreement(twin, text("feed_forward, {} rows, {} x {} in {}", rows, hidden, width, describe(format)),
+                     feed_forward_scratch_bytes(hidden, width, rows),
+                     {{"out", {twin.noise(4 * kProductRoundings), 0.5}}},
+                     [=](const Twin::Side& on) { on->feed_forward(on(x), on(weights), on(out)); });
+  }
+}
+
+TEST_P(Conformance, FeedForward) {
+  for (const MatrixFormat format : {kF16, kF32, int8_per(48)}) check_feed_forward(twin(), format, 128, 352, kRowCounts);
+  check_feed_forward(twin(), int8_per(0), 40, 100, kRowCounts);
+  check_feed_forward(twin(), kF16, 1024, 3584, {1, 9});
+  check_feed_forward(twin(), int8_per(32), 2560, 160, {1, 8, 9});
+}
+
+TEST_P(Conformance, FeedForwardOddStrides) { check_feed_forward(twin(), kF16, 100, 33, kRowCounts, true); }
+
+void check_embed(Twin& twin, MatrixFormat format, int hidden, int streams, bool skewed) {
+  constexpr Range kShard{20, 30};
+  twin.start_case(skewed);
+  const Matrix table = twin.matrix("table", format, kShard.count, hidden);
+  for (const int rows : kRowCounts) {
+    std::vector<BatchRow> tokens{{kShard.end() - 1}, {kShard.end()}, {kShard.first}, {kShard.first - 1}};
+    tokens.resize(rows);
+    for (int row = 0; row < rows; ++row) tokens[row] = {row < 4 ? tokens[row].token : twin.random_below(70), row, 0};
+    const Batch batch{
+        twin.array("batch rows", tokens), twin.array<Segment>("batch segments", {{0, rows, 0, 0}}), {}, rows};
+    const Rows<float> residual = twin.output("residual", rows, streams * hidden);
+    expect_agreement(twin, text("embed, {} rows, {} x {} in {}", rows, streams, hidden, describe(format)), 0, {},
+                     [=](const Twin::Side& on) { on->embed(on(batch), {on(table), kShard.first}, on(residual)); });
+  }
+}
+
+TEST_P(Conformance, Embed) {
+  check_embed(twin(), kF16, 2560, 4, false);
+  check_embed(twin(), kF32, 128, 1, false);
+  check_embed(twin(), kF16, 100, 3, true);
+  check_embed(twin(), kF32, 9, 2, true);
+}
+
+TEST_P(Conformance, GatherRows) {
+  for (const int cols : {10240, 5, 100}) {
+    twin().start_case(cols < 1000);
+    const Rows<float> in = twin().input("in", 37, cols);
+    for (const std::vector<int32_t>& list : {std::vector<int32_t>{36}, {5, 0, 5, 36, 1}, twin().shuffled(37)}) {
+      const std::span<int32_t> indices = twin().array("indices", list);
+      const Rows<float> out = twin().output("out", static_cast<int>(list.size()), cols);
+      expect_agreement(twin(), text("gather_rows, {} rows of {}", list.size(), cols), 0, {},
+                       [=](const Twin::Side& on) { on->gather_rows(on(in), on(indices), on(out)); });
+    }
+  }
+}
+
+TEST_P(Conformance, GenerateMatrices) {
+  for (const MatrixFormat format : kMatrixFormats) {
+    for (const int cols : {8, 100, 2560}) {
+      twin().start_case();
+      Matrix matrix{format, 33, cols};
+      matrix.codes = twin().table<std::byte>("codes", matrix.rows, static_cast<int>(matrix.row_bytes())).data;
+      matrix.scales = twin().table<float>("scales", matrix.rows, matrix.scales_per_row()).data;
+      expect_agreement(twin(), text("generate, 33 x {} in {}", cols, describe(format)), 0, {},
+                       [=](const Twin::Side& on) { on->generate(on(matrix), 7, 0.02F); });
+    }
+  }
+}
+
+TEST_P(Conformance, GenerateExperts) {
+  for (const ExpertLayout& layout : {ExpertLayout{{ExpertEncoding::kF16}, 100, 40},
+                                     {{ExpertEncoding::kF32}, 40, 9},
+                                     {{ExpertEncoding::kAwq, 32, 3}, 2560, 160},
+                                     {{ExpertEncoding::kAwq, 64, 4}, 128, 64}}) {
+    const ExpertPool pool{layout, twin().table<std::byte>("slots", 3, static_cast<int>(layout.slot_bytes())).data, 3};
+    expect_agreement(twin(), "generate, " + describe(layout.format), 0, {},
+                     [=](const Twin::Side& on) { on->generate(on(pool), 7, {0.02F, 0.1F}); });
+  }
+}
+
+TEST_P(Conformance, MovesBytesInOrder) {
+  Backend& backend = twin().tested();
+  const DeviceMemory memory = backend.allocate(1000);
+  const std::span<std::byte> bytes = memory.bytes();
+  ASSERT_EQ(bytes.size(), 1000U);
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(bytes.data()) % Carver::kAlignment, 0U);
+  std::vector<std::byte> source{std::byte{1}, std::byte{2}, std::byte{3}, std::byte{4}, std::byte{5}};
+  backend.upload_bytes(source, &bytes[3]);
+  source.assign(5, std::byte{9});
+  backend.copy_bytes(bytes.subspan(3, 5), &bytes[8]);
+  backend.zero_bytes(bytes.subspan(6, 3));
+  std::vector<uint8_t> result(10);
+  backend.download_bytes(&bytes[3], std::as_writable_bytes(std::span(result)));
+  EXPECT_EQ(result, (std::vector<uint8_t>{1, 2, 3, 0, 0, 0, 2, 3, 4, 5}));
+  EXPECT_THROW(backend.allocate(size_t{1} << 60), DoesNotFit);
+}
+
+TEST_P(Conformance, ARecordingRunsOnlyWhenReplayed) {
+  Backend& backend = twin().tested();
+  const DeviceMemory memory = backend.allocate(2 * Carver::kAlignment);
+  const DeviceMemory workspace = backend.allocate(workspace_bytes(0));
+  backend.use_workspace(workspace.bytes());
+  Carver carver(memory.bytes());
+  const Rows<float> update = carver.take_rows<float>(1, 2);
+  const Rows<float> residual = carver.take_rows<float>(1, 2);
+  backend.zero_bytes(memory.bytes());
+  backend.upload<float>(std::array{1.0F, 2.0F}, update.data);
+  backend.forget_kernels_run();
+
+  const Recording recording = backend.record([&] { backend.write_residual({update}, residual); });
+  EXPECT_EQ(backend.download(residual.flat()), (std::vector<float>{0, 0}));
+  EXPECT_TRUE(backend.kernels_run().empty());
+  recording.replay();
+  recording.replay();
+  EXPECT_EQ(backend.download(residual.flat()), (std::vector<float>{2, 4}));
+  EXPECT_EQ(backend.kernels_run().size(), 1U);
+}
+
+}  // namespace
+}  // namespace volley

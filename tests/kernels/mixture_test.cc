@@ -1,0 +1,201 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "kernels/reference/routing.h"
+#include "tests/kernels/conformance.h"
+
+namespace volley {
+namespace {
+
+constexpr ExpertFormat kF16Experts{ExpertEncoding::kF16};
+constexpr ExpertFormat kF32Experts{ExpertEncoding::kF32};
+constexpr ExpertFormat awq(int group, int metadata_bytes) { return {ExpertEncoding::kAwq, group, metadata_bytes}; }
+
+constexpr MixtureShape kTiny{128, 16, 4, 128, 128};
+
+struct MixtureCase {
+  MixtureShape shape;
+  ExpertFormat experts;
+  MatrixFormat trunk = kF16;
+  std::vector<int> row_counts = kRowCounts;
+  int slots = 0;             // fewer than the experts, which then share them; 0 for one each and some to spare
+  int absent_every = 0;      // 1 for all
+  int distinct_routers = 0;  // the router's rows repeat after this many
+  bool skewed = false;
+  bool replayed = false;
+};
+
+Mixture make_layer(Twin& twin, const MixtureCase& test) {
+  const MixtureShape& shape = test.shape;
+  Mixture op{shape};
+  MixtureWeights& weights = op.weights;
+  weights.router = twin.matrix("router", test.trunk, shape.experts, shape.hidden);
+  for (int expert = test.distinct_routers; test.distinct_routers > 0 && expert < shape.experts; ++expert) {
+    const Matrix source = weights.router.slice(expert % test.distinct_routers, 1);
+    std::copy_n(source.codes, source.code_bytes(), weights.router.slice(expert, 1).codes);
+    std::copy_n(source.scales, source.scale_count(), weights.router.slice(expert, 1).scales);
+  }
+  if (shape.shared_width > 0) {
+    weights.shared = twin.feed_forward_weights(test.trunk, shape.hidden, shape.shared_width);
+    weights.shared_gate = twin.matrix("shared gate", test.trunk, 1, shape.hidden);
+  }
+  weights.pool = twin.pool({test.experts, shape.hidden, shape.width}, test.slots > 0 ? test.slots : shape.experts + 2);
+  // Past 32 bits, and not zero, so that the totals must be added to.
+  op.counters = {twin.array("uses", std::vector<uint64_t>(shape.experts, 0xFFFFFFFFU)),
+                 twin.array<uint64_t>("misses", {0xFFFFFFFFU}).data()};
+  return op;
+}
+
+std::span<int32_t> shuffle_slots(Twin& twin, const MixtureCase& test, int pool_slots) {
+  std::vector<int32_t> slots = twin.shuffled(std::max(pool_slots, test.shape.experts));
+  slots.resize(test.shape.experts);
+  for (int32_t& slot : slots)
+    slot = test.absent_every > 0 && slot % test.absent_every == 0 ? kAbsentExpert : slot % pool_slots;
+  return twin.array("slots", slots);
+}
+
+// Rows for which no rounding can change the choice of experts.
+Rows<float> make_clear_inputs(Twin& twin, const Mixture& op, int rows) {
+  constexpr float kMargin = 0.01F;  // twenty deviations of the difference of two logits on a GPU
+  const Rows<float> x = twin.input("x", rows, op.shape.hidden);
+  std::vector<float> logits(op.shape.experts);
+  const Product product{op.weights.router, {logits.data(), 1, op.shape.experts, op.shape.experts}};
+  for (int row = 0; row < rows; ++row) {
+    while (true) {
+      twin.reference().project(x.slice(row, 1), {&product, 1});
+      if (has_clear_cut(logits, op.shape.top_k, kMargin)) break;
+      twin.randomize(x.row(row));
+    }
+  }
+  return x;
+}
+
+void check_step(Twin& twin, const MixtureCase& test, const Mixture& op, Tolerance counts = {}) {
+  const MixtureShape& shape = op.shape;
+  const std::string what =
+      text("mix_experts, {} rows of {}, top {} of {} of width {} in {}, shared {} in {}", op.x.rows, shape.hidden,
+           shape.top_k, shape.experts, shape.width, describe(test.experts), shape.shared_width, describe(test.trunk));
+  // The router's product, an expert's three with the gate's counted twice, and up to five results kept in FP16.
+  const Tolerance tolerance{twin.noise(5 * kProductRoundings + 5)};
+  expect_agreement(
+      twin, what, mixture_scratch_bytes(shape, op.x.rows), {{"out", tolerance}, {"uses", counts}},
+      [=](const Twin::Side& on) {
+        const MixtureWeights& all = op.weights;
+        on->mix_experts({op.shape,
+                         {on(all.router), on(all.shared), on(all.shared_gate), on(all.pool), on(all.slots)},
+                         {on(op.counters.uses), on(op.counters.misses)},
+                         on(op.x),
+                         on(op.out)});
+      });
+}
+
+void prepare_step(Twin& twin, const MixtureCase& test, int rows, Mixture& op) {
+  op.weights.slots = shuffle_slots(twin, test, op.weights.pool.slots);
+  op.x = make_clear_inputs(twin, op, rows);
+  op.out = twin.output("out", rows, op.shape.hidden);
+}
+
+void check_mixture(Twin& twin, const MixtureCase& test) {
+  twin.start_case(test.skewed);
+  if (test.replayed) twin.replay_first_run();
+  Mixture op = make_layer(twin, test);
+  for (const int rows : test.row_counts) {
+    prepare_step(twin, test, rows, op);
+    check_step(twin, test, op);
+  }
+}
+
+TEST_P(Conformance, MixPlainExperts) {
+  check_mixture(twin(), {kTiny, kF16Experts});
+  check_mixture(twin(), {kTiny, kF32Experts, kF32});
+}
+
+TEST_P(Conformance, MixAwqExperts) {
+  check_mixture(twin(), {kTiny, awq(32, 3), int8_per(64)});
+  check_mixture(twin(), {kTiny, awq(32, 4)});
+  check_mixture(twin(), {kTiny, awq(64, 3), int8_per(0)});
+  check_mixture(twin(), {{256, 8, 2, 128, 0}, awq(128, 4)});
+}
+
+TEST_P(Conformance, MixAwkwardShapes) {
+  check_mixture(twin(), {{100, 5, 5, 40, 33}, kF16Experts, int8_per(48)});
+  check_mixture(twin(), {{40, 33, 1, 100, 0}, kF32Experts});
+  check_mixture(twin(), {{96, 7, 3, 96, 8}, awq(96, 3)});
+  check_mixture(twin(), {{32, 20, 16, 32, 40}, awq(32, 3), kF32});
+}
+
+TEST_P(Conformance, MixOddStrides) {
+  check_mixture(twin(), {.shape = kTiny, .experts = awq(32, 3), .skewed = true});
+  check_mixture(twin(), {.shape = {64, 8, 2, 32, 0}, .experts = kF16Experts, .skewed = true});
+}
+
+TEST_P(Conformance, MixWithoutRenormalising) {
+  check_mixture(twin(), {{128, 16, 4, 32, 0, false}, awq(32, 3)});
+  check_mixture(twin(), {{64, 40, 8, 48, 0, false}, kF16Experts});
+}
+
+TEST_P(Conformance, MixManySmallExperts) {
+  check_mixture(twin(), {{64, 512, 10, 32, 32}, awq(32, 3)});
+  check_mixture(twin(), {{64, 1024, 16, 16, 0}, kF16Experts, int8_per(32), {1, 8, 130}});
+}
+
+TEST_P(Conformance, MixAbsentExperts) {
+  check_mixture(twin(), {.shape = kTiny, .experts = awq(32, 3), .absent_every = 3});
+  check_mixture(twin(), {.shape = {64, 16, 4, 32, 0}, .experts = kF16Experts, .absent_every = 2});
+  check_mixture(twin(), {.shape = {64, 16, 4, 32, 0}, .experts = awq(32, 4), .absent_every = 1});
+}
+
+TEST_P(Conformance, MixGivesTiesToTheLowerExpert) {
+  check_mixture(twin(), {.shape = {64, 512, 10, 32, 0}, .experts = awq(32, 3), .distinct_routers = 75});
+  check_mixture(twin(), {.shape = {64, 40, 3, 32, 0}, .experts = kF16Experts, .distinct_routers = 1});
+}
+
+TEST_P(Conformance, MixKeepsANanToItsRow) {
+  for (const ExpertFormat format : {kF16Experts, awq(32, 3)}) {
+    twin().start_case();
+    const MixtureCase test{{128, 16, 4, 64, format == kF16Experts ? 0 : 64}, format};
+    Mixture op = make_layer(twin(), test);
+    for (const int rows : {1, 3, 37}) {
+      prepare_step(twin(), test, rows, op);
+      std::fill_n(const_cast<float*>(op.x[rows / 2]), op.x.cols, kNan);
+      // Where the row of NaNs goes is left open: a count, of about 2^32, may be off by up to top_k.
+      check_step(twin(), test, op, {.rounding = op.shape.top_k * 0x1.01p-32});
+    }
+  }
+}
+
+TEST_P(Conformance, MixRealShapeTp4) {
+  constexpr MixtureShape kShape{2560, 512, 10, 160, 160};
+  check_mixture(twin(), {kShape, awq(32, 3), int8_per(32), {1, 2, 8, 9, 37}, 13});
+  check_mixture(twin(), {kShape, awq(32, 4), kF16, {1, 9}, 13});
+  check_mixture(twin(), {kShape, kF16Experts, kF16, {1, 9}, 5});
+}
+
+TEST_P(Conformance, MixRealShapeTp1) {
+  check_mixture(twin(), {{2560, 512, 10, 640, 640}, awq(32, 3), int8_per(64), {1, 3, 9}, 7});
+}
+
+TEST_P(Conformance, MixReplaysOnNewInputsAndSlots) {
+  for (const int rows : {1, 3, 37}) {
+    check_mixture(
+        twin(),
+        {.shape = kTiny, .experts = awq(32, 3), .row_counts = {rows, rows, rows}, .absent_every = 5, .replayed = true});
+  }
+}
+
+TEST(ReferenceRouting, TakesTheBestFirstAndTiesToTheLowerExpert) {
+  const std::array logits{0.0F, std::log(2.0F), 0.0F, std::log(5.0F), 0.0F};
+  const std::array<int32_t, 5> slots{4, kAbsentExpert, 2, 1, 0};
+  for (const bool renormalize : {true, false}) {
+    std::array<reference::Route, 3> routes{};
+    reference::choose_routes({.experts = 5, .top_k = 3, .renormalize = renormalize}, logits, slots, routes);
+    EXPECT_EQ((std::array{routes[0].expert, routes[1].expert, routes[2].expert}), (std::array{3, 1, 0}));
+    EXPECT_EQ((std::array{routes[0].slot, routes[1].slot, routes[2].slot}), (std::array{1, kAbsentExpert, 4}));
+    EXPECT_FLOAT_EQ(routes[0].weight, renormalize ? 5.0F / 8 : 5.0F / 10);
+    EXPECT_FLOAT_EQ(routes[2].weight, renormalize ? 1.0F / 8 : 1.0F / 10);
+  }
+}
+
+}  // namespace
+}  // namespace volley

@@ -1,0 +1,208 @@
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "tests/kernels/conformance.h"
+
+namespace volley {
+namespace {
+
+constexpr int kRealVocabulary = 248320;
+
+const std::vector<SamplingSettings> kSettings{
+    {},
+    {.temperature = 1},
+    {.temperature = 0.3F},
+    {.temperature = 5, .top_k = 1},
+    {.temperature = 5, .top_k = 3},
+    {.temperature = 2, .top_k = 700},
+    {.temperature = 1, .top_k = 1000000},
+    {.temperature = 1, .top_p = 0.43F},
+    {.temperature = 2, .top_p = 0.87F},
+    {.temperature = 1, .top_p = 1e-6F},
+    {.temperature = 1.5F, .min_p = 0.45F},
+    {.temperature = 1, .min_p = 1},
+    {.temperature = 1, .top_k = 20, .top_p = 0.95F},
+    {.temperature = 3, .top_k = 4, .top_p = 0.61F, .min_p = 0.1F},
+    {.repetition_penalty = 1.3F},
+    {.presence_penalty = 1.5F},
+    {.frequency_penalty = -0.7F},
+    {.temperature = 0.8F,
+     .top_k = 5,
+     .top_p = 0.9F,
+     .repetition_penalty = 1.1F,
+     .presence_penalty = 0.4F,
+     .frequency_penalty = 0.3F},
+};
+
+std::string describe(const SampleRequest& request) {
+  const SamplingSettings& settings = request.settings;
+  return text("temperature {}, top_k {}, top_p {}, min_p {}, penalties {} {} {}, forced {}", settings.temperature,
+              settings.top_k, settings.top_p, settings.min_p, settings.repetition_penalty, settings.presence_penalty,
+              settings.frequency_penalty, request.forced);
+}
+
+// A few contenders, two at the ends, have about as much weight as the rest; every other one has been seen.
+// Returns the seen tokens.
+std::vector<SeenToken> fill_logits(Twin& twin, std::span<float> logits, bool tied) {
+  const int vocabulary = static_cast<int>(logits.size());
+  const float level = twin.random_below(2) == 0 ? 0.0F : -20.0F;  // a penalty depends on the sign
+  twin.randomize(logits, level, 1);
+  std::set<int32_t> contenders{0, vocabulary - 1};
+  for (int i = 0; i < 10; ++i) contenders.insert(twin.random_below(vocabulary));
+  std::vector<SeenToken> seen;
+  for (const int32_t token : contenders) {
+    twin.randomize(logits.subspan(token, 1), level + std::log(static_cast<float>(vocabulary)) - 1.5F, 0.7F);
+    if (tied) logits[token] = std::round(logits[token]);
+    if (twin.random_below(2) == 0) seen.push_back({token, twin.random_below(3)});
+  }
+  return seen;
+}
+
+Sampling make_requests(Twin& twin, int vocabulary, int count, int first_settings, bool tied = false) {
+  const Rows<float> logits = twin.output("logits", count, vocabulary);
+  std::vector<SampleRequest> requests;
+  std::vector<SeenToken> all_seen;
+  for (int row = 0; row < count; ++row) {
+    const std::vector<SeenToken> seen = fill_logits(twin, logits.row(row), tied);
+    requests.push_back({.settings = kSettings[(first_settings + row) % kSettings.size()],
+                        .position = twin.random_below(100000),
+                        .seen = {static_cast<int>(all_seen.size()), static_cast<int>(seen.size())}});
+    requests.back().settings.seed = mix_bits(twin.random_below(100000));
+    all_seen.insert(all_seen.end(), seen.begin(), seen.end());
+  }
+  all_seen.resize(static_cast<size_t>(count) * 12);
+  return {logits, twin.array("requests", requests), twin.array("seen", all_seen),
+          twin.table<Sample>("out", count, 1).flat()};
+}
+
+void check_samples(Twin& twin, const Sampling& op) {
+  const std::string what = text("sample, {} requests over {} tokens", op.logits.rows, op.logits.cols);
+  // The samples are compared below, field by field.
+  expect_agreement(
+      twin, what, sampling_scratch_bytes(op.logits.cols, op.logits.rows), {{"out", {1e30, 1}}},
+      [=](const Twin::Side& on) { on->sample({on(op.logits), on(op.requests), on(op.seen), on(op.out)}); });
+  const std::span<const Sample> results = twin.result<Sample>("out");
+  std::string report;
+  int wrong = 0;
+  for (size_t row = 0; row < results.size(); ++row) {
+    const Sample got = results[row];
+    const Sample want = op.out[row];
+    const bool close =
+        got.logprob == want.logprob || std::abs(got.logprob - want.logprob) < kSingleNoise * (1 - want.logprob);
+    if (got.token == want.token && (want.token == kNoToken || (got.argmax == want.argmax && close))) continue;
+    if (++wrong > 6) continue;
+    report +=
+        text("\n  request {} ({}): got token {}, logprob {}, argmax {}; want {}, {}, {}", row,
+             describe(op.requests[row]), got.token, got.logprob, got.argmax, want.token, want.logprob, want.argmax);
+  }
+  if (wrong > 0) ADD_FAILURE() << what << ": " << wrong << " are wrong" << report;
+}
+
+const int kAllSettings = static_cast<int>(kSettings.size());
+
+TEST_P(Conformance, SampleSmallVocabularies) {
+  for (const int vocabulary : {1, 5, 1000, 4099}) {
+    for (int round = 0; round < 6; ++round)
+      check_samples(twin(), make_requests(twin(), vocabulary, 4 * kAllSettings, 0));
+  }
+}
+
+TEST_P(Conformance, SampleRealVocabulary) {
+  check_samples(twin(), make_requests(twin(), kRealVocabulary, kAllSettings, 0));
+  for (const int settings : {0, 1, 12}) check_samples(twin(), make_requests(twin(), kRealVocabulary, 1, settings));
+}
+
+TEST_P(Conformance, SampleOddStrides) {
+  twin().start_case(true);
+  for (const int vocabulary : {5, 1000}) check_samples(twin(), make_requests(twin(), vocabulary, kAllSettings, 0));
+}
+
+TEST_P(Conformance, SampleTies) {
+  for (const int vocabulary : {5, 1000, 20000}) {
+    check_samples(twin(), make_requests(twin(), vocabulary, 4 * kAllSettings, 0, true));
+    const Sampling flat = make_requests(twin(), vocabulary, kAllSettings, 0);
+    std::fill_n(flat.logits.data, flat.logits.rows * vocabulary, 0.0F);
+    for (int row = 0; row < flat.logits.rows; ++row) flat.logits[row][0] = -0.0F;
+    check_samples(twin(), flat);
+    EXPECT_EQ(flat.out[0].token, 0);
+  }
+}
+
+TEST_P(Conformance, SampleForcedTokens) {
+  for (const int vocabulary : {5, 1000, kRealVocabulary}) {
+    const Sampling op = make_requests(twin(), vocabulary, 5, 13);
+    auto* requests = const_cast<SampleRequest*>(op.requests.data());
+    requests[0].forced = vocabulary / 2;
+    requests[1].forced = 0;
+    requests[4].forced = vocabulary - 1;
+    check_samples(twin(), op);
+    EXPECT_EQ(op.out[0].token, vocabulary / 2);
+  }
+}
+
+TEST_P(Conformance, SampleLogitsThatAreNotFinite) {
+  for (const int vocabulary : {5, 1000, 20000}) {
+    for (const int settings : {0, 7, 12}) {
+      const Sampling op = make_requests(twin(), vocabulary, 6, settings);
+      op.logits[0][vocabulary - 2] = kNan;
+      op.logits[1][0] = kNan;
+      op.logits[2][vocabulary / 2] = kInfinity;
+      std::fill_n(op.logits[3], vocabulary, -kInfinity);
+      std::fill_n(op.logits[4], vocabulary - 2, -kInfinity);
+      check_samples(twin(), op);
+      for (int row = 0; row < 4; ++row) EXPECT_EQ(op.out[row].token, kNoToken);
+      EXPECT_GE(op.out[4].token, vocabulary - 2);
+    }
+  }
+}
+
+TEST_P(Conformance, SampleReplaysOnNewRequests) {
+  twin().replay_first_run();
+  for (int first = 0; first < kAllSettings; first += 2) check_samples(twin(), make_requests(twin(), 20000, 2, first));
+}
+
+// Draws from probabilities of 1, 8, 2, 5 and 4 twentieths, having generated token 1 twice and been given token 3.
+void expect_shares(const SamplingSettings& settings, std::vector<double> weights) {
+  constexpr int kDraws = 20000;
+  std::vector<float> logits{1, 8, 2, 5, 4};
+  for (float& logit : logits) logit = std::log(logit);
+  std::vector<SampleRequest> requests(kDraws, {.settings = settings, .seen = {0, 2}});
+  for (int draw = 0; draw < kDraws; ++draw) {
+    requests[draw].settings.seed = draw % 100;
+    requests[draw].position = draw / 100;
+  }
+  std::vector<Sample> samples(kDraws);
+  make_reference_backend()->sample(
+      {{logits.data(), kDraws, 5, 0}, requests, std::array<SeenToken, 2>{{{1, 2}, {3, 0}}}, samples});
+
+  double total = 0;
+  for (const double weight : weights) total += weight;
+  for (int token = 0; token < 5; ++token) {
+    const double share = weights[token] / total;
+    EXPECT_NEAR(std::ranges::count(samples, token, &Sample::token), share * kDraws,
+                4.5 * std::sqrt(kDraws * share * (1 - share)))
+        << "token " << token << " with " << describe(requests[0]);
+  }
+  EXPECT_EQ(samples[0].argmax, 1);
+  EXPECT_NEAR(samples[0].logprob, logits[samples[0].token] - std::log(20.0), 1e-6);
+}
+
+TEST(ReferenceSampling, DrawsWithTheExactProbabilities) {
+  expect_shares({}, {0, 1, 0, 0, 0});
+  expect_shares({.temperature = 1}, {1, 8, 2, 5, 4});
+  expect_shares({.temperature = 0.5F}, {1, 64, 4, 25, 16});
+  expect_shares({.temperature = 1, .top_k = 3}, {0, 8, 0, 5, 4});
+  expect_shares({.temperature = 1, .top_p = 0.64F}, {0, 8, 0, 5, 0});
+  expect_shares({.temperature = 1, .top_p = 0.66F}, {0, 8, 0, 5, 4});
+  expect_shares({.temperature = 1, .top_k = 3, .top_p = 0.75F}, {0, 8, 0, 5, 0});
+  expect_shares({.temperature = 0.5F, .top_p = 0.8F}, {0, 64, 0, 25, 0});
+  expect_shares({.temperature = 1, .min_p = 0.2F}, {0, 8, 2, 5, 4});
+  expect_shares({.temperature = 1, .repetition_penalty = 2}, {1, std::sqrt(8), 2, std::sqrt(5), 4});
+  expect_shares({.temperature = 1, .presence_penalty = std::log(2.0F)}, {1, 4, 2, 5, 4});
+  expect_shares({.temperature = 1, .frequency_penalty = std::log(2.0F)}, {1, 2, 2, 5, 4});
+  expect_shares({.presence_penalty = 1}, {0, 0, 0, 1, 0});
+}
+
+}  // namespace
+}  // namespace volley
