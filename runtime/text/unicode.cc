@@ -41,6 +41,33 @@ std::vector<utf8proc_int32_t> decompose(std::string_view text, bool compatible) 
   return codes;
 }
 
+void append_normalized(std::string_view text, NormalForm form, std::string& out) {
+  std::vector<utf8proc_int32_t> codes = decompose(text, form == NormalForm::kNfkc || form == NormalForm::kNfkd);
+  if (form == NormalForm::kNfc || form == NormalForm::kNfkc) {
+    const auto options = static_cast<utf8proc_option_t>(int{UTF8PROC_COMPOSE} | int{UTF8PROC_STABLE});
+    codes.resize(utf8proc_normalize_utf32(codes.data(), std::ssize(codes), options));
+  }
+  for (const auto code : codes) append_utf8(out, code);
+}
+
+// `tokenizers` normalizes by Unicode 9, and so leaves later characters alone. These ranges hold all those up to Unicode
+// 17 that take part in normalization, and no earlier one that does.
+bool is_too_new_to_normalize(char32_t code) {
+  struct Range {
+    char32_t first;
+    char32_t last;
+  };
+  static constexpr Range kRanges[] = {{0x07FD, 0x07FD},   {0x0897, 0x08D3},   {0x09FE, 0x09FE},   {0x0C3C, 0x0C3C},
+                                      {0x0D3B, 0x0D3C},   {0x0EBA, 0x0EBA},   {0x1715, 0x1715},   {0x1ABF, 0x1AEB},
+                                      {0x1DF6, 0x1DFA},   {0x32FF, 0x32FF},   {0xA7F1, 0xA7F4},   {0xA82C, 0xA82C},
+                                      {0xAB69, 0xAB69},   {0x105C9, 0x107BA}, {0x10D24, 0x10F85}, {0x11070, 0x11070},
+                                      {0x1133B, 0x1133B}, {0x11382, 0x113D0}, {0x1145E, 0x1145E}, {0x11839, 0x11A99},
+                                      {0x11D42, 0x1612F}, {0x16D63, 0x16FF1}, {0x1CCD6, 0x1CCF9}, {0x1E030, 0x1E6F5},
+                                      {0x1F16C, 0x1F16C}, {0x1FBF0, 0x1FBF9}};
+  const Range* range = std::ranges::lower_bound(kRanges, code, {}, &Range::last);
+  return range != std::end(kRanges) && range->first <= code;
+}
+
 }  // namespace
 
 size_t find_invalid_utf8(std::string_view text) {
@@ -91,14 +118,18 @@ bool is_word_character(char32_t code) {
 
 std::string normalize(std::string_view text, NormalForm form) {
   if (std::ranges::all_of(text, [](unsigned char byte) { return byte < 0x80; })) return std::string(text);
-  std::vector<utf8proc_int32_t> codes = decompose(text, form == NormalForm::kNfkc || form == NormalForm::kNfkd);
-  if (form == NormalForm::kNfc || form == NormalForm::kNfkc) {
-    const auto options = static_cast<utf8proc_option_t>(int{UTF8PROC_COMPOSE} | int{UTF8PROC_STABLE});
-    codes.resize(utf8proc_normalize_utf32(codes.data(), std::ssize(codes), options));
-  }
   std::string result;
-  result.reserve(text.size());
-  for (const auto code : codes) append_utf8(result, code);
+  size_t done = 0;
+  for (size_t offset = 0; offset < text.size();) {
+    const auto [code, size] = character_at(text, offset);
+    if (is_too_new_to_normalize(code)) {
+      append_normalized(text.substr(done, offset - done), form, result);
+      append_utf8(result, code);
+      done = offset + size;
+    }
+    offset += size;
+  }
+  append_normalized(text.substr(done), form, result);
   return result;
 }
 
