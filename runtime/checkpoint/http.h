@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "base/deadline.h"
+#include "base/error.h"
+
+namespace volley {
+
+// A failure that another attempt might not meet.
+class TransientFailure : public Failure {
+ public:
+  using Failure::Failure;
+};
+
+struct HttpSettings {
+  std::string token;  // goes only to the host that a request names, never to another one after a redirect
+  std::string certificate_file;
+  std::string certificate_folder;
+};
+
+struct HttpReply {
+  int status = 0;
+  std::map<std::string, std::string> headers;  // names in lower case
+
+  // Empty if there is none.
+  std::string header(const std::string& name) const;
+};
+
+struct HttpRequest {
+  std::string url;
+  Seconds patience{};  // with a server that sends nothing
+  uint64_t first_byte = 0;
+  // Takes the body of a successful reply. Without it the request is a HEAD.
+  std::function<void(const HttpReply& reply, std::string_view bytes)> sink;
+  // Whether a redirect is itself the answer.
+  std::function<bool(const HttpReply& redirect)> stop_at;
+};
+
+// Keeps its connections open between requests.
+class HttpClient {
+ public:
+  explicit HttpClient(HttpSettings settings);
+
+  // The last reply, whatever its status, after following redirects. TransientFailure if the connection fails.
+  HttpReply send(const HttpRequest& request);
+
+ private:
+  HttpSettings settings_;
+  std::unique_ptr<void, void (*)(void*)> handle_;
+};
+
+// Percent-encodes all but the unreserved characters and those in `keep`.
+std::string escape_for_url(std::string_view text, std::string_view keep = {});
+
+}  // namespace volley

@@ -1,0 +1,165 @@
+#include "runtime/checkpoint/hub.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <set>
+
+#include "base/error.h"
+#include "planner/model_spec.h"
+#include "runtime/checkpoint/hub_remote.h"
+#include "runtime/checkpoint/safetensors.h"
+
+namespace volley {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::set<std::string>;
+
+constexpr std::array kNeededFiles{"config.json", "tokenizer.json"};
+constexpr std::array kOptionalFiles{"generation_config.json",  "tokenizer_config.json",
+                                    "special_tokens_map.json", "chat_template.jinja",
+                                    "chat_template.json",      "additional_chat_templates/tool_use.jinja"};
+constexpr size_t kMaxWordBytes = 96;
+
+struct HubId {
+  std::string repository;
+  std::string revision;
+};
+
+HubId split_id(const std::string& id) {
+  const size_t at = id.find('@');
+  return {id.substr(0, at), at == std::string::npos ? "main" : id.substr(at + 1)};
+}
+
+// An owner or a name, by the hub's rules. "--" joins the two in the cache.
+bool is_word(std::string_view word) {
+  const auto may_end = [](char letter) { return letter != '-' && letter != '.'; };
+  return !word.empty() && word.size() <= kMaxWordBytes && may_end(word.front()) && may_end(word.back()) &&
+         escape_for_url(word) == word && std::ranges::none_of(std::array{"~", "--", ".."}, [&](const char* part) {
+           return word.find(part) != std::string_view::npos;
+         });
+}
+
+Names weight_files(const fs::path& snapshot) {
+  if (!exists(snapshot / kSafetensorsIndex)) return {std::string(kSafetensorsSingle)};
+  Names names;
+  read_safetensors_index(snapshot / kSafetensorsIndex,
+                         [&](const std::string&, std::string_view file) { names.emplace(file); });
+  return names;
+}
+
+std::optional<fs::path> complete_snapshot(const HubCache& cache, const std::string& revision) {
+  const std::optional<std::string> commit = cache.commit_of(revision);
+  if (!commit) return std::nullopt;
+  const fs::path snapshot = cache.snapshot(*commit);
+  Names needed = weight_files(snapshot);
+  needed.insert(kNeededFiles.begin(), kNeededFiles.end());
+  const bool complete = std::ranges::all_of(needed, [&](const std::string& name) { return exists(snapshot / name); });
+  return complete ? std::optional(snapshot) : std::nullopt;
+}
+
+// All that Volley reads of a repository but the weights.
+Names small_files(const std::string& repository, const HubListing& listing) {
+  Names names(kNeededFiles.begin(), kNeededFiles.end());
+  if (listing.files.contains(std::string(kSafetensorsIndex))) {
+    names.emplace(kSafetensorsIndex);
+  } else if (!listing.files.contains(std::string(kSafetensorsSingle))) {
+    throw BadInput("{} has no safetensors weights: neither {} nor {}", repository, kSafetensorsSingle,
+                   kSafetensorsIndex);
+  }
+  for (const char* name : kOptionalFiles) {
+    if (listing.files.contains(name)) names.emplace(name);
+  }
+  return names;
+}
+
+class Fetch {
+ public:
+  Fetch(const HubSettings& settings, const HubId& id, const Progress& progress)
+      : settings_(settings),
+        id_(id),
+        cache_(settings.cache, id.repository),
+        remote_(settings, id.repository),
+        progress_(progress) {}
+
+  fs::path run() {
+    const std::optional<fs::path> cached = complete_snapshot(cache_, id_.revision);
+    if (settings_.offline) {
+      if (cached) return *cached;
+      throw BadInput("HF_HUB_OFFLINE is set, and {} has no complete copy of {}", settings_.cache.string(),
+                     id_.repository);
+    }
+    HubListing listing;
+    try {
+      listing = remote_.list(id_.revision, cached ? 1 : HubRemote::kAttempts);
+    } catch (const Error& error) {
+      if (!cached) throw;
+      fmt::print(stderr, "volley: using the cached copy of {}, which may be out of date: {}\n", id_.repository,
+                 error.what());
+      return *cached;
+    }
+    return complete(listing);
+  }
+
+ private:
+  fs::path complete(const HubListing& listing) {
+    fs::path snapshot = cache_.snapshot(listing.commit);
+    download(listing, small_files(id_.repository, listing), "downloading the config and tokenizer");
+    // A model that Volley cannot run is refused before its weights come down.
+    read_model_spec(snapshot / "config.json");
+    download(listing, weight_files(snapshot), "downloading " + id_.repository);
+    // Last, so that an interrupted update leaves the older snapshot in use.
+    cache_.set_commit(id_.revision, listing.commit);
+    return snapshot;
+  }
+
+  void download(const HubListing& listing, const Names& names, const std::string& task) {
+    std::vector<HubFile> missing;
+    uint64_t total = 0;
+    for (const std::string& name : names) {
+      if (!listing.files.contains(name)) throw BadInput("{} has no {}, which Volley needs", id_.repository, name);
+      if (exists(cache_.snapshot(listing.commit) / name)) continue;
+      total += missing.emplace_back(remote_.describe(listing.commit, name)).size;
+    }
+    uint64_t done = 0;
+    for (const HubFile& file : missing) {
+      const FileProgress report = [&](uint64_t bytes) {
+        if (progress_) progress_(task, done + std::min(bytes, file.size), total);
+      };
+      cache_.add(listing.commit, file, report,
+                 [&](const fs::path& partial) { remote_.download(listing.commit, file, partial, report); });
+      report(file.size);
+      done += file.size;
+    }
+  }
+
+  const HubSettings& settings_;
+  const HubId& id_;
+  HubCache cache_;
+  HubRemote remote_;
+  const Progress& progress_;
+};
+
+}  // namespace
+
+bool is_hub_id(const std::string& text) {
+  const auto [repository, revision] = split_id(text);
+  const size_t slash = repository.find('/');
+  return slash != std::string::npos && is_word(repository.substr(0, slash)) && is_word(repository.substr(slash + 1)) &&
+         is_inner_path(revision) && revision[0] != '.';
+}
+
+fs::path fetch_from_hub(const std::string& id, const Progress& progress) {
+  if (!is_hub_id(id)) throw BadInput("'{}' is not a Hugging Face id; write owner/name or owner/name@revision", id);
+  const HubSettings settings = read_hub_settings();
+  try {
+    return Fetch(settings, split_id(id), progress).run();
+  } catch (const fs::filesystem_error& error) {
+    throw Failure("cannot use {} in the Hugging Face cache: {}", error.path1().string(), error.code().message());
+  }
+}
+
+}  // namespace volley

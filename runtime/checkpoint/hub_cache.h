@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace volley {
+
+// A file of a repository. Its tag, a hash of the contents, names it in the cache.
+struct HubFile {
+  std::string name;
+  std::string tag;
+  uint64_t size = 0;
+};
+
+// Told how many of a file's bytes are on disk.
+using FileProgress = std::function<void(uint64_t bytes)>;
+
+bool is_commit(std::string_view text);
+
+// One repository in huggingface_hub's cache, under the same locks. Names and tags must be safe as paths.
+class HubCache {
+ public:
+  HubCache(const std::filesystem::path& root, const std::string& repository);
+
+  std::filesystem::path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
+  std::optional<std::string> commit_of(const std::string& revision) const;
+  void set_commit(const std::string& revision, const std::string& commit) const;
+
+  // Links the file into the snapshot. Unless the contents are there already, or another process brings them meanwhile,
+  // `complete` must first finish the partial file that it is given.
+  void add(const std::string& commit, const HubFile& file, const FileProgress& progress,
+           const std::function<void(const std::filesystem::path& partial)>& complete) const;
+
+ private:
+  std::filesystem::path folder_;
+  std::filesystem::path locks_;
+};
+
+// Of the file, or 0 if there is none.
+uint64_t size_on_disk(const std::filesystem::path& path);
+
+// Whether the file has the SHA-256 that a large file's tag is. The tags of small files are not checked.
+bool matches_tag(const std::filesystem::path& path, const std::string& tag);
+
+}  // namespace volley

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <filesystem>
+#include <set>
+#include <string>
+
+#include "runtime/checkpoint/http.h"
+#include "runtime/checkpoint/hub_cache.h"
+#include "runtime/checkpoint/hub_settings.h"
+
+namespace volley {
+
+struct HubListing {
+  std::string commit;
+  std::set<std::string> files;
+};
+
+// One repository on the server. Commits and tags that come from it are safe as paths. BadInput if the server refuses;
+// a Failure if it cannot be reached or its answers make no sense.
+class HubRemote {
+ public:
+  static constexpr int kAttempts = 5;
+
+  HubRemote(const HubSettings& settings, std::string repository);
+
+  HubListing list(const std::string& revision, int attempts);
+  HubFile describe(const std::string& commit, const std::string& name);
+  // Continues `partial` until it is the whole file, verified. Attempts that bring new bytes are not counted.
+  void download(const std::string& commit, const HubFile& file, const std::filesystem::path& partial,
+                const FileProgress& progress);
+
+ private:
+  std::string url_of(const std::string& commit, const std::string& name) const;
+  HttpReply send(const HttpRequest& request);
+  void fetch_rest(const std::string& url, uint64_t size, const std::filesystem::path& partial,
+                  const FileProgress& progress);
+
+  HubSettings settings_;
+  std::string repository_;
+  HttpClient client_;
+};
+
+}  // namespace volley

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "runtime/checkpoint/http.h"
+
+namespace volley {
+
+struct HubSettings {
+  std::filesystem::path cache;
+  std::string endpoint;  // without a final slash
+  bool offline = false;
+  Seconds metadata_timeout{};
+  Seconds download_timeout{};
+  HttpSettings http;
+};
+
+// From the environment variables and the token file that huggingface_hub uses. BadInput names a malformed one.
+HubSettings read_hub_settings();
+
+}  // namespace volley
