@@ -20,6 +20,7 @@ class CpuBackend final : public ReferenceBackend {
 
   void project(Rows<const float> x, std::span<const Product> products) override;
   void feed_forward(Rows<const float> x, const FeedForwardWeights& weights, Rows<float> out) override;
+  void write_residual(const ResidualWrite& write, Rows<float> residual) override;
   void read_residual(const ResidualRead& op) override;
   void attend(const Batch& batch, const Attention& op) override;
   void sample(const Sampling& op) override;

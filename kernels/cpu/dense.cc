@@ -28,6 +28,19 @@ void CpuBackend::feed_forward(Rows<const float> x, const FeedForwardWeights& wei
   project(up, std::array{Product{weights.down, out}});
 }
 
+// The same arithmetic as in a read, so that where a pipeline is cut makes no difference to the bits.
+void CpuBackend::write_residual(const ResidualWrite& write, Rows<float> residual) {
+  if (write.update.empty()) return;
+  note_kernel("cpu_write_residual");
+  const int hidden = write.update.cols;
+  for_each_row(residual, [&](int row) {
+    for (int stream = 0; stream < residual.cols / hidden; ++stream) {
+      const float gain = write.gains.empty() ? 1 : write.gains[row][stream];
+      simd_.accumulate(write.update.row(row), gain, nullptr, residual[row] + stream * hidden);
+    }
+  });
+}
+
 void CpuBackend::read_residual(const ResidualRead& op) {
   note_kernel("cpu_read_residual");
   const auto [hidden, streams, low_rank, epsilon] = op.shape;
