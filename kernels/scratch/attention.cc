@@ -33,9 +33,8 @@ AttentionScratch carve_attention_scratch(const AttentionShape& shape, int rows, 
     scratch.scores = carve_scores(rows, blocks, carver);
     scratch.visible = carver.take_rows<int32_t>(rows, tokens);
   }
-  scratch.max_splits = std::clamp(ceil_div(tokens, kTileTokens), 1, kMaxAttentionSplits);
-  if (scratch.max_splits > 1) {
-    const int parts = std::min(rows * scratch.max_splits, kMaxSplitBlocks / head_tiles(shape));
+  if (const int splits = std::min(ceil_div(tokens, kTileTokens), kMaxAttentionSplits); splits > 1) {
+    const int parts = std::min(rows * splits, kMaxSplitBlocks / head_tiles(shape));
     scratch.partial_sums = carver.take_rows<float>(parts, shape.out_width());
     scratch.parts = carver.take_rows<SoftmaxPart>(parts, shape.heads);
   }

@@ -40,8 +40,7 @@ struct AttentionScratch {
   Rows<float> index_queries;  // [rows, indexer.heads * indexer.dim]; this and the next two only if blocks can compete
   Rows<float> scores;         // [as many rows as are scored at once, block], in 16-byte aligned rows
   Rows<int32_t> visible;      // [rows, token]: page * kPageTokens + place in the page, where blocks compete
-  int max_splits = 1;
-  Rows<float> partial_sums;  // [row * splits + split, out_width]; this and the next may have too few rows to split
+  Rows<float> partial_sums;  // [row * splits + split, out_width]; the rows of this and the next limit the splits
   Rows<SoftmaxPart> parts;   // [row * splits + split, heads]
 };
 

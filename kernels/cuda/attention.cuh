@@ -1,0 +1,43 @@
+#pragma once
+
+#include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/ops.h"
+#include "kernels/scratch/attention.h"
+
+// The stages of attend(), in the order in which they run.
+namespace volley::cuda {
+
+// The argument of every stage and of its kernels.
+struct AttentionStep {
+  Batch batch;
+  Attention op;
+  AttentionScratch scratch;
+
+  // Where the token at `position` is cached: page * kPageTokens + place in the page.
+  __device__ int cache_slot(int segment, int position) const {
+    return __ldg(batch.pages[segment] + position / kPageTokens) * kPageTokens + position % kPageTokens;
+  }
+
+  // The row of a slot in the key or value cache, seen as rows of head_dim.
+  __device__ int cache_row(int slot, int kv_head) const {
+    return (slot / kPageTokens * op.shape.kv_heads + kv_head) * kPageTokens + slot % kPageTokens;
+  }
+
+  __device__ Half* block_key(int segment, int block) const {
+    const IndexerShape& indexer = op.shape.indexer;
+    const int last = (block + 1) * indexer.ratio - 1;
+    const int64_t page = __ldg(batch.pages[segment] + last / kPageTokens);
+    return op.cache.block_keys + (page * indexer.blocks_per_page() + last % kPageTokens / indexer.ratio) * indexer.dim;
+  }
+};
+
+// Normalises and rotates; fills the cache, scratch.queries and scratch.index_queries.
+void prepare_attention(const Queue& queue, const AttentionStep& step);
+
+// Fills scratch.scores, from its first row on, for those of `rows` whose blocks compete.
+void score_blocks(const Queue& queue, const AttentionStep& step, Range rows);
+
+// Fills scratch.visible from those scores.
+void select_tokens(const Queue& queue, const AttentionStep& step, Range rows);
+
+}  // namespace volley::cuda

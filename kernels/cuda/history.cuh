@@ -1,0 +1,29 @@
+#pragma once
+
+#include "kernels/cuda/queue.h"
+#include "kernels/ops/batch.h"
+
+// In this file `values` holds the step's rows of the quantity that a History remembers.
+namespace volley::cuda {
+
+// The values `offset` tokens after the segment's first, which may be negative; null before the sequence starts.
+__device__ inline const float* values_at(const History& history, const Segment& segment, Rows<const float> values,
+                                         int offset) {
+  if (offset >= 0) return values[segment.first_row + offset];
+  const int position = segment.first_position + offset;
+  return position < 0 ? nullptr : history.at(segment.slot, position);
+}
+
+// Overwrites old entries, so every read of this column must be over.
+__device__ inline void keep_column(const History& history, const Segment& segment, Rows<const float> values,
+                                   int column) {
+#pragma unroll 1
+  for (int offset = max(segment.rows - history.length, 0); offset < segment.rows; ++offset) {
+    history.at(segment.slot, segment.first_position + offset)[column] = values[segment.first_row + offset][column];
+  }
+}
+
+// Leaves the last positions of each segment in `history`.
+void keep_history(const Queue& queue, const Batch& batch, Rows<const float> values, const History& history);
+
+}  // namespace volley::cuda
