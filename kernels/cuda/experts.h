@@ -1,0 +1,16 @@
+#pragma once
+
+#include "kernels/cuda/queue.h"
+#include "kernels/ops/mixture.h"
+#include "kernels/scratch/mixture.h"
+
+// The two ways to finish a mixture once the router's logits and the shared expert's first products are in `scratch`.
+namespace volley::cuda {
+
+// Two launches, which also apply the shared expert's down matrix.
+void mix_ungrouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
+
+// Reads scratch.operands. If there is a shared expert, `op.out` holds its result already.
+void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
+
+}  // namespace volley::cuda

@@ -1,0 +1,192 @@
+// The expert kernels for many rows: route, sort the (row, route) pairs by expert, multiply each expert's pairs as
+// tiles, and sum each row's results in router order.
+
+#include <cstdint>
+
+#include "kernels/cuda/expert_banks.cuh"
+#include "kernels/cuda/experts.h"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/routing.cuh"
+#include "kernels/cuda/tile.cuh"
+
+namespace volley::cuda {
+namespace {
+
+using Tile = SmallTile;
+static_assert(Tile::kRows == ExpertBatch::kMaxPairs);
+
+constexpr int kSortWarps = 16;
+constexpr int kSumThreads = 128;
+
+// A block is one warp and routes one row.
+__global__ void route_kernel(Router router, int top_k, int32_t* experts) {
+  __shared__ RoutingRoom room;
+  enter_kernel();
+  const int expert = router.choose(blockIdx.x, room);
+  if (expert >= 0) experts[blockIdx.x * top_k + lane_index()] = expert;
+  router.record(blockIdx.x, expert);
+}
+
+// What the experts before a block's own take of the order and of the batches.
+struct Taken {
+  int pairs;
+  int batches;
+};
+
+__device__ Taken taken_before(const int* counts, int expert) {
+  Taken taken{};
+  for (int other = lane_index(); other < expert; other += kWarp) {
+    taken.pairs += counts[other];
+    taken.batches += ceil_div(counts[other], ExpertBatch::kMaxPairs);
+  }
+#pragma unroll
+  for (int offset = kWarp / 2; offset > 0; offset /= 2) {
+    taken.pairs += __shfl_xor_sync(kAllLanes, taken.pairs, offset);
+    taken.batches += __shfl_xor_sync(kAllLanes, taken.batches, offset);
+  }
+  return taken;
+}
+
+// Calls visit(pair, its expert) in all lanes, over the calling warp's stretch of the pairs; the expert is -1 past it.
+template <class Visitor>
+__device__ void for_warp_pairs(std::span<const int32_t> experts, Visitor visit) {
+  constexpr int kAtOnce = 4;
+  const int pairs = static_cast<int>(experts.size());
+  const int stretch = round_up(ceil_div(pairs, kSortWarps), kAtOnce * kWarp);
+  for (int offset = 0; offset < stretch; offset += kAtOnce * kWarp) {
+    const int first = warp_index() * stretch + offset + lane_index();
+    int found[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) found[i] = first + i * kWarp < pairs ? experts.data()[first + i * kWarp] : -1;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) visit(first + i * kWarp, found[i]);
+  }
+}
+
+// A block lists the pairs of one expert, in rising order, and cuts them into batches.
+__global__ void __launch_bounds__(kSortWarps* kWarp) sort_kernel(MixtureScratch scratch, SlotMap map) {
+  __shared__ int counts[MixtureShape::kMaxExperts];
+  __shared__ int warp_counts[kSortWarps];
+  enter_kernel();
+  const int expert = blockIdx.x;
+  for (int other = threadIdx.x; other < expert; other += blockDim.x) counts[other] = 0;
+  __syncthreads();
+  int own = 0;
+  for_warp_pairs(scratch.experts, [&](int, int found) {
+    if (found >= 0 && found < expert) atomicAdd(&counts[found], 1);
+    own += __popc(__ballot_sync(kAllLanes, found == expert));
+  });
+  if (lane_index() == 0) warp_counts[warp_index()] = own;
+  __syncthreads();
+
+  const Taken taken = taken_before(counts, expert);
+  int count = 0;
+  int next = taken.pairs;
+  for (int warp = 0; warp < kSortWarps; ++warp) {
+    count += warp_counts[warp];
+    if (warp < warp_index()) next += warp_counts[warp];
+  }
+  for_warp_pairs(scratch.experts, [&](int pair, int found) {
+    const uint32_t lanes = __ballot_sync(kAllLanes, found == expert);
+    if (found == expert) scratch.order.data()[next + __popc(lanes & ((1U << lane_index()) - 1))] = pair;
+    next += __popc(lanes);
+  });
+
+  // The last block also marks the batches that are left over as empty.
+  const int batches = expert + 1 == gridDim.x ? static_cast<int>(scratch.batches.size()) - taken.batches
+                                              : ceil_div(count, ExpertBatch::kMaxPairs);
+  const int slot = map.slot(expert);
+  for (int batch = threadIdx.x; batch < batches; batch += blockDim.x) {
+    const int first = batch * ExpertBatch::kMaxPairs;
+    const int pairs = slot < 0 ? 0 : max(0, min(count - first, ExpertBatch::kMaxPairs));
+    scratch.batches.data()[taken.batches + batch] = {slot, taken.pairs + first, pairs};
+  }
+}
+
+// A block is (tile of outputs, batch). x[row_of(pair)] is a pair's input; emit(pair, output, sums) takes its results.
+template <class Bank, class RowOf, class Emit>
+__device__ __forceinline__ void multiply_batch(const Bank& bank, const MixtureScratch& scratch, Rows<const Half> x,
+                                               RowOf row_of, Emit emit) {
+  __shared__ int pairs[Tile::kRows];
+  const ExpertBatch batch = scratch.batches.data()[blockIdx.y];
+  if (batch.count == 0) return;
+  if (threadIdx.x < batch.count) pairs[threadIdx.x] = scratch.order.data()[batch.first + threadIdx.x];
+  __syncthreads();
+  const int first_output = blockIdx.x * Tile::kOutputs;
+  multiply_tile<Tile>(
+      bank.template quad<1>(batch.slot, first_output + Tile::quad_output()), bank.inputs(), x, batch.count,
+      [&](int row) { return row_of(pairs[row]); },
+      [&](int row, int output, float4 sums) { emit(pairs[row], first_output + output, sums); });
+}
+
+template <class Bank>
+__global__ void __launch_bounds__(Tile::kThreads) gate_up_kernel(Bank bank, MixtureScratch scratch, int top_k) {
+  enter_kernel();
+  multiply_batch(
+      bank, scratch, scratch.operands, [&](int pair) { return pair / top_k; },
+      [&](int pair, int output, float4 sums) {
+        if (output / 2 >= scratch.intermediate.cols) return;
+        *reinterpret_cast<uint32_t*>(scratch.intermediate[pair] + output / 2) =
+            ExpertRounding<Bank, true>::swiglu(bank, output, sums);
+      });
+}
+
+template <class Bank>
+__global__ void __launch_bounds__(Tile::kThreads) down_kernel(Bank bank, MixtureScratch scratch) {
+  enter_kernel();
+  multiply_batch(
+      bank, scratch, scratch.intermediate, [](int pair) { return pair; },
+      [&](int pair, int output, float4 sums) {
+        if (output >= bank.outputs()) return;
+        *reinterpret_cast<uint2*>(scratch.results[pair] + output) = {pack_operands(sums.x, sums.y),
+                                                                     pack_operands(sums.z, sums.w)};
+      });
+}
+
+// A thread sums a quad of one row.
+__global__ void sum_kernel(MixtureScratch scratch, int top_k, bool holds_shared, Rows<float> out) {
+  enter_kernel();
+  const int row = blockIdx.x;
+  const int output = kQuad * (blockIdx.y * blockDim.x + threadIdx.x);
+  if (output >= out.cols) return;
+  float sums[kQuad] = {};
+#pragma unroll 4
+  for (int pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
+    const float weight = scratch.route_weights.data()[pair];
+    const uint2 result =
+        scratch.slots.data()[pair] < 0 ? uint2{} : *reinterpret_cast<const uint2*>(scratch.results[pair] + output);
+    const float2 low = __half22float2(as_half2(result.x));
+    const float2 high = __half22float2(as_half2(result.y));
+    const float values[] = {low.x, low.y, high.x, high.y};
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) sums[i] = fmaf(weight, values[i], sums[i]);
+  }
+  float* target = out[row] + output;
+#pragma unroll
+  for (int i = 0; i < kQuad; ++i) {
+    if (output + i < out.cols) target[i] = sums[i] + (holds_shared ? target[i] : 0.0F);
+  }
+}
+
+}  // namespace
+
+void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch) {
+  const MixtureShape& shape = op.shape;
+  const Router router(op, scratch);
+  launch<route_kernel>(queue, "experts_route", {dim3(op.x.rows), dim3(kWarp)}, router, shape.top_k,
+                       scratch.experts.data());
+  launch<sort_kernel>(queue, "experts_sort", {dim3(shape.experts), dim3(kSortWarps * kWarp)}, scratch, router.map());
+  const auto tiles = [&](int outputs) {
+    return LaunchShape{dim3(ceil_div(outputs, Tile::kOutputs), scratch.batches.size()), dim3(Tile::kThreads),
+                       Tile::shared_bytes(queue.architecture)};
+  };
+  with_banks(op.weights.pool, [&]<class Bank>(const Bank& gate_up, const Bank& down) {
+    launch<gate_up_kernel<Bank>>(queue, "experts_grouped_w13", tiles(gate_up.outputs()), gate_up, scratch, shape.top_k);
+    launch<down_kernel<Bank>>(queue, "experts_grouped_w2", tiles(down.outputs()), down, scratch);
+  });
+  launch<sum_kernel>(queue, "experts_sum",
+                     {dim3(op.x.rows, ceil_div(shape.hidden, kQuad * kSumThreads)), dim3(kSumThreads)}, scratch,
+                     shape.top_k, shape.shared_width > 0, op.out);
+}
+
+}  // namespace volley::cuda

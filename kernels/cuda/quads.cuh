@@ -1,0 +1,162 @@
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/decoders.cuh"
+#include "kernels/ops/awq_m1.h"
+
+// A quad reads four adjacent outputs of a weight matrix, kChunks chunks of inputs at a time. It is all that the
+// products in strip.cuh and tile.cuh know of a format. Outputs past the matrix repeat valid ones.
+namespace volley::cuda {
+
+inline constexpr int kQuad = 4;
+// A warp holds eight quads, and four lanes share the inputs of each.
+inline constexpr int kWarpOutputs = 32;
+inline constexpr int kLanesPerQuad = 4;
+
+struct QuadChunk {
+  Chunk outputs[kQuad];
+};
+
+// Divides a chunk's number by the chunks in a group, with one multiplication.
+class GroupOfChunk {
+ public:
+  // With `group` 0 there is only one.
+  constexpr explicit GroupOfChunk(int group) : factor_(group == 0 ? 0 : (1U << 31) / (group / kChunkWeights) + 1) {}
+  __device__ uint32_t operator()(int chunk) const { return __umulhi(2 * chunk, factor_); }
+
+ private:
+  uint32_t factor_;
+};
+
+// Keeps 32-bit positions in the whole matrix, since a decoder for each output would take twice the registers.
+template <class Decoder>
+class MatrixQuad {
+ public:
+  static constexpr int kChunks = 1;
+  struct Raw {
+    typename Decoder::Raw outputs[kQuad];
+  };
+
+  // If `interleaved`, outputs alternate between the two halves of the matrix.
+  __device__ MatrixQuad(const Matrix& matrix, int first_output, bool interleaved = false)
+      : matrix_(matrix),
+        row_chunks_(ceil_div(matrix.cols, kChunkWeights)),
+        row_scales_(matrix.scales_per_row()),
+        group_of_(matrix.format.group) {
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      const int output = min(first_output + i, matrix.rows - 1);
+      rows_[i] = interleaved ? output / 2 + output % 2 * (matrix.rows / 2) : output;
+    }
+  }
+
+  __device__ Raw fetch(int chunk) const {
+    Raw raw;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      const uint32_t position = rows_[i] * row_chunks_ + chunk;
+      if constexpr (std::is_same_v<Decoder, Int8Decoder>) {
+        raw.outputs[i] = {load_streaming(reinterpret_cast<const uint4*>(matrix_.codes) + position),
+                          __ldg(matrix_.scales + (rows_[i] * row_scales_ + group_of_(chunk)))};
+      } else {
+        raw.outputs[i] = Decoder(matrix_, 0).fetch(position);
+      }
+    }
+    return raw;
+  }
+  __device__ QuadChunk decode(const Raw& raw, int /*chunk*/) const {
+    QuadChunk result;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) result.outputs[i] = Decoder::decode(raw.outputs[i]);
+    return result;
+  }
+
+ private:
+  Matrix matrix_;
+  uint32_t row_chunks_;
+  uint32_t row_scales_;
+  GroupOfChunk group_of_;
+  uint32_t rows_[kQuad];
+};
+
+// One or two chunks, aligned to their size, so that they lie in one group.
+template <int kChunkCount>
+class AwqQuad {
+ public:
+  static constexpr int kChunks = kChunkCount;
+  struct Raw {
+    uint4 codes[2 * kChunks];  // eight inputs of the four outputs in each
+    uint32_t records[kQuad];   // the last word is unused where records have three bytes
+  };
+
+  __device__ AwqQuad(const AwqBank& bank, GroupOfChunk group_of, int slot, int output)
+      : packed_(bank.matrix.metadata_bytes == 3),
+        group_words_(bank.matrix.outputs / kQuad * bank.matrix.metadata_bytes),
+        group_of_(group_of) {
+    output = min(output, bank.matrix.outputs - kQuad);
+    codes_ = reinterpret_cast<const uint32_t*>(bank.codes + slot * bank.code_stride) + bank.matrix.word(0, output);
+    records_ = reinterpret_cast<const uint32_t*>(bank.metadata + slot * bank.metadata_stride) +
+               output / kQuad * bank.matrix.metadata_bytes;
+  }
+
+  __device__ Raw fetch(int chunk) const {
+    Raw raw;
+    const uint32_t* codes = codes_ + 2 * chunk * AwqMatrix::kTile;
+#pragma unroll
+    for (int i = 0; i < 2 * kChunks; ++i) raw.codes[i] = load_streaming(codes + i * AwqMatrix::kTile);
+    const uint32_t* records = records_ + group_of_(chunk) * group_words_;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) raw.records[i] = i == 3 && packed_ ? 0 : __ldg(records + i);
+    return raw;
+  }
+
+  __device__ QuadChunk decode(const Raw& raw, int chunk) const {
+    const uint4 low = raw.codes[2 * chunk];
+    const uint4 high = raw.codes[2 * chunk + 1];
+    return {{decode_output(low.x, high.x, record(raw, 0)), decode_output(low.y, high.y, record(raw, 1)),
+             decode_output(low.z, high.z, record(raw, 2)), decode_output(low.w, high.w, record(raw, 3))}};
+  }
+
+ private:
+  // FP16 pairs in which bit 0, and bit 4, is worth one.
+  static constexpr uint32_t k1024 = 0x64006400U;
+  static constexpr uint32_t k64 = 0x54005400U;
+
+  // A three-byte record i starts i bytes before word i.
+  __device__ uint32_t record(const Raw& raw, int i) const {
+    if (i == 0) return raw.records[0];
+    return __byte_perm(raw.records[i - 1], raw.records[i], packed_ ? 0x7654 - 0x1111 * i : 0x7654);
+  }
+
+  template <uint32_t kMask, uint32_t kBase>
+  __device__ static __half2 code_pair(uint32_t word) {
+    uint32_t biased;  // (word & kMask) | kBase, which the compiler would make two instructions
+    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(biased) : "r"(word), "n"(kMask), "n"(kBase));
+    return __hsub2(as_half2(biased), as_half2(kBase));
+  }
+
+  __device__ Chunk decode_output(uint32_t low, uint32_t high, uint32_t record) const {
+    const __half2 scale = as_half2(__byte_perm(record, 0, 0x1010));
+    const __half2 minus_zero_point = __hsub2(as_half2(k1024), as_half2(__byte_perm(record, k1024, 0x5252)));
+    const __half2 bias = as_half2(packed_ ? as_bits(__hmul2(minus_zero_point, scale)) : __byte_perm(record, 0, 0x3232));
+    const uint32_t words[] = {low, low >> 8, high, high >> 8};
+    Chunk result;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      result.pairs[2 * i] = as_bits(__hfma2(code_pair<0x000F000FU, k1024>(words[i]), scale, bias));
+      result.pairs[2 * i + 1] = as_bits(__hfma2(code_pair<0x00F000F0U, k64>(words[i]), scale, bias));
+    }
+    return result;
+  }
+
+  bool packed_;
+  uint32_t group_words_;
+  GroupOfChunk group_of_;
+  const uint32_t* codes_;
+  const uint32_t* records_;
+};
+
+}  // namespace volley::cuda
