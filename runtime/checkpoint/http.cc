@@ -15,6 +15,7 @@ namespace {
 
 constexpr Seconds kLongestConnect{30};
 constexpr long kMaxRedirects = 10;
+constexpr long kBufferBytes = 512L * 1024;
 
 // The state of one request, for libcurl's callbacks.
 struct Exchange {
@@ -67,6 +68,7 @@ void set_option(CURL* handle, CURLoption option, Value value) {
 void apply(CURL* handle, const HttpSettings& settings) {
   set_option(handle, CURLOPT_USERAGENT, "volley");
   set_option(handle, CURLOPT_NOSIGNAL, 1L);
+  set_option(handle, CURLOPT_BUFFERSIZE, kBufferBytes);
   set_option(handle, CURLOPT_PROTOCOLS_STR, "http,https");
   set_option(handle, CURLOPT_FOLLOWLOCATION, 1L);
   set_option(handle, CURLOPT_MAXREDIRS, kMaxRedirects);
@@ -82,7 +84,10 @@ void apply(CURL* handle, const HttpSettings& settings) {
 void apply(CURL* handle, const HttpRequest& request) {
   set_option(handle, CURLOPT_URL, request.url.c_str());
   set_option(handle, CURLOPT_NOBODY, request.sink ? 0L : 1L);
-  if (request.first_byte > 0) set_option(handle, CURLOPT_RANGE, fmt::format("{}-", request.first_byte).c_str());
+  if (request.first_byte > 0 || request.byte_count > 0) {
+    const std::string last = request.byte_count > 0 ? std::to_string(request.first_byte + request.byte_count - 1) : "";
+    set_option(handle, CURLOPT_RANGE, fmt::format("{}-{}", request.first_byte, last).c_str());
+  }
   set_option(handle, CURLOPT_CONNECTTIMEOUT, static_cast<long>(std::min(request.patience, kLongestConnect).count()));
   set_option(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
   set_option(handle, CURLOPT_LOW_SPEED_TIME, static_cast<long>(request.patience.count()));

@@ -36,6 +36,7 @@ struct HttpRequest {
   std::string url;
   Seconds patience{};  // with a server that sends nothing
   uint64_t first_byte = 0;
+  uint64_t byte_count = 0;  // 0 asks for all the rest
   // Takes the body of a successful reply. Without it the request is a HEAD.
   std::function<void(const HttpReply& reply, std::string_view bytes)> sink;
   // Whether a redirect is itself the answer.

@@ -6,11 +6,12 @@
 #include <array>
 #include <optional>
 #include <set>
+#include <variant>
 
 #include "base/error.h"
-#include "planner/model_spec.h"
-#include "runtime/checkpoint/hub_remote.h"
+#include "runtime/checkpoint/hub_files.h"
 #include "runtime/checkpoint/safetensors.h"
+#include "runtime/checkpoint/safetensors_source.h"
 
 namespace volley {
 namespace {
@@ -46,7 +47,7 @@ bool is_word(std::string_view word) {
 Names weight_files(const fs::path& snapshot) {
   if (!exists(snapshot / kSafetensorsIndex)) return {std::string(kSafetensorsSingle)};
   Names names;
-  read_safetensors_index(snapshot / kSafetensorsIndex,
+  read_safetensors_index(InputFile(snapshot / kSafetensorsIndex),
                          [&](const std::string&, std::string_view file) { names.emplace(file); });
   return names;
 }
@@ -61,15 +62,22 @@ std::optional<fs::path> complete_snapshot(const HubCache& cache, const std::stri
   return complete ? std::optional(snapshot) : std::nullopt;
 }
 
-// All that Volley reads of a repository but the weights.
-Names small_files(const std::string& repository, const HubListing& listing) {
-  Names names(kNeededFiles.begin(), kNeededFiles.end());
+// The config, and the index if there is one.
+Names describing_files(const std::string& repository, const HubListing& listing) {
+  Names names{"config.json"};
   if (listing.files.contains(std::string(kSafetensorsIndex))) {
     names.emplace(kSafetensorsIndex);
   } else if (!listing.files.contains(std::string(kSafetensorsSingle))) {
     throw BadInput("{} has no safetensors weights: neither {} nor {}", repository, kSafetensorsSingle,
                    kSafetensorsIndex);
   }
+  return names;
+}
+
+// All that Volley reads of a repository but the weights.
+Names small_files(const std::string& repository, const HubListing& listing) {
+  Names names = describing_files(repository, listing);
+  names.insert(kNeededFiles.begin(), kNeededFiles.end());
   for (const char* name : kOptionalFiles) {
     if (listing.files.contains(name)) names.emplace(name);
   }
@@ -85,26 +93,56 @@ class Fetch {
         remote_(settings, id.repository),
         progress_(progress) {}
 
-  fs::path run() {
+  fs::path fetch() {
+    const Latest found = latest();
+    return std::holds_alternative<fs::path>(found) ? std::get<fs::path>(found) : complete(std::get<HubListing>(found));
+  }
+
+  ModelSpec describe() {
+    const Latest found = latest();
+    if (const auto* cached = std::get_if<fs::path>(&found)) return open_checkpoint(*cached)->model();
+    const auto& listing = std::get<HubListing>(found);
+    const std::optional<fs::path> current = complete_snapshot(cache_, listing.commit);
+    return current ? open_checkpoint(*current)->model() : describe_remote(listing);
+  }
+
+ private:
+  // What the server has; without the server, a complete copy in the cache.
+  using Latest = std::variant<HubListing, fs::path>;
+
+  Latest latest() {
     const std::optional<fs::path> cached = complete_snapshot(cache_, id_.revision);
     if (settings_.offline) {
       if (cached) return *cached;
       throw BadInput("HF_HUB_OFFLINE is set, and {} has no complete copy of {}", settings_.cache.string(),
                      id_.repository);
     }
-    HubListing listing;
     try {
-      listing = remote_.list(id_.revision, cached ? 1 : HubRemote::kAttempts);
+      return remote_.list(id_.revision, cached ? 1 : HubRemote::kAttempts);
     } catch (const Error& error) {
       if (!cached) throw;
       fmt::print(stderr, "volley: using the cached copy of {}, which may be out of date: {}\n", id_.repository,
                  error.what());
       return *cached;
     }
-    return complete(listing);
   }
 
- private:
+  ModelSpec describe_remote(const HubListing& listing) {
+    const fs::path snapshot = cache_.snapshot(listing.commit);
+    download(listing, describing_files(id_.repository, listing), "downloading the config");
+    ModelSpec config = read_model_spec(snapshot / "config.json");
+    const Names weights = weight_files(snapshot);
+    require(listing, weights);
+    const HubFiles files(settings_, id_.repository, listing.commit, snapshot, weights, progress_);
+    return open_safetensors(std::move(config), files)->model();
+  }
+
+  void require(const HubListing& listing, const Names& names) const {
+    for (const std::string& name : names) {
+      if (!listing.files.contains(name)) throw BadInput("{} has no {}, which Volley needs", id_.repository, name);
+    }
+  }
+
   fs::path complete(const HubListing& listing) {
     fs::path snapshot = cache_.snapshot(listing.commit);
     download(listing, small_files(id_.repository, listing), "downloading the config and tokenizer");
@@ -117,10 +155,10 @@ class Fetch {
   }
 
   void download(const HubListing& listing, const Names& names, const std::string& task) {
+    require(listing, names);
     std::vector<HubFile> missing;
     uint64_t total = 0;
     for (const std::string& name : names) {
-      if (!listing.files.contains(name)) throw BadInput("{} has no {}, which Volley needs", id_.repository, name);
       if (exists(cache_.snapshot(listing.commit) / name)) continue;
       total += missing.emplace_back(remote_.describe(listing.commit, name)).size;
     }
@@ -143,6 +181,17 @@ class Fetch {
   const Progress& progress_;
 };
 
+template <class Result>
+Result run_fetch(const std::string& id, const Progress& progress, Result (Fetch::*task)()) {
+  if (!is_hub_id(id)) throw BadInput("'{}' is not a Hugging Face id; write owner/name or owner/name@revision", id);
+  const HubSettings settings = read_hub_settings();
+  try {
+    return (Fetch(settings, split_id(id), progress).*task)();
+  } catch (const fs::filesystem_error& error) {
+    throw Failure("cannot use {} in the Hugging Face cache: {}", error.path1().string(), error.code().message());
+  }
+}
+
 }  // namespace
 
 bool is_hub_id(const std::string& text) {
@@ -153,13 +202,11 @@ bool is_hub_id(const std::string& text) {
 }
 
 fs::path fetch_from_hub(const std::string& id, const Progress& progress) {
-  if (!is_hub_id(id)) throw BadInput("'{}' is not a Hugging Face id; write owner/name or owner/name@revision", id);
-  const HubSettings settings = read_hub_settings();
-  try {
-    return Fetch(settings, split_id(id), progress).run();
-  } catch (const fs::filesystem_error& error) {
-    throw Failure("cannot use {} in the Hugging Face cache: {}", error.path1().string(), error.code().message());
-  }
+  return run_fetch(id, progress, &Fetch::fetch);
+}
+
+ModelSpec describe_from_hub(const std::string& id, const Progress& progress) {
+  return run_fetch(id, progress, &Fetch::describe);
 }
 
 }  // namespace volley

@@ -67,6 +67,12 @@ uint64_t size_of(const std::string& length, const std::string& url) {
   return size;
 }
 
+void check_range(const HttpReply& reply, uint64_t first_byte, const std::string& url) {
+  const std::string range = reply.header("content-range");
+  if (reply.status == 206 && range.starts_with(fmt::format("bytes {}-", first_byte))) return;
+  throw Failure("{} sent the range {:.64?} when asked for the bytes from {}", url, range, first_byte);
+}
+
 }  // namespace
 
 HubRemote::HubRemote(const HubSettings& settings, std::string repository)
@@ -95,6 +101,31 @@ HubFile HubRemote::describe(const std::string& commit, const std::string& name) 
   const bool linked = links_large_file(reply);
   return {name, tag_of(reply.header(linked ? "x-linked-etag" : "etag"), url),
           size_of(reply.header(linked ? "x-linked-size" : "content-length"), url)};
+}
+
+HubRange HubRemote::read(const std::string& commit, const std::string& name, uint64_t offset, size_t count) {
+  const std::string url = url_of(commit, name);
+  HubRange range;
+  const auto append = [&](const HttpReply& reply, std::string_view bytes) {
+    check_range(reply, offset, url);
+    if (bytes.size() > count - range.bytes.size())
+      throw Failure("{} sent more than the {} bytes asked for", url, count);
+    range.bytes += bytes;
+  };
+  retry(kAttempts, [&] {
+    range = {};
+    const HttpReply reply = send({.url = url,
+                                  .patience = settings_.download_timeout,
+                                  .first_byte = offset,
+                                  .byte_count = count,
+                                  .sink = append});
+    const std::string sent = reply.header("content-range");
+    range.file_size = size_of(sent.substr(sent.rfind('/') + 1), url);
+    if (range.bytes.size() < count && offset + range.bytes.size() != range.file_size) {
+      throw TransientFailure("{} sent {} of the {} bytes asked for", url, range.bytes.size(), count);
+    }
+  });
+  return range;
 }
 
 void HubRemote::download(const std::string& commit, const HubFile& file, const fs::path& partial,
@@ -155,12 +186,8 @@ void HubRemote::fetch_rest(const std::string& url, uint64_t size, const fs::path
   uint64_t held = size_on_disk(partial);
   bool begun = false;
   const auto begin = [&](const HttpReply& reply) {
-    if (reply.status != 206) {  // the server ignores ranges
-      resize_file(partial, held = 0);
-    } else if (!reply.header("content-range").starts_with(fmt::format("bytes {}-", held))) {
-      throw Failure("{} sent the range {:.64?} when asked for the bytes from {}", url, reply.header("content-range"),
-                    held);
-    }
+    if (reply.status == 206) return check_range(reply, held, url);
+    resize_file(partial, held = 0);  // the server ignores ranges
   };
   const auto append = [&](const HttpReply& reply, std::string_view bytes) {
     if (!std::exchange(begun, true)) begin(reply);

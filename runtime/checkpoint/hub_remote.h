@@ -15,6 +15,11 @@ struct HubListing {
   std::set<std::string> files;
 };
 
+struct HubRange {
+  std::string bytes;
+  uint64_t file_size = 0;
+};
+
 // One repository on the server. Commits and tags that come from it are safe as paths. BadInput if the server refuses;
 // a Failure if it cannot be reached or its answers make no sense.
 class HubRemote {
@@ -25,6 +30,8 @@ class HubRemote {
 
   HubListing list(const std::string& revision, int attempts);
   HubFile describe(const std::string& commit, const std::string& name);
+  // `count` bytes of a file, or as many as it has from `offset` on.
+  HubRange read(const std::string& commit, const std::string& name, uint64_t offset, size_t count);
   // Continues `partial` until it is the whole file, verified. Attempts that bring new bytes are not counted.
   void download(const std::string& commit, const HubFile& file, const std::filesystem::path& partial,
                 const FileProgress& progress);

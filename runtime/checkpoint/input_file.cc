@@ -44,7 +44,19 @@ void InputFile::read(uint64_t offset, std::span<std::byte> bytes) const {
   }
 }
 
+bool Folder::has(std::string_view file) const {
+  std::error_code ignored;
+  return exists(symlink_status(path_ / file, ignored));
+}
+
+std::unique_ptr<ByteSource> Folder::open(std::string_view file) const {
+  return std::make_unique<InputFile>(path_ / file);
+}
+
 MappedRange::MappedRange(const InputFile& file, uint64_t offset, size_t size) : lead_(offset % page_bytes()) {
+  // Touching a page past the end would kill the process.
+  if (offset + size > file.size())
+    throw BadInput("{} is cut short: it ends before byte {}", file.name(), offset + size);
   void* start =
       mmap(nullptr, lead_ + size, PROT_READ, MAP_SHARED, file.descriptor_.get(), static_cast<off_t>(offset - lead_));
   if (start == MAP_FAILED) {

@@ -5,6 +5,9 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <utility>
+
+#include "runtime/checkpoint/byte_source.h"
 
 namespace volley {
 
@@ -23,13 +26,13 @@ class Descriptor {
 };
 
 // A regular file that any number of threads can read at once. BadInput names it whenever it cannot be read.
-class InputFile {
+class InputFile final : public ByteSource {
  public:
   explicit InputFile(const std::filesystem::path& path);
 
-  const std::string& name() const { return name_; }
-  uint64_t size() const { return size_; }
-  void read(uint64_t offset, std::span<std::byte> bytes) const;
+  const std::string& name() const override { return name_; }
+  uint64_t size() const override { return size_; }
+  void read(uint64_t offset, std::span<std::byte> bytes) const override;
 
  private:
   friend class MappedRange;
@@ -37,6 +40,20 @@ class InputFile {
   std::string name_;
   Descriptor descriptor_;
   uint64_t size_ = 0;
+};
+
+// The files under a folder on this machine.
+class Folder final : public FileSet {
+ public:
+  explicit Folder(std::filesystem::path path) : path_(std::move(path)) {}
+
+  std::string name() const override { return path_.string(); }
+  // A broken link counts, so that opening it gives the error.
+  bool has(std::string_view file) const override;
+  std::unique_ptr<ByteSource> open(std::string_view file) const override;
+
+ private:
+  std::filesystem::path path_;
 };
 
 // A part of a file, mapped for scattered reads. It stays valid after the file is closed.

@@ -15,7 +15,6 @@ namespace {
 
 using Kind = JsonValue::Kind;
 
-constexpr size_t kMaxJsonBytes = 100'000'000;  // the format's own limit on a header
 constexpr size_t kMaxTensors = 1'000'000;
 constexpr size_t kMaxDimensions = 8;
 constexpr size_t kMaxPathBytes = 1024;
@@ -45,9 +44,9 @@ constexpr auto kDtypes = std::to_array<Dtype>({
     {"F8_E5M2FNUZ", 8},
 });
 
-std::string read_json(const InputFile& file, uint64_t offset, uint64_t size) {
-  if (size > kMaxJsonBytes) {
-    throw BadInput("{} has {} bytes of JSON; the limit is {}", file.name(), size, kMaxJsonBytes);
+std::string read_json(const ByteSource& file, uint64_t offset, uint64_t size) {
+  if (size > kMaxSafetensorsJson) {
+    throw BadInput("{} has {} bytes of JSON; the limit is {}", file.name(), size, kMaxSafetensorsJson);
   }
   std::string text(size, '\0');
   file.read(offset, std::as_writable_bytes(std::span(text)));
@@ -59,7 +58,7 @@ class HeaderReader {
  public:
   using Sink = std::function<void(const std::string& name, StoredTensor tensor)>;
 
-  HeaderReader(const InputFile& file, Sink sink) : file_(file), sink_(std::move(sink)) {}
+  HeaderReader(const ByteSource& file, Sink sink) : file_(file), sink_(std::move(sink)) {}
 
   void read() {
     uint64_t length = 0;
@@ -133,7 +132,7 @@ class HeaderReader {
     sink_(name, std::move(tensor));
   }
 
-  const InputFile& file_;
+  const ByteSource& file_;
   Sink sink_;
   uint64_t data_start_ = 0;
   Entry entry_;
@@ -182,14 +181,13 @@ void StoredTensor::require_float() const {
   if (!is_float()) throw BadInput("{} is {}, but must be BF16, F16 or F32", where(), dtype->name);
 }
 
-Safetensors::Safetensors(const std::filesystem::path& folder) {
-  std::error_code ignored;
-  if (exists(symlink_status(folder / kSafetensorsIndex, ignored))) {
-    read_sharded(folder / kSafetensorsIndex);
-  } else if (exists(symlink_status(folder / kSafetensorsSingle, ignored))) {
-    read_single(folder / kSafetensorsSingle);
+Safetensors::Safetensors(const FileSet& files) {
+  if (files.has(kSafetensorsIndex)) {
+    read_sharded(files);
+  } else if (files.has(kSafetensorsSingle)) {
+    read_single(files);
   } else {
-    throw BadInput("{} has neither {} nor {}", folder.string(), kSafetensorsSingle, kSafetensorsIndex);
+    throw BadInput("{} has neither {} nor {}", files.name(), kSafetensorsSingle, kSafetensorsIndex);
   }
   refuse_overlaps(tensors_);
 }
@@ -204,7 +202,7 @@ const StoredTensor& Safetensors::at(const std::string& name) const {
   throw BadInput("{}: tensor {} is missing", listing_, name);
 }
 
-StoredTensor& Safetensors::add(const std::string& name, const InputFile& file) {
+StoredTensor& Safetensors::add(const std::string& name, const ByteSource& file) {
   if (tensors_.size() == kMaxTensors) throw BadInput("{} has more than the limit of {} tensors", listing_, kMaxTensors);
   const auto [entry, is_new] = tensors_.try_emplace(name);
   if (!is_new) throw BadInput("{}: tensor {} is listed twice", listing_, name);
@@ -212,15 +210,16 @@ StoredTensor& Safetensors::add(const std::string& name, const InputFile& file) {
   return entry->second;
 }
 
-void Safetensors::read_sharded(const std::filesystem::path& index) {
-  listing_ = index.string();
-  read_safetensors_index(index, [&](const std::string& tensor, std::string_view file) {
+void Safetensors::read_sharded(const FileSet& files) {
+  const std::unique_ptr<ByteSource> index = files.open(kSafetensorsIndex);
+  listing_ = index->name();
+  read_safetensors_index(*index, [&](const std::string& tensor, std::string_view file) {
     auto entry = files_.find(file);
-    if (entry == files_.end()) entry = files_.emplace(file, index.parent_path() / file).first;
-    add(tensor, entry->second);
+    if (entry == files_.end()) entry = files_.emplace(file, files.open(file)).first;
+    add(tensor, *entry->second);
   });
   for (const auto& [file_name, file] : files_) {
-    HeaderReader(file, [this](const std::string& name, StoredTensor found) {
+    HeaderReader(*file, [this](const std::string& name, StoredTensor found) {
       // Shards that were copied from another release keep stray tensors, which the index does not assign to them.
       const auto listed = tensors_.find(name);
       if (listed != tensors_.end() && listed->second.file == found.file) describe_as(listed->second, std::move(found));
@@ -231,9 +230,9 @@ void Safetensors::read_sharded(const std::filesystem::path& index) {
   }
 }
 
-void Safetensors::read_single(const std::filesystem::path& path) {
-  listing_ = path.string();
-  const InputFile& file = files_.emplace(kSafetensorsSingle, path).first->second;
+void Safetensors::read_single(const FileSet& files) {
+  const ByteSource& file = *files_.emplace(kSafetensorsSingle, files.open(kSafetensorsSingle)).first->second;
+  listing_ = file.name();
   HeaderReader(file, [&](const std::string& name, StoredTensor found) {
     describe_as(add(name, file), std::move(found));
   }).read();
@@ -249,21 +248,20 @@ bool is_inner_path(std::string_view name) {
   return true;
 }
 
-void read_safetensors_index(const std::filesystem::path& index,
+void read_safetensors_index(const ByteSource& index,
                             const std::function<void(const std::string& tensor, std::string_view file)>& visit) {
-  const InputFile file(index);
   bool any = false;
-  walk_json(read_json(file, 0, file.size()), file.name(),
+  walk_json(read_json(index, 0, index.size()), index.name(),
             [&](std::span<const std::string> path, const JsonValue& value) {
               if (path.size() != 2 || path[0] != "weight_map") return;
               if (!is_inner_path(value.text)) {
                 throw BadInput("{}: tensor {} must be in a file inside the checkpoint's folder, not in '{:.200}'",
-                               file.name(), path[1], value.text);
+                               index.name(), path[1], value.text);
               }
               any = true;
               visit(path[1], value.text);
             });
-  if (!any) throw BadInput("{} has no weight_map that names a tensor", file.name());
+  if (!any) throw BadInput("{} has no weight_map that names a tensor", index.name());
 }
 
 }  // namespace volley

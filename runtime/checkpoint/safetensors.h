@@ -1,21 +1,22 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
-#include "runtime/checkpoint/input_file.h"
+#include "runtime/checkpoint/byte_source.h"
 #include "runtime/checkpoint/scalars.h"
 
 namespace volley {
 
 inline constexpr std::string_view kSafetensorsIndex = "model.safetensors.index.json";
 inline constexpr std::string_view kSafetensorsSingle = "model.safetensors";
+inline constexpr size_t kMaxSafetensorsJson = 100'000'000;  // the format's own limit on a header
 
 struct Dtype {
   std::string_view name;
@@ -26,7 +27,7 @@ struct Dtype {
 // A tensor whose bytes lie within its file and match its shape and type.
 struct StoredTensor {
   std::string_view name;
-  const InputFile* file = nullptr;
+  const ByteSource* file = nullptr;
   const Dtype* dtype = nullptr;
   std::vector<int64_t> shape;
   uint64_t offset = 0;  // from the start of the file
@@ -46,19 +47,19 @@ struct StoredTensor {
 class Safetensors {
  public:
   // BadInput names the file that is missing, short or malformed.
-  explicit Safetensors(const std::filesystem::path& folder);
+  explicit Safetensors(const FileSet& files);
 
   const StoredTensor* find(const std::string& name) const;
   // BadInput if it is missing.
   const StoredTensor& at(const std::string& name) const;
 
  private:
-  StoredTensor& add(const std::string& name, const InputFile& file);
-  void read_sharded(const std::filesystem::path& index);
-  void read_single(const std::filesystem::path& path);
+  StoredTensor& add(const std::string& name, const ByteSource& file);
+  void read_sharded(const FileSet& files);
+  void read_single(const FileSet& files);
 
   std::string listing_;  // the file that says which tensors there are
-  std::map<std::string, InputFile, std::less<>> files_;
+  std::map<std::string, std::unique_ptr<ByteSource>, std::less<>> files_;
   std::unordered_map<std::string, StoredTensor> tensors_;
 };
 
@@ -66,7 +67,7 @@ class Safetensors {
 bool is_inner_path(std::string_view name);
 
 // Visits each assignment of an index. BadInput if it has none, or one whose file is not an inner path.
-void read_safetensors_index(const std::filesystem::path& index,
+void read_safetensors_index(const ByteSource& index,
                             const std::function<void(const std::string& tensor, std::string_view file)>& visit);
 
 }  // namespace volley

@@ -1,13 +1,15 @@
+#include "runtime/checkpoint/safetensors_source.h"
+
 #include <functional>
 #include <map>
 #include <numeric>
 
 #include "base/error.h"
+#include "runtime/checkpoint/input_file.h"
 #include "runtime/checkpoint/stage_loader.h"
 #include "runtime/checkpoint/stored_experts.h"
 #include "runtime/checkpoint/stored_matrix.h"
 #include "runtime/checkpoint/stored_ngrams.h"
-#include "runtime/checkpoint/weight_source.h"
 
 namespace volley {
 namespace {
@@ -24,8 +26,7 @@ StageMemory describe_tensors(const ModelSpec& model) {
 
 class SafetensorsSource final : public WeightSource, private WeightReader {
  public:
-  explicit SafetensorsSource(const std::filesystem::path& folder)
-      : model_(read_model_spec(folder / "config.json")), tensors_(folder) {
+  SafetensorsSource(ModelSpec config, const FileSet& files) : model_(std::move(config)), tensors_(files) {
     follow_headers();
     const StageMemory needed = describe_tensors(model_);
     for (const MatrixLoad& load : needed.matrices) find_unquantized(tensors_, load.tensor.name, load.tensor.shape);
@@ -92,8 +93,12 @@ class SafetensorsSource final : public WeightSource, private WeightReader {
 
 }  // namespace
 
+std::unique_ptr<WeightSource> open_safetensors(ModelSpec config, const FileSet& files) {
+  return std::make_unique<SafetensorsSource>(std::move(config), files);
+}
+
 std::unique_ptr<WeightSource> open_checkpoint(const std::filesystem::path& folder) {
-  return std::make_unique<SafetensorsSource>(folder);
+  return open_safetensors(read_model_spec(folder / "config.json"), Folder(folder));
 }
 
 }  // namespace volley

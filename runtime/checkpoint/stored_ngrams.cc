@@ -10,6 +10,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "runtime/checkpoint/input_file.h"
 
 namespace volley {
 namespace {
@@ -101,7 +102,7 @@ class MappedNgrams final : public NgramTable {
         width_(stored.shards.front()->shape[1]),
         row_bytes_(stored.shards.front()->bytes / shard_rows_) {
     for (const StoredTensor* shard : stored.shards) {
-      shards_.emplace_back(*shard->file, shard->offset, shard->bytes);
+      shards_.emplace_back(InputFile(shard->file->name()), shard->offset, shard->bytes);
       origins_.push_back(shard->where());
     }
   }
