@@ -31,17 +31,17 @@ struct Alphabet {
 };
 constexpr Alphabet kAlphabet;
 
-std::string spell(std::string_view bytes) {
-  std::string token;
-  for (const unsigned char byte : bytes) append_utf8(token, kAlphabet.character_of[byte]);
-  return token;
-}
-
 uint64_t key_of(int32_t left, int32_t right) {
   return static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right);
 }
 
 }  // namespace
+
+std::string spelling_of_bytes(std::string_view bytes) {
+  std::string token;
+  for (const unsigned char byte : bytes) append_utf8(token, kAlphabet.character_of[byte]);
+  return token;
+}
 
 std::string bytes_of_spelling(std::string_view token) {
   std::string bytes;
@@ -61,7 +61,7 @@ Bpe::Bpe(Vocabulary vocabulary, const BpeOptions& options)
       fuse_unknown_(options.fuse_unknown) {
   merges_.reserve(vocabulary_.size());
   for (int byte = 0; byte < 256; ++byte) {
-    const auto found = vocabulary_.find(spell(std::string(1, static_cast<char>(byte))));
+    const auto found = vocabulary_.find(spelling_of_bytes(std::string(1, static_cast<char>(byte))));
     byte_tokens_[byte] = found == vocabulary_.end() ? kNone : found->second;
   }
   if (options.unknown && std::ranges::count(byte_tokens_, kNone) > 0) unknown_ = id_of(*options.unknown);
@@ -78,6 +78,11 @@ void Bpe::add_merge(const std::string& left, const std::string& right) {
   merges_[key] = {.rank = next_rank_++, .result = id_of(left + right)};
 }
 
+void Bpe::add_merge(const std::string& line) {
+  if (std::ranges::count(line, ' ') != 1) throw BadInput("a merge must have two parts, found \"{}\"", line);
+  add_merge(line.substr(0, line.find(' ')), line.substr(line.find(' ') + 1));
+}
+
 const Bpe::Merge* Bpe::find_merge(int32_t left, int32_t right) const {
   const auto found = merges_.find(key_of(left, right));
   return found == merges_.end() ? nullptr : &found->second;
@@ -85,7 +90,7 @@ const Bpe::Merge* Bpe::find_merge(int32_t left, int32_t right) const {
 
 void Bpe::encode(std::string_view word, std::vector<int32_t>& tokens) const {
   if (ignore_merges_) {
-    if (const auto whole = vocabulary_.find(spell(word)); whole != vocabulary_.end()) {
+    if (const auto whole = vocabulary_.find(spelling_of_bytes(word)); whole != vocabulary_.end()) {
       tokens.push_back(whole->second);
       return;
     }

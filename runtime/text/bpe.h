@@ -13,6 +13,7 @@ namespace volley {
 // Tokens and merges are given as tokenizer.json spells them, with one printable character for each byte.
 using Vocabulary = std::unordered_map<std::string, int32_t>;
 
+std::string spelling_of_bytes(std::string_view bytes);
 // The bytes that a token stands for; the token itself if it is not such a spelling.
 std::string bytes_of_spelling(std::string_view token);
 
@@ -29,6 +30,8 @@ class Bpe {
 
   // Earlier merges are applied first. BadInput if a part or the result is not in the vocabulary.
   void add_merge(const std::string& left, const std::string& right);
+  // The two parts with a space between them.
+  void add_merge(const std::string& line);
 
   void encode(std::string_view word, std::vector<int32_t>& tokens) const;
   const Vocabulary& vocabulary() const { return vocabulary_; }

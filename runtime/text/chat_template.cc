@@ -8,6 +8,7 @@
 #include "runtime/text/jinja/interpreter.h"
 #include "runtime/text/jinja/limits.h"
 #include "runtime/text/json_file.h"
+#include "runtime/text/text_metadata.h"
 #include "runtime/text/unicode.h"
 
 namespace volley {
@@ -176,6 +177,21 @@ std::unique_ptr<ChatTemplate> read_chat_template(const std::filesystem::path& fo
         folder.string());
   }
   return std::make_unique<JinjaChatTemplate>(sources, read_special_tokens(folder));
+}
+
+std::unique_ptr<ChatTemplate> make_chat_template(const TextMetadata& metadata) {
+  if (metadata.chat_template.empty()) throw BadInput("{} has no chat template", metadata.file);
+  Sources sources = {{"default", {"the chat template of " + metadata.file, metadata.chat_template}}};
+  if (!metadata.tool_use_template.empty()) {
+    sources["tool_use"] = {"the tool_use chat template of " + metadata.file, metadata.tool_use_template};
+  }
+  SpecialTokens tokens;
+  for (const auto& [role, token] :
+       {std::pair("bos_token", metadata.bos_token), std::pair("eos_token", metadata.eos_token),
+        std::pair("unk_token", metadata.unknown_token), std::pair("pad_token", metadata.padding_token)}) {
+    if (token) tokens[role] = token_in_role(metadata, role, *token);
+  }
+  return std::make_unique<JinjaChatTemplate>(sources, std::move(tokens));
 }
 
 }  // namespace volley

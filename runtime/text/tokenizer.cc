@@ -5,7 +5,7 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
-#include "runtime/text/tokenizer_file.h"
+#include "runtime/text/tokenizer_parts.h"
 
 namespace volley {
 namespace {
@@ -25,9 +25,9 @@ std::vector<uint8_t> flags_of(std::span<const TextSpan> spans, size_t size) {
 
 class BpeTokenizer final : public Tokenizer {
  public:
-  explicit BpeTokenizer(TokenizerFile file) : file_(std::move(file)) {
-    for (const auto& [token, id] : file_.bpe.vocabulary()) set_bytes(id, bytes_of_spelling(token));
-    for (AddedToken token : file_.added_tokens) {
+  explicit BpeTokenizer(TokenizerParts parts) : parts_(std::move(parts)) {
+    for (const auto& [token, id] : parts_.bpe.vocabulary()) set_bytes(id, bytes_of_spelling(token));
+    for (AddedToken token : parts_.added_tokens) {
       set_bytes(token.id, token.content);
       if (token.normalized) token.content = normalized(token.content);
       AddedTokenFinder& finder = token.normalized ? normalized_tokens_ : raw_tokens_;
@@ -54,8 +54,8 @@ class BpeTokenizer final : public Tokenizer {
 
   std::vector<int32_t> encode_document(std::string_view text) const override {
     std::vector<int32_t> tokens = encode(text, {});
-    tokens.insert(tokens.begin(), file_.frame.before.begin(), file_.frame.before.end());
-    tokens.insert(tokens.end(), file_.frame.after.begin(), file_.frame.after.end());
+    tokens.insert(tokens.begin(), parts_.frame.before.begin(), parts_.frame.before.end());
+    tokens.insert(tokens.end(), parts_.frame.after.begin(), parts_.frame.after.end());
     return tokens;
   }
 
@@ -64,8 +64,8 @@ class BpeTokenizer final : public Tokenizer {
   }
 
   std::optional<int32_t> added_token(std::string_view text) const override {
-    const auto found = std::ranges::find(file_.added_tokens, text, &AddedToken::content);
-    return found == file_.added_tokens.end() ? std::nullopt : std::optional(found->id);
+    const auto found = std::ranges::find(parts_.added_tokens, text, &AddedToken::content);
+    return found == parts_.added_tokens.end() ? std::nullopt : std::optional(found->id);
   }
 
  private:
@@ -76,7 +76,7 @@ class BpeTokenizer final : public Tokenizer {
 
   std::string normalized(std::string_view text) const {
     std::string result(text);
-    for (const NormalForm form : file_.normal_forms) result = normalize(result, form);
+    for (const NormalForm form : parts_.normal_forms) result = normalize(result, form);
     return result;
   }
 
@@ -97,13 +97,13 @@ class BpeTokenizer final : public Tokenizer {
       flags.resize(text.size(), literal[begin]);
     }
     for (const auto& [span, token] : normalized_tokens_.split(text, flags)) {
-      file_.pre_tokenizer.for_each_word(std::string_view(text).substr(span.begin, span.end - span.begin),
-                                        [&](std::string_view word) { file_.bpe.encode(word, tokens); });
+      parts_.pre_tokenizer.for_each_word(std::string_view(text).substr(span.begin, span.end - span.begin),
+                                         [&](std::string_view word) { parts_.bpe.encode(word, tokens); });
       if (token) tokens.push_back(*token);
     }
   }
 
-  TokenizerFile file_;
+  TokenizerParts parts_;
   AddedTokenFinder raw_tokens_;
   AddedTokenFinder normalized_tokens_;
   std::vector<std::string> bytes_;  // by id
@@ -111,8 +111,8 @@ class BpeTokenizer final : public Tokenizer {
 
 }  // namespace
 
-std::unique_ptr<Tokenizer> read_tokenizer(const std::filesystem::path& file) {
-  return std::make_unique<BpeTokenizer>(read_tokenizer_file(file));
+std::unique_ptr<Tokenizer> assemble_tokenizer(TokenizerParts parts) {
+  return std::make_unique<BpeTokenizer>(std::move(parts));
 }
 
 }  // namespace volley

@@ -17,7 +17,7 @@ struct TextSpan {
   size_t end = 0;
 };
 
-// Byte-level BPE from a tokenizer.json. Safe to use from several threads.
+// Byte-level BPE. Safe to use from several threads.
 class Tokenizer {
  public:
   virtual ~Tokenizer() = default;
@@ -32,6 +32,7 @@ class Tokenizer {
   virtual std::optional<int32_t> added_token(std::string_view text) const = 0;
 };
 
+// Like transformers, adds the tokens that only the tokenizer_config.json beside `file` names.
 // BadInput names the file and any part of it that is not supported.
 std::unique_ptr<Tokenizer> read_tokenizer(const std::filesystem::path& file);
 

@@ -1,11 +1,10 @@
-#include "runtime/text/tokenizer_file.h"
-
 #include <algorithm>
 #include <charconv>
 #include <map>
 #include <utility>
 
 #include "runtime/text/json_file.h"
+#include "runtime/text/tokenizer_parts.h"
 
 namespace volley {
 namespace {
@@ -149,9 +148,7 @@ void add_merge(const json& merge, Bpe& bpe) {
     return;
   }
   const auto line = merge.get<std::string>();
-  if (line.starts_with("#version")) return;
-  if (std::ranges::count(line, ' ') != 1) throw BadInput("a merge must have two parts, found \"{}\"", line);
-  bpe.add_merge(line.substr(0, line.find(' ')), line.substr(line.find(' ') + 1));
+  if (!line.starts_with("#version")) bpe.add_merge(line);
 }
 
 Bpe read_model(const json& model) {
@@ -232,8 +229,8 @@ void add_configured_tokens(const json& config, AddedTokenList& tokens) {
   }
 }
 
-TokenizerFile read_parts(const json& root) {
-  TokenizerFile parts = {.bpe = read_model(root.at("model"))};
+TokenizerParts read_parts(const json& root) {
+  TokenizerParts parts = {.bpe = read_model(root.at("model"))};
   parts.normal_forms = read_normalizer(optional_member(root, "normalizer"));
   parts.pre_tokenizer = read_pre_tokenizer(optional_member(root, "pre_tokenizer"));
   parts.frame = read_post_processor(optional_member(root, "post_processor"));
@@ -246,15 +243,15 @@ TokenizerFile read_parts(const json& root) {
 
 }  // namespace
 
-TokenizerFile read_tokenizer_file(const std::filesystem::path& file) {
-  TokenizerFile parts = read_json_file(file, read_parts);
+std::unique_ptr<Tokenizer> read_tokenizer(const std::filesystem::path& file) {
+  TokenizerParts parts = read_json_file(file, read_parts);
   AddedTokenList tokens(parts.bpe.vocabulary());
   for (AddedToken& token : parts.added_tokens) tokens.add_or_replace(std::move(token));
   if (const auto config = file.parent_path() / "tokenizer_config.json"; std::filesystem::exists(config)) {
     read_json_file(config, [&](const json& root) { add_configured_tokens(root, tokens); });
   }
   parts.added_tokens = tokens.take();
-  return parts;
+  return assemble_tokenizer(std::move(parts));
 }
 
 }  // namespace volley

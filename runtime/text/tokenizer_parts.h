@@ -1,6 +1,6 @@
 #pragma once
 
-#include <filesystem>
+#include <memory>
 #include <vector>
 
 #include "runtime/text/added_tokens.h"
@@ -16,7 +16,7 @@ struct DocumentFrame {
   std::vector<int32_t> after;
 };
 
-struct TokenizerFile {
+struct TokenizerParts {
   Bpe bpe;
   std::vector<AddedToken> added_tokens;
   std::vector<NormalForm> normal_forms;
@@ -24,7 +24,6 @@ struct TokenizerFile {
   DocumentFrame frame;
 };
 
-// Like transformers, adds the tokens that only the tokenizer_config.json beside `file` names.
-TokenizerFile read_tokenizer_file(const std::filesystem::path& file);
+std::unique_ptr<Tokenizer> assemble_tokenizer(TokenizerParts parts);
 
 }  // namespace volley
