@@ -1,0 +1,1 @@
+volley_tests(text_test LIBRARIES volley_text)
