@@ -27,9 +27,12 @@ std::string shown(const json& value) {
 
 }  // namespace
 
-ConfigSection::ConfigSection(const std::filesystem::path& file) : file_(file.string()) {
+ConfigSection::ConfigSection(const std::filesystem::path& file)
+    : ConfigSection(read_file(file, kMaxConfigBytes), file.string()) {}
+
+ConfigSection::ConfigSection(std::string_view text, std::string file) : file_(std::move(file)) {
   try {
-    object_ = std::make_shared<const json>(json::parse(read_file(file, kMaxConfigBytes)));
+    object_ = std::make_shared<const json>(json::parse(text));
   } catch (const json::exception& error) {
     throw BadInput("{} is not valid JSON: {:.300}", file_, error.what());
   }

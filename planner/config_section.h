@@ -17,6 +17,8 @@ class ConfigSection {
  public:
   // The file's outermost object.
   explicit ConfigSection(const std::filesystem::path& file);
+  // The same of a file's text.
+  ConfigSection(std::string_view text, std::string file);
 
   bool has(std::string_view field) const { return find(field) != nullptr; }
   // For the few fields where transformers tells null from absent.

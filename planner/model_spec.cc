@@ -260,10 +260,7 @@ ExpertFormat read_expert_format(const ConfigSection& holder, const ModelSpec& mo
   return {ExpertEncoding::kAwq, group, 3};
 }
 
-}  // namespace
-
-ModelSpec read_model_spec(const std::filesystem::path& config) {
-  const ConfigSection root(config);
+ModelSpec read_model(const ConfigSection& root) {
   const Family family = read_family(root);
   const bool nested = root.has("text_config");
   const ConfigSection text = nested ? root.section("text_config") : root;
@@ -293,6 +290,14 @@ ModelSpec read_model_spec(const std::filesystem::path& config) {
   const ExpertFormat experts = read_expert_format(root.has("quantization_config") ? root : text, model);
   for (LayerSpec& layer : model.layers) layer.experts = experts;
   return model;
+}
+
+}  // namespace
+
+ModelSpec read_model_spec(const std::filesystem::path& config) { return read_model(ConfigSection(config)); }
+
+ModelSpec parse_model_spec(std::string_view config, const std::string& name) {
+  return read_model(ConfigSection(config, name));
 }
 
 }  // namespace volley

@@ -61,5 +61,7 @@ struct ModelSpec {
 
 // Reads a config.json. BadInput names the file and the field, also for anything that would be run wrongly if ignored.
 ModelSpec read_model_spec(const std::filesystem::path& config);
+// The same from its text, which errors call `name`.
+ModelSpec parse_model_spec(std::string_view config, const std::string& name);
 
 }  // namespace volley

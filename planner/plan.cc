@@ -11,14 +11,13 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "planner/defaults.h"
 #include "planner/layer_split.h"
 #include "planner/temporaries.h"
 
 namespace volley {
 namespace {
 
-constexpr int kDefaultContext = 8192;
-constexpr int kDefaultChunk = 512;
 constexpr int kMaxChunk = 1 << 15;
 constexpr int kMaxSequences = 1024;
 constexpr int kMaxSavedStates = 4096;

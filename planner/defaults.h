@@ -1,0 +1,9 @@
+#pragma once
+
+namespace volley {
+
+// What the planner takes for an unset setting, as far as the model allows.
+inline constexpr int kDefaultContext = 8192;
+inline constexpr int kDefaultChunk = 512;
+
+}  // namespace volley
