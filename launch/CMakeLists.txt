@@ -1,2 +1,18 @@
+find_package(CLI11 REQUIRED)
+find_package(MPI REQUIRED COMPONENTS C)
+find_package(nlohmann_json REQUIRED)
+
+set(shape_file ${PROJECT_SOURCE_DIR}/configs/models/qwen3.8-flash-next.json)
+file(READ ${shape_file} BUILT_IN_SHAPE)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shape_file})
+configure_file(built_in.h.in generated/launch/built_in.h @ONLY)
+
 volley_library(volley_launch)
-target_link_libraries(volley_launch PUBLIC volley_runtime)
+target_include_directories(volley_launch PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+target_link_libraries(volley_launch PUBLIC volley_runtime PRIVATE CLI11::CLI11 MPI::MPI_C nlohmann_json::nlohmann_json)
+target_compile_definitions(volley_launch PRIVATE OMPI_SKIP_MPICXX)
+# Code that runs once and is slow to optimise.
+set_source_files_properties(command_line.cc conversation.cc reports.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")
+
+add_executable(volley main.cc)
+target_link_libraries(volley PRIVATE volley_launch)

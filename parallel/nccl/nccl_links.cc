@@ -22,12 +22,7 @@ namespace {
 std::string current_gpu() {
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
-  std::array<char, 32> address{};
-  int device = 0;
-  cudaError_t status = cudaGetDevice(&device);
-  if (status == cudaSuccess) status = cudaDeviceGetPCIBusId(address.data(), address.size(), device);
-  if (status != cudaSuccess) throw Failure("cannot read the GPU's PCI address: {}", cudaGetErrorString(status));
-  return fmt::format("{}/{}", host.data(), address.data());
+  return fmt::format("{}/{}", host.data(), current_gpu_address());
 }
 
 // NCCL takes these settings only from the environment. Where the user has made one, that stands.
@@ -181,6 +176,15 @@ class NcclLinks final : public Links {
 
 std::unique_ptr<Links> connect_nccl_links(World& world, Grid grid, Backend& backend) {
   return std::make_unique<NcclLinks>(world, grid, backend);
+}
+
+std::string current_gpu_address() {
+  std::array<char, 32> address{};
+  int device = 0;
+  cudaError_t status = cudaGetDevice(&device);
+  if (status == cudaSuccess) status = cudaDeviceGetPCIBusId(address.data(), address.size(), device);
+  if (status != cudaSuccess) throw Failure("cannot read the GPU's PCI address: {}", cudaGetErrorString(status));
+  return address.data();
 }
 
 }  // namespace volley

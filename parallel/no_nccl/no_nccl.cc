@@ -7,4 +7,6 @@ std::unique_ptr<Links> connect_nccl_links(World& /*world*/, Grid /*grid*/, Backe
   throw BadInput("cannot link GPU ranks: this build has no NCCL; build with VOLLEY_CUDA=1");
 }
 
+std::string current_gpu_address() { throw BadInput("this build has no CUDA back end; build with VOLLEY_CUDA=1"); }
+
 }  // namespace volley

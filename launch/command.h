@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "launch/console.h"
+#include "launch/options.h"
+#include "runtime/engine/engine.h"
+
+namespace volley {
+
+// Rank 0's part of a job. Making one checks all its input, before any weight is loaded.
+class Command {
+ public:
+  virtual ~Command() = default;
+
+  // The context that it needs if the user set none; empty for the planner's default.
+  virtual std::optional<int> context() const { return std::nullopt; }
+  virtual void drive(Engine& engine, const Output& output) = 0;
+};
+
+// options.model has been located.
+std::unique_ptr<Command> make_run_command(const Options& options, const ModelSpec& model);
+// The text has been read.
+std::unique_ptr<Command> make_score_command(const Options& options, const ModelSpec& model);
+std::unique_ptr<Command> make_bench_command(const Options& options);
+
+}  // namespace volley

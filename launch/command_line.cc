@@ -1,0 +1,194 @@
+#include "launch/command_line.h"
+
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <climits>
+#include <sstream>
+
+#include "base/bytes.h"
+#include "base/error.h"
+#include "launch/built_in.h"
+
+namespace volley {
+namespace {
+
+template <class T>
+using Choices = std::vector<std::pair<std::string, T>>;
+
+CLI::Option* add_text(CLI::App& command, const std::string& name, const std::function<void(const std::string&)>& take,
+                      const std::string& help) {
+  return command.add_option_function<std::string>(name, take, help);
+}
+
+template <class T, class Target>
+CLI::Option* add_choice(CLI::App& command, const std::string& name, Target& target, const Choices<T>& choices,
+                        const std::string& help) {
+  std::string names;
+  for (const auto& choice : choices) names += (names.empty() ? "" : "|") + choice.first;
+  const auto take = [=, &target](const std::string& text) {
+    const auto found = std::ranges::find(choices, text, &Choices<T>::value_type::first);
+    if (found == choices.end()) throw BadInput("{} must be {}, but is '{}'", name, names, text);
+    target = found->second;
+  };
+  return add_text(command, name, take, help)->type_name(names);
+}
+
+std::vector<size_t> parse_sizes(const std::string& text) {
+  std::vector<size_t> sizes;
+  std::istringstream list(text + ",");
+  for (std::string size; std::getline(list, size, ',');) sizes.push_back(parse_bytes(size));
+  return sizes;
+}
+
+AllReduce parse_all_reduce(const std::string& text) {
+  if (text == "auto") return AllReduce::kAuto;
+  if (text == "nccl") return AllReduce::kNccl;
+  if (text == "peer") throw BadInput("--allreduce peer: this version reduces only through NCCL; use nccl or auto");
+  throw BadInput("--allreduce must be nccl|auto, but is '{}'", text);
+}
+
+void add_placement_flags(CLI::App& command, Options& options) {
+  command.option_defaults()->group("Placement");
+  add_choice<DeviceKind>(command, "--device", options.device, {{"cpu", DeviceKind::kCpu}, {"cuda", DeviceKind::kCuda}},
+                         "Default: cuda if there is a GPU");
+  command.add_option("--tp", options.settings.tp, "Tensor ranks in each stage");
+  command.add_option("--pp", options.settings.pp, "Pipeline stages");
+  command.add_option("--context", options.settings.context, "Most tokens in a sequence");
+  command.add_option("--chunk", options.settings.chunk, "Most tokens in one step");
+  add_text(
+      command, "--device-memory", [&](const std::string& text) { options.device_memory = parse_sizes(text); },
+      "Caps each rank's memory, like 12GiB; one size for all ranks, or one for each")
+      ->type_name("SIZE[,SIZE...]");
+  command.add_option("--threads", options.threads, "Threads of each rank. Default: its share of the cores")
+      ->check(CLI::Range(1, 1024).description(""));
+  add_text(
+      command, "--allreduce", [&](const std::string& text) { options.all_reduce = parse_all_reduce(text); },
+      "How tensor ranks on GPUs add up their results")
+      ->type_name("nccl|auto");
+  const auto take_timeout = [&](double seconds) {
+    if (seconds > 0 && seconds <= 1e6) return void(options.timeout = Seconds{seconds});
+    throw BadInput("--timeout must be above 0 and at most 1000000 seconds, but is {}", seconds);
+  };
+  command
+      .add_option_function<double>(
+          "--timeout", take_timeout,
+          fmt::format("Longest wait for a rank or a GPU. Default: {}", kDefaultTimeout.count()))
+      ->type_name("SECONDS");
+}
+
+void add_weight_flags(CLI::App& command, WeightSettings& weights) {
+  command.option_defaults()->group("Weights");
+  const Choices<Precision> precisions{{"native", Precision::kNative}, {"int8", Precision::kInt8}};
+  add_choice(command, "--trunk", weights.trunk, precisions, "Matrices outside the routed experts. Default: native");
+  command.add_option("--trunk-group", weights.trunk_group, "int8 weights to a scale; 0 is a scale a row. Default: 64");
+  add_choice(command, "--hc", weights.hyper_connections, precisions, "Hyper-connections alone. Default: as --trunk");
+  command.add_option("--awq-metadata", weights.awq_metadata_bytes, "Bytes for each group of AWQ weights. Default: 3")
+      ->type_name("3|4");
+  const auto take_draft = [](int tokens) {
+    if (tokens != 0) throw BadInput("--draft {}: this version has no speculative decoding; use --draft 0", tokens);
+  };
+  command.add_option_function<int>("--draft", take_draft, "Drafted tokens a round; only 0 in this version");
+}
+
+CLI::App& add_command(CLI::App& app, Options& options, CommandKind kind, const std::string& name,
+                      const std::string& summary) {
+  CLI::App& command = *app.add_subcommand(name, summary);
+  command.callback([&options, kind] { options.command = kind; });
+  const auto take_model = [&](const std::string& text) {
+    if (text.empty()) throw BadInput("--model is empty; give a folder or a Hugging Face id");
+    options.model = text;
+  };
+  add_text(command, "--model", take_model, fmt::format("A folder or a Hugging Face id. Default: {}", kDefaultModel));
+  command.add_flag("--json", options.json, "Print one JSON object");
+  return command;
+}
+
+void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
+  command.option_defaults()->group("Sampling (defaults: the model's generation_config.json)");
+  command.add_option("--temperature", flags.temperature, "0 takes the likeliest token");
+  command.add_option("--top-k", flags.top_k, "Keep this many tokens; 0 keeps all");
+  command.add_option("--top-p", flags.top_p, "Keep the likeliest tokens up to this probability");
+  command.add_option("--min-p", flags.min_p, "Keep tokens with at least this share of the best probability");
+  command.add_option("--repetition-penalty", flags.repetition_penalty, "On tokens of prompt and answer; 1 is none");
+  command.add_option("--presence-penalty", flags.presence_penalty, "On tokens of the answer; 0 is none");
+  command.add_option("--frequency-penalty", flags.frequency_penalty, "The same, for each time; 0 is none");
+  command.add_option("--seed", flags.seed, "Replays a request. Default: random, and logged");
+}
+
+void add_run(CLI::App& app, Options& options) {
+  CLI::App& command = add_command(app, options, CommandKind::kRun, "run", "Answer a prompt, or chat in the terminal");
+  command.footer("Example: volley run \"What is the capital of France?\" --pp 2");
+  RunOptions& run = options.run;
+  add_text(
+      command, "PROMPT", [&](const std::string& text) { run.prompt = text; },
+      "Leave it out to chat. Put -- before one that starts with a dash");
+  CLI::Option* system =
+      add_text(command, "--system", [&](const std::string& text) { run.system = text; }, "The system message");
+  CLI::Option* no_think = command.add_flag("--no-think", run.no_think, "Ask a reasoning model to answer directly");
+  command.add_flag("--raw", run.raw, "Continue the prompt as it is, with no chat template")->excludes(system, no_think);
+  command.add_option("--max-tokens", run.max_tokens, "Longest answer. Default: until the context is full")
+      ->check(CLI::Range(1, INT_MAX).description(""));
+  add_sampling_flags(command, run.sampling);
+}
+
+void add_score(CLI::App& app, Options& options) {
+  CLI::App& command = add_command(app, options, CommandKind::kScore, "score", "Give the log probabilities of a text");
+  command.footer("Example: volley score --text README.md --trunk int8 --json");
+  command.add_option("--text", options.score.file, "A UTF-8 file")->type_name("FILE")->required();
+}
+
+void add_bench(CLI::App& app, Options& options) {
+  CLI::App& command = add_command(app, options, CommandKind::kBench, "bench", "Measure decode and prefill speed");
+  command.footer("Example: volley bench --synthetic --experts awq --trunk int8 --context 8192");
+  BenchOptions& bench = options.bench;
+  CLI::Option* synthetic = command.add_flag(
+      "--synthetic", bench.synthetic,
+      "Generate the weights in place. --model may be a config.json, and defaults to the shape of Qwen3.8-Flash-Next");
+  add_choice<GeneratedExperts>(command, "--experts", bench.experts,
+                               {{"bf16", GeneratedExperts::kBf16}, {"awq", GeneratedExperts::kAwq}},
+                               "The format of generated experts. Default: the config's")
+      ->needs(synthetic);
+  command.add_option("--runs", bench.runs, "Report the median of this many. Default: 5")
+      ->check(CLI::Range(1, 1000).description(""));
+}
+
+void complete(Options& options) {
+  if (options.model.empty() && !options.bench.synthetic) options.model = kDefaultModel;
+  if (options.command != CommandKind::kRun || options.run.prompt) return;
+  if (options.json) throw BadInput("--json needs a prompt, since a chat has no single result");
+  if (options.run.raw) throw BadInput("--raw needs a prompt, since a chat needs the template");
+}
+
+}  // namespace
+
+CommandLine parse_command_line(const std::vector<std::string>& arguments) {
+  Options options;
+  CLI::App app("Runs large language models over several GPUs or CPU ranks.", "volley");
+  app.set_version_flag("--version", fmt::format("volley {}", kVersion));
+  app.require_subcommand(0, 1);
+  add_run(app, options);
+  add_score(app, options);
+  add_bench(app, options);
+  for (CLI::App* command : app.get_subcommands({})) {
+    add_placement_flags(*command, options);
+    add_weight_flags(*command, options.settings.weights);
+  }
+  app.footer("Example: volley run \"What is the capital of France?\"\nvolley COMMAND --help lists a command's flags.");
+
+  try {
+    app.parse(std::vector(arguments.rbegin(), arguments.rend()));
+  } catch (const CLI::Success& request) {
+    std::ostringstream answer;
+    app.exit(request, answer);
+    return {.answer = answer.str()};
+  } catch (const CLI::ParseError& error) {
+    const std::vector<CLI::App*> chosen = app.get_subcommands();
+    throw BadInput("{}. See volley {}--help", error.what(), chosen.empty() ? "" : chosen.front()->get_name() + " ");
+  }
+  if (app.get_subcommands().empty()) throw BadInput("name a command: run, score or bench. See volley --help");
+  complete(options);
+  return {.options = options};
+}
+
+}  // namespace volley

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <string_view>
+
+#include "base/progress.h"
+#include "launch/output_file.h"
+
+namespace volley {
+
+// One line on standard error.
+void notice(std::string_view text);
+
+// Standard output, for results alone: from its making on, whatever a library prints there goes to standard error.
+class Output {
+ public:
+  Output();
+
+  // Unbuffered.
+  void write(std::string_view text) const { file_.write(text, "standard output"); }
+
+ private:
+  OutputFile file_;
+};
+
+// Shows a task's bytes and rate on standard error, once it has taken a noticeable time.
+class ProgressDisplay {
+ public:
+  // A bar at a terminal, and otherwise an occasional line. Ranks that share the screen have a label and get lines.
+  explicit ProgressDisplay(std::string label = {});
+  ProgressDisplay(const ProgressDisplay&) = delete;
+  ProgressDisplay& operator=(const ProgressDisplay&) = delete;
+  ~ProgressDisplay() { end_bar(); }
+
+  Progress callback();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void update(std::string_view task, size_t done, size_t total);
+  void end_bar();
+
+  std::string label_;
+  bool as_bar_;
+  std::string task_;
+  size_t first_done_ = 0;  // a resumed task starts above zero
+  Clock::time_point started_;
+  Clock::time_point last_shown_;
+  bool unfinished_ = false;  // the task has been shown, but not its end
+};
+
+}  // namespace volley

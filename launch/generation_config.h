@@ -1,0 +1,16 @@
+#pragma once
+
+#include <filesystem>
+
+#include "launch/options.h"
+#include "planner/model_spec.h"
+#include "runtime/engine/generate.h"
+
+namespace volley {
+
+// The flags over the folder's generation_config.json, if it has one, with that file's stop tokens and the model's.
+// An unset seed is drawn at random.
+GenerateOptions read_generate_options(const std::filesystem::path& folder, const ModelSpec& model,
+                                      const RunOptions& run);
+
+}  // namespace volley

@@ -1,0 +1,66 @@
+#include "launch/handover.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/bytes.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "launch/command_line.h"
+#include "launch/fields.h"
+
+namespace volley {
+namespace {
+
+enum Field : uint8_t { kErrorsPath, kModel, kDevice, kAtTerminal, kText, kFirstArgument };
+
+constexpr size_t kLargestFile = 64 * kMiB;
+constexpr const char* kOrderName = "the order for the ranks";
+constexpr const char* kErrorsName = "the list of the ranks' errors";
+
+std::string path_of(const OutputFile& file) { return fmt::format("/proc/{}/fd/{}", getpid(), file.number()); }
+
+}  // namespace
+
+Handover::Handover(const std::vector<std::string>& arguments, const Options& prepared)
+    : order_(memfd_create("volley-order", MFD_CLOEXEC), kOrderName),
+      errors_(memfd_create("volley-errors", MFD_CLOEXEC), kErrorsName) {
+  std::vector<std::string> fields(kFirstArgument);
+  fields[kErrorsPath] = path_of(errors_);
+  fields[kModel] = prepared.model;
+  fields[kDevice] = prepared.device == DeviceKind::kCuda ? "cuda" : "cpu";
+  fields[kAtTerminal] = prepared.run.at_terminal ? "yes" : "no";
+  // The text may have come from a pipe.
+  fields[kText] = prepared.score.text.value_or("");
+  order_.write(pack_fields(fields) + pack_fields(arguments), kOrderName);
+}
+
+std::string Handover::order_path() const { return path_of(order_); }
+
+std::optional<RankError> Handover::first_error() const {
+  const std::string errors = read_file(path_of(errors_), kLargestFile);
+  if (errors.empty()) return std::nullopt;
+  const std::vector<std::string> fields = unpack_fields(errors, 2);
+  return RankError{std::stoi(fields[0]), fields[1]};
+}
+
+void Order::report(const RankError& error) const {
+  const OutputFile errors(open(errors_path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC), kErrorsName);
+  // One write, so that ranks that fail together do not mix their words.
+  errors.write(pack_fields({std::to_string(error.exit_status), error.message}), kErrorsName);
+}
+
+Order read_order(const std::string& path) {
+  const std::vector<std::string> fields = unpack_fields(read_file(path, kLargestFile), kFirstArgument);
+  std::optional<Options> options = parse_command_line({fields.begin() + kFirstArgument, fields.end()}).options;
+  if (!options) throw Failure("{} holds no command", path);
+  options->model = fields[kModel];
+  options->device = fields[kDevice] == "cuda" ? DeviceKind::kCuda : DeviceKind::kCpu;
+  options->run.at_terminal = fields[kAtTerminal] == "yes";
+  options->score.text = fields[kText];
+  return {std::move(*options), fields[kErrorsPath]};
+}
+
+}  // namespace volley

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launch/options.h"
+#include "launch/output_file.h"
+
+namespace volley {
+
+// The only argument of a rank that Volley itself starts, followed by the path of a Handover's order.
+inline constexpr const char* kRankFlag = "--started-by-volley";
+
+struct RankError {
+  int exit_status = 1;
+  std::string message;
+};
+
+// The launcher's end of two files in memory, which its ranks open through /proc. The order keeps the user's words away
+// from mpirun, which would interpret them; the other brings back errors, so that only the first is shown.
+class Handover {
+ public:
+  // `prepared` adds what the launcher found out and ranks cannot, or should not again.
+  Handover(const std::vector<std::string>& arguments, const Options& prepared);
+
+  std::string order_path() const;
+  std::optional<RankError> first_error() const;
+
+ private:
+  OutputFile order_;
+  OutputFile errors_;
+};
+
+// A rank's end.
+struct Order {
+  Options options;
+  std::string errors_path;
+
+  void report(const RankError& error) const;
+};
+
+Order read_order(const std::string& path);
+
+}  // namespace volley

@@ -1,0 +1,98 @@
+#include "launch/job.h"
+
+#include <fmt/format.h>
+
+#include <filesystem>
+
+#include "base/bytes.h"
+#include "base/file.h"
+#include "launch/devices.h"
+#include "launch/fields.h"
+#include "launch/model_source.h"
+#include "launch/reports.h"
+
+namespace volley {
+namespace {
+
+// Several times the text of the longest context.
+constexpr size_t kLargestText = 16 * kMiB;
+
+std::unique_ptr<Command> make_command(const Options& options, const ModelSpec& model) {
+  if (options.command == CommandKind::kRun) return make_run_command(options, model);
+  if (options.command == CommandKind::kScore) return make_score_command(options, model);
+  return make_bench_command(options);
+}
+
+Message choices_of(const Options& options) {
+  return to_message(pack_fields({options.model, options.device == DeviceKind::kCuda ? "cuda" : "cpu",
+                                 options.settings.context ? std::to_string(*options.settings.context) : ""}));
+}
+
+Job follow_choices(Options options, const Message& choices) {
+  const std::vector<std::string> fields = unpack_fields(to_text(choices), 3);
+  // A host that does not share rank 0's files needs a copy of its own.
+  options.model = std::filesystem::exists(fields[0]) ? fields[0] : locate_model(options);
+  options.device = fields[1] == "cuda" ? DeviceKind::kCuda : DeviceKind::kCpu;
+  if (!fields[2].empty()) options.settings.context = std::stoi(fields[2]);
+  return {options, open_weights(options)};
+}
+
+// All ranks make the same plan, but rank 0 goes first, so that a refusal comes once.
+Plan plan_together(World& world, const Job& job, std::span<const RankDevice> devices) {
+  if (world.rank() != 0) world.all_gather({});
+  Plan plan = make_plan(job.weights->model(), job.options.settings, devices);
+  if (world.rank() == 0) world.all_gather({});
+  return plan;
+}
+
+std::unique_ptr<Engine> start_engine(World& world, const Job& job) {
+  OwnDevice device = open_device(world, job.options);
+  Plan plan = plan_together(world, job, device.of_all_ranks);
+  if (world.rank() == 0) {
+    notice(plan_summary(plan, job.weights->model()));
+    if (job.options.all_reduce == AllReduce::kNccl && job.options.device == DeviceKind::kCpu) {
+      notice("--allreduce nccl has no effect: ranks on the CPU reduce through MPI");
+    }
+  }
+  ProgressDisplay progress(world.size() > 1 ? fmt::format("rank {}: ", world.rank()) : "");
+  return std::make_unique<Engine>(world, std::move(plan), std::move(device.backend), *job.weights, device.threads,
+                                  progress.callback());
+}
+
+}  // namespace
+
+Job prepare_job(Options options) {
+  if (options.command == CommandKind::kScore && !options.score.text) {
+    options.score.text = read_file(options.score.file, kLargestText);
+  }
+  options.device = choose_device(options);
+  options.model = locate_model(options);
+  std::unique_ptr<WeightSource> weights = open_weights(options);
+  check_settings(weights->model(), options.settings);
+  std::unique_ptr<Command> command = make_command(options, weights->model());
+  if (!options.settings.context) options.settings.context = command->context();
+  return {std::move(options), std::move(weights), std::move(command)};
+}
+
+Job prepare_job_together(World& world, Options options) {
+  // Rank 0 may be downloading, which has deadlines of its own.
+  if (world.rank() != 0) return follow_choices(std::move(options), world.receive_when_idle(0, Channel::kStart));
+  Job job = prepare_job(std::move(options));
+  check_rank_count(job.options, world.size());
+  for (int rank = 1; rank < world.size(); ++rank) world.send(rank, Channel::kStart, choices_of(job.options));
+  return job;
+}
+
+void run_job(World& world, const Job& job, const Output& output, const Fail& fail) {
+  std::unique_ptr<Engine> engine;
+  try {
+    engine = start_engine(world, job);
+    if (world.rank() != 0) return engine->follow();
+    job.command->drive(*engine, output);
+    engine->stop();
+  } catch (const std::exception& error) {
+    fail(error);
+  }
+}
+
+}  // namespace volley

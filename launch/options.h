@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/deadline.h"
+#include "planner/settings.h"
+
+namespace volley {
+
+enum class CommandKind : uint8_t { kRun, kScore, kBench };
+enum class DeviceKind : uint8_t { kCpu, kCuda };
+enum class AllReduce : uint8_t { kAuto, kNccl };
+enum class GeneratedExperts : uint8_t { kBf16, kAwq };
+
+inline constexpr const char* kDefaultModel = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+// The checkpoint chooses whatever is unset.
+struct SamplingFlags {
+  std::optional<float> temperature;
+  std::optional<int> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+  std::optional<float> presence_penalty;
+  std::optional<float> frequency_penalty;
+  std::optional<uint64_t> seed;
+};
+
+struct RunOptions {
+  std::optional<std::string> prompt;  // without one, a chat
+  std::optional<std::string> system;
+  bool raw = false;
+  bool no_think = false;
+  std::optional<int> max_tokens;
+  SamplingFlags sampling;
+  bool at_terminal = false;  // whether a person types the chat's input
+};
+
+struct ScoreOptions {
+  std::string file;
+  std::optional<std::string> text;  // once it has been read
+};
+
+struct BenchOptions {
+  bool synthetic = false;
+  std::optional<GeneratedExperts> experts;
+  int runs = 5;
+};
+
+// A command line.
+struct Options {
+  CommandKind command = CommandKind::kRun;
+  std::string model;  // empty for the built-in shape
+  std::optional<DeviceKind> device;
+  std::vector<size_t> device_memory;  // none, one for all ranks, or one for each
+  std::optional<int> threads;
+  Seconds timeout = kDefaultTimeout;
+  AllReduce all_reduce = AllReduce::kAuto;
+  bool json = false;
+  Settings settings;
+
+  RunOptions run;
+  ScoreOptions score;
+  BenchOptions bench;
+};
+
+}  // namespace volley

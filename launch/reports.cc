@@ -1,0 +1,150 @@
+#include "launch/reports.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <set>
+
+#include "base/bytes.h"
+
+namespace volley {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+struct Ending {
+  const char* name;
+  const char* remark;
+};
+
+Ending ending_of(FinishReason reason) {
+  switch (reason) {
+    case FinishReason::kMaxTokens:
+      return {"max_tokens", "; cut short by --max-tokens"};
+    case FinishReason::kContextFull:
+      return {"context_full", "; cut short by --context"};
+    case FinishReason::kCancelled:
+      return {"cancelled", "; cancelled"};
+    case FinishReason::kStopToken:
+      break;
+  }
+  return {"stop", ""};
+}
+
+std::string line_of(const Json& object) { return object.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n'; }
+
+// Each kind once, in rank order.
+std::string device_names(const Plan& plan) {
+  std::set<std::string> seen;
+  std::string names;
+  for (const RankPlan& rank : plan.ranks) {
+    if (seen.insert(rank.device.name).second) names += (names.empty() ? "" : ", ") + rank.device.name;
+  }
+  return names;
+}
+
+double perplexity_of(const Scores& scores) {
+  const double sum = std::accumulate(scores.logprobs.begin(), scores.logprobs.end(), 0.0);
+  return std::exp(-sum / static_cast<double>(scores.logprobs.size()));
+}
+
+double floor_share(const BenchmarkResult& result) {
+  return result.decode_tokens_per_second / result.floor_tokens_per_second;
+}
+
+std::string row(std::string_view name, std::string_view value) { return fmt::format("{:<18}{}\n", name, value); }
+
+}  // namespace
+
+std::string plan_summary(const Plan& plan, const ModelSpec& model) {
+  size_t largest = 0;
+  for (const RankPlan& rank : plan.ranks) largest = std::max(largest, rank.ledger.total());
+  return fmt::format("{} on {}: tp {} x pp {}, context {}, {}{}", model.family, device_names(plan), plan.tp, plan.pp,
+                     plan.limits().context, format_bytes(largest), plan.ranks.size() > 1 ? " on the fullest rank" : "");
+}
+
+std::string answer_summary(const Answer& answer) {
+  const Generation& generation = answer.generation;
+  const std::string reused = answer.reused_tokens > 0 ? fmt::format(" ({} reused)", answer.reused_tokens) : "";
+  return fmt::format("{} prompt tokens{} in {:.2f} s, {} new tokens in {:.2f} s{}", answer.prompt_tokens, reused,
+                     generation.prefill_time.count(), generation.tokens.size(), generation.decode_time.count(),
+                     ending_of(generation.reason).remark);
+}
+
+std::string run_json(const Answer& answer, uint64_t seed, const Plan& plan, std::span<const RankReport> ranks) {
+  std::set<std::string> kernels;
+  Json rank_list = Json::array();
+  for (const RankReport& rank : ranks) {
+    kernels.insert(rank.kernels.begin(), rank.kernels.end());
+    rank_list.push_back({{"device", rank.device},
+                         {"planned_bytes", rank.planned_bytes},
+                         {"allocated_bytes", rank.allocated_bytes},
+                         {"expert_slots", rank.expert_slots},
+                         {"expert_hits", rank.expert_hits},
+                         {"expert_misses", rank.expert_misses},
+                         {"expert_uploads", rank.expert_uploads}});
+  }
+  return line_of({{"text", answer.text},
+                  {"prompt_tokens", answer.prompt_tokens},
+                  {"tokens", answer.generation.tokens},
+                  {"finish_reason", ending_of(answer.generation.reason).name},
+                  {"seed", seed},
+                  {"draft", {{"proposed", 0}, {"accepted", 0}}},
+                  {"tp", plan.tp},
+                  {"pp", plan.pp},
+                  {"kernels", kernels},
+                  {"ranks", rank_list}});
+}
+
+std::string score_json(const std::vector<int32_t>& tokens, const Scores& scores) {
+  return line_of({{"tokens", tokens},
+                  {"logprobs", scores.logprobs},
+                  {"argmax", scores.argmax},
+                  {"perplexity", perplexity_of(scores)}});
+}
+
+std::string score_table(const std::vector<int32_t>& tokens, const Scores& scores) {
+  int guessed = 0;
+  for (size_t i = 0; i < scores.argmax.size(); ++i) guessed += scores.argmax[i] == tokens[i + 1] ? 1 : 0;
+  return row("tokens", std::to_string(tokens.size())) +
+         row("perplexity", fmt::format("{:.4f}", perplexity_of(scores))) +
+         row("likeliest right", fmt::format("{} of {}", guessed, scores.argmax.size()));
+}
+
+std::string bench_json(const BenchmarkResult& result, const Plan& plan, const BenchOptions& options) {
+  return line_of({{"decode_tokens_per_second", result.decode_tokens_per_second},
+                  {"prefill_tokens_per_second", result.prefill_tokens_per_second},
+                  {"floor_tokens_per_second", result.floor_tokens_per_second},
+                  {"floor_share", floor_share(result)},
+                  {"launches_per_token", result.launches_per_token},
+                  {"distinct_experts_4", result.distinct_experts_4},
+                  {"distinct_experts_64", result.distinct_experts_64},
+                  {"prompt_tokens", result.prompt_tokens},
+                  {"device", device_names(plan)},
+                  {"tp", plan.tp},
+                  {"pp", plan.pp},
+                  {"synthetic", options.synthetic},
+                  {"runs", options.runs}});
+}
+
+std::string bench_table(const BenchmarkResult& result, const Plan& plan, const BenchOptions& options) {
+  std::string table =
+      row("device", fmt::format("{}, tp {} x pp {}", device_names(plan), plan.tp, plan.pp)) +
+      row("weights", options.synthetic ? "generated" : "the checkpoint's") + row("runs", std::to_string(options.runs)) +
+      row("prefill",
+          fmt::format("{:.1f} tok/s over {} tokens", result.prefill_tokens_per_second, result.prompt_tokens)) +
+      row("decode",
+          fmt::format("{:.1f} tok/s, {:.0f}% of the bandwidth floor of {:.1f}", result.decode_tokens_per_second,
+                      100 * floor_share(result), result.floor_tokens_per_second));
+  if (result.launches_per_token > 0) table += row("launches a token", std::to_string(result.launches_per_token));
+  if (result.distinct_experts_64 > 0) {
+    table += row("distinct experts", fmt::format("{:.1f} a layer in 4 tokens, {:.1f} in 64", result.distinct_experts_4,
+                                                 result.distinct_experts_64));
+  }
+  return table;
+}
+
+}  // namespace volley

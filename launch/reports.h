@@ -1,0 +1,31 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "launch/options.h"
+#include "runtime/engine/benchmark.h"
+#include "runtime/engine/generate.h"
+
+// Results as they are printed; docs/usage.md describes the JSON.
+namespace volley {
+
+struct Answer {
+  std::string text;
+  size_t prompt_tokens = 0;
+  size_t reused_tokens = 0;  // of the prompt, from the previous turn
+  Generation generation;
+};
+
+// One line each, for the log.
+std::string plan_summary(const Plan& plan, const ModelSpec& model);
+std::string answer_summary(const Answer& answer);
+
+std::string run_json(const Answer& answer, uint64_t seed, const Plan& plan, std::span<const RankReport> ranks);
+std::string score_json(const std::vector<int32_t>& tokens, const Scores& scores);
+std::string score_table(const std::vector<int32_t>& tokens, const Scores& scores);
+std::string bench_json(const BenchmarkResult& result, const Plan& plan, const BenchOptions& options);
+std::string bench_table(const BenchmarkResult& result, const Plan& plan, const BenchOptions& options);
+
+}  // namespace volley

@@ -1,0 +1,134 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <filesystem>
+#include <iostream>
+
+#include "base/error.h"
+#include "launch/command.h"
+#include "launch/conversation.h"
+#include "launch/generation_config.h"
+#include "launch/input.h"
+#include "launch/reports.h"
+#include "planner/defaults.h"
+
+namespace volley {
+namespace {
+
+// The next line of standard input that is not blank.
+std::optional<std::string> read_question(bool at_terminal) {
+  for (std::string line;;) {
+    if (at_terminal) std::fputs("> ", stderr);
+    if (!std::getline(std::cin, line)) break;
+    line = clean_text(line + '\n');
+    line.pop_back();
+    if (line.find_first_not_of(" \t") != std::string::npos) return line;
+  }
+  if (at_terminal) std::fputc('\n', stderr);
+  return std::nullopt;
+}
+
+bool extends(const std::vector<int32_t>& prompt, const Sequence& sequence) {
+  return std::ssize(prompt) > sequence.processed &&
+         std::equal(prompt.begin(), prompt.begin() + sequence.processed, sequence.tokens.begin());
+}
+
+class RunCommand final : public Command {
+ public:
+  RunCommand(const Options& options, const ModelSpec& model)
+      : run_(options.run),
+        json_(options.json),
+        max_context_(model.max_context),
+        generate_(read_generate_options(options.model, model, run_)),
+        tokenizer_(read_tokenizer(std::filesystem::path(options.model) / "tokenizer.json")),
+        conversation_(run_.system, run_.no_think) {
+    if (!run_.raw) {
+      template_ = read_chat_template(options.model);
+      if (const auto end = tokenizer_->added_token(template_->end_token())) generate_.stop_tokens.push_back(*end);
+    }
+    // A chat has no prompt yet, but an empty one shows whether the template takes the system message.
+    first_prompt_ = encode_first(run_.prompt.value_or(""));
+    if (first_prompt_.empty()) throw BadInput("the prompt is empty");
+    check_length("the prompt with one new token", first_prompt_.size() + 1, options.settings.context, model);
+  }
+
+  std::optional<int> context() const override {
+    constexpr int kLeastRoom = 2048;
+    const int64_t wanted = std::ssize(first_prompt_) + run_.max_tokens.value_or(kLeastRoom);
+    if (wanted <= kDefaultContext) return std::nullopt;
+    return static_cast<int>(std::min<int64_t>(wanted, max_context_));
+  }
+
+  void drive(Engine& engine, const Output& output) override {
+    explain_sampling();
+    Sequence sequence = engine.new_sequence();
+    if (!run_.prompt) return chat(engine, sequence, output);
+    const Answer result = answer(engine, sequence, first_prompt_, output);
+    if (json_) output.write(run_json(result, generate_.sampling.seed, engine.plan(), engine.reports()));
+  }
+
+ private:
+  std::vector<int32_t> encode_first(const std::string& text) const {
+    if (run_.raw) return tokenizer_->encode_document(text);
+    Conversation first = conversation_;
+    first.add_question(text);
+    return first.prompt(*template_, *tokenizer_);
+  }
+
+  void explain_sampling() const {
+    const SamplingFlags& flags = run_.sampling;
+    if (generate_.sampling.temperature > 0) {
+      if (!flags.seed) notice(fmt::format("sampling with --seed {}", generate_.sampling.seed));
+    } else if (flags.top_k || flags.top_p || flags.min_p) {
+      notice("--top-k, --top-p and --min-p have no effect, since the temperature is 0");
+    }
+  }
+
+  void chat(Engine& engine, Sequence& sequence, const Output& output) {
+    if (run_.at_terminal) notice("type a message; Ctrl-D ends the chat");
+    while (std::optional<std::string> question = read_question(run_.at_terminal)) {
+      conversation_.add_question(std::move(*question));
+      const std::vector<int32_t> prompt = conversation_.prompt(*template_, *tokenizer_);
+      check_length("the chat", prompt.size() + 1, engine.plan().limits().context, engine.model());
+      conversation_.add_answer(answer(engine, sequence, prompt, output).text);
+    }
+  }
+
+  Answer answer(Engine& engine, Sequence& sequence, const std::vector<int32_t>& prompt, const Output& output) const {
+    // Recurrent state cannot be wound back, so a prompt that rewrites the past starts over.
+    if (!extends(prompt, sequence)) sequence = engine.new_sequence();
+    sequence.tokens = prompt;
+    Answer result{.prompt_tokens = prompt.size(), .reused_tokens = static_cast<size_t>(sequence.processed)};
+    const auto emit = [&](const std::string& text) {
+      result.text += text;
+      if (!json_) output.write(text);
+    };
+    TextDecoder decoder;
+    result.generation = generate(engine, sequence, generate_, [&](int32_t token) {
+      emit(decoder.push(tokenizer_->bytes_of(token)));
+      return true;
+    });
+    emit(decoder.finish());
+    if (!json_) output.write("\n");
+    notice(answer_summary(result));
+    return result;
+  }
+
+  RunOptions run_;
+  bool json_;
+  int max_context_;
+  GenerateOptions generate_;
+  std::unique_ptr<Tokenizer> tokenizer_;
+  std::unique_ptr<ChatTemplate> template_;  // none for a raw prompt
+  Conversation conversation_;
+  std::vector<int32_t> first_prompt_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_run_command(const Options& options, const ModelSpec& model) {
+  return std::make_unique<RunCommand>(options, model);
+}
+
+}  // namespace volley
