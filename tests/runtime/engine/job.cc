@@ -84,7 +84,8 @@ void EngineTest::SetUp() {
 void EngineTest::run_job(const WeightSource& weights, const Settings& settings,
                          const std::function<void(Engine&)>& drive) {
   const int ranks = settings.tp.value_or(1) * settings.pp.value_or(1);
-  const Plan plan = make_plan(weights.model(), settings, std::vector<RankDevice>(ranks, {"host", GetParam(), kGiB}));
+  const Plan plan =
+      make_plan(weights.model(), settings, std::vector<RankDevice>(ranks, {"host", GetParam(), 64 * kGiB}));
   const bool gpu = on_gpu();
   Mailboxes mail;
   const auto run_rank = [&](int rank) {

@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <array>
+#include <filesystem>
+#include <iostream>
 
 #include "tests/runtime/engine/job.h"
 
@@ -21,6 +23,25 @@ TEST_P(EngineTest, AgreesWithTransformersInAnyChunks) {
       for (size_t i = 0; i < model.argmax.size(); ++i) same += scores.argmax.at(i) == model.argmax[i] ? 1 : 0;
       EXPECT_GE(same, model.argmax.size() * 95 / 100) << name << " in chunks of " << chunk;
     }
+  }
+}
+
+// The small models leave the paths that are tuned for the real shapes untried.
+TEST_P(EngineTest, AgreesWithTransformersAtTheRealDimensions) {
+  if (!std::filesystem::exists("tests/data/models/full_size")) {
+    GTEST_SKIP() << "make the model with: python tests/data/record_full_size.py tests/data/models/full_size";
+  }
+  constexpr size_t kFirstSparse = 2051;
+  const RecordedModel model("full_size");
+  const std::span<const float> want = model.logprobs;
+  for (const int chunk : {1024, 7, 1}) {
+    const Scores scores = score_with(*model.weights, {.context = 4096, .chunk = chunk}, model.tokens);
+    const std::span<const float> got = scores.logprobs;
+    const double dense = mean_difference(got.first(kFirstSparse), want.first(kFirstSparse));
+    const double sparse = mean_difference(got.subspan(kFirstSparse), want.subspan(kFirstSparse));
+    EXPECT_LE(dense, kLossless) << "in chunks of " << chunk;
+    EXPECT_LE(sparse, kLossless) << "in chunks of " << chunk;
+    std::cout << "chunks of " << chunk << ": " << dense << " with dense attention, " << sparse << " with sparse\n";
   }
 }
 
