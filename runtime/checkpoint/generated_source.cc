@@ -1,12 +1,9 @@
-#include <algorithm>
-#include <cmath>
-#include <functional>
-#include <numeric>
 #include <string_view>
 #include <utility>
 
 #include "base/random.h"
 #include "kernels/formats/generated.h"
+#include "runtime/checkpoint/generated_values.h"
 #include "runtime/checkpoint/ngram_hash.h"
 #include "runtime/checkpoint/stage_loader.h"
 #include "runtime/checkpoint/weight_source.h"
@@ -16,24 +13,7 @@ namespace {
 
 constexpr std::string_view kTask = "generating weights";
 
-uint64_t key_of(uint64_t key, std::string_view name) {
-  for (const unsigned char letter : name) key = random_bits(key, letter);
-  return key;
-}
-
-uint64_t key_of(uint64_t key, Range slice) { return random_bits(random_bits(key, slice.first), slice.count); }
-
-int64_t row_length(const TensorSpec& tensor) {
-  return std::accumulate(tensor.shape.begin() + 1, tensor.shape.end(), int64_t{1}, std::multiplies());
-}
-
-// The deviation of weights that keep the scale of `inputs` values.
-float fan_in_deviation(int64_t inputs) { return 1 / std::sqrt(static_cast<float>(inputs)); }
-
-// Between `least` and `most`, evenly in the logarithm.
-float log_uniform(uint64_t bits, float least, float most) {
-  return least * std::pow(most / least, unit_interval(bits));
-}
+uint64_t key_of_slice(uint64_t key, Range slice) { return random_bits(random_bits(key, slice.first), slice.count); }
 
 class GeneratedNgrams final : public NgramTable {
  public:
@@ -91,28 +71,16 @@ class GeneratedSource final : public WeightSource {
  private:
   static size_t bytes_of(const ExpertLoad& load) { return load.pool_slots.count * load.pool.layout.slot_bytes(); }
 
-  // All blocks together then add less to the residual than the embedding holds. Were they to drown it, the part of
-  // their output that every token shares would send all tokens to the same experts.
-  float block_gain() const { return fan_in_deviation(2 * std::ssize(model_.layers)); }
-
-  float deviation_of(const TensorSpec& tensor) const {
-    if (tensor.name.ends_with("embed_tokens.weight")) return 1;
-    const bool ends_block = tensor.name.ends_with(".o_proj.weight") || tensor.name.ends_with(".out_proj.weight") ||
-                            tensor.name.ends_with(".down_proj.weight");
-    return fan_in_deviation(row_length(tensor)) * (ends_block ? block_gain() : 1);
-  }
-
   void generate(const MatrixLoad& load, Backend& backend) const {
-    uint64_t key = key_of(key_of(seed_, load.tensor.name), load.tensor.columns);
-    for (const Range rows : load.tensor.rows) key = key_of(key, rows);
-    backend.generate(load.target, key, deviation_of(load.tensor));
+    uint64_t key = key_of_slice(key_of(seed_, load.tensor.name), load.tensor.columns);
+    for (const Range rows : load.tensor.rows) key = key_of_slice(key, rows);
+    backend.generate(load.target, key, generated_deviation(model_, load.tensor));
   }
 
   // Layer by layer, so that the experts do not depend on where the stages are cut.
   void generate(const ExpertLoad& load, Backend& backend) const {
     const ExpertPool own{load.pool.layout, load.pool.slot(load.pool_slots.first).data(), load.pool_slots.count};
-    backend.generate(own, key_of(key_of(seed_, load.prefix), load.channels),
-                     {fan_in_deviation(model_.mixture.hidden), fan_in_deviation(model_.mixture.width) * block_gain()});
+    backend.generate(own, key_of_slice(key_of(seed_, load.prefix), load.channels), generated_expert_deviations(model_));
   }
 
   std::vector<float> values_of(const TensorSpec& tensor) const {
@@ -122,30 +90,11 @@ class GeneratedSource final : public WeightSource {
     for (const Range rows : tensor.rows) {
       for (int row = rows.first; row < rows.end(); ++row) {
         for (int col = tensor.columns.first; col < tensor.columns.end(); ++col) {
-          values.push_back(value_of(tensor, key, row * cols + col));
+          values.push_back(generated_value(model_, tensor, key, row * cols + col));
         }
       }
     }
     return values;
-  }
-
-  float value_of(const TensorSpec& tensor, uint64_t key, uint64_t index) const {
-    switch (tensor.kind) {
-      case TensorClass::kConvolution:
-        return generated_weight(key, index, fan_in_deviation(row_length(tensor)));
-      // Together these two give a head a memory of one to a thousand tokens.
-      case TensorClass::kDecayLog:
-        return std::log(log_uniform(random_bits(key, index), 1, 16));
-      case TensorClass::kBias:
-        return std::log(std::expm1(log_uniform(random_bits(key, index), 0.001F, 0.1F)));
-      default:
-        break;
-    }
-    // Through a plain last norm, a tied head would only ever repeat the token that it was given.
-    if (model_.tied_head && tensor.layer < 0) {
-      return generated_weight(key, index, fan_in_deviation(model_.residual.hidden));
-    }
-    return 1 + generated_weight(key, index, 0.1F);
   }
 
   ModelSpec model_;
