@@ -4,5 +4,5 @@ find_package(Threads REQUIRED)
 
 volley_library(volley_checkpoint)
 target_link_libraries(volley_checkpoint
-  PUBLIC volley_planner
+  PUBLIC volley_planner volley_text
   PRIVATE nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto Threads::Threads)

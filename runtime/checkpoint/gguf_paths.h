@@ -1,0 +1,36 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// Which GGUF files make a model, going by their names.
+namespace volley {
+
+// All the shards, from the name of any ("model-00002-of-00003.gguf"). Any other name stands alone.
+std::vector<std::string> gguf_shard_names(const std::string& name);
+
+// Whether it is a separate MTP head: "mtp-model.gguf".
+bool is_gguf_mtp_name(std::string_view name);
+
+// One name for each model among the files: its earliest shard there. MTP heads and vision projectors are no models.
+std::vector<std::string> gguf_models(const std::set<std::string>& files);
+
+// Those whose names have `quantization` ("Q4_K_M", in any letter case) as whole words; all of them if it is empty.
+// "Q4_K_M" is not "UD-Q4_K_M" where there are both.
+std::vector<std::string> with_quantization(const std::vector<std::string>& models, std::string_view quantization);
+
+// What tells each model's name from the others: "Q8_0", "UD-Q4_K_XL".
+std::vector<std::string> quantizations_of(const std::vector<std::string>& models);
+
+// The GGUF files in a folder and in those directly within it, by their paths from it.
+std::set<std::string> list_gguf_files(const std::filesystem::path& folder);
+
+// The GGUF file that `model` names: itself, or the one model in a folder that has no safetensors checkpoint.
+// BadInput lists the models of a folder that has several.
+std::optional<std::filesystem::path> find_gguf(const std::filesystem::path& model);
+
+}  // namespace volley
