@@ -31,8 +31,8 @@ size_t moved(const AttentionBlock& block, int length) {
   const size_t visible = selects ? indexer.budget + length % indexer.ratio : length;
   const size_t scored_blocks = selects ? length / indexer.ratio : 0;
   return block.query.bytes() + block.key.bytes() + block.value.bytes() + block.index.bytes() + block.out.bytes() +
-         sizeof(Half) * (2 * visible * block.shape.kv_width() + scored_blocks * indexer.dim) +
-         moved(block.cache.index_keys);
+         2 * visible * block.shape.kv_heads * block.cache.keys.format.vector_bytes() +
+         sizeof(Half) * scored_blocks * indexer.dim + moved(block.cache.index_keys);
 }
 
 }  // namespace

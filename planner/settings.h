@@ -9,12 +9,13 @@ namespace volley {
 
 enum class Precision : uint8_t { kNative, kInt8 };
 
-// How weights are held on a device.
+// How weights and the KV cache are held on a device.
 struct WeightSettings {
   Precision trunk = Precision::kNative;
   int trunk_group = 64;
   std::optional<Precision> hyper_connections;  // int8 has a scale per 32; unset, they follow the trunk
   int awq_metadata_bytes = 3;
+  Precision kv = Precision::kNative;
 };
 
 // What the user asks for; the planner chooses whatever is unset.

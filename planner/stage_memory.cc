@@ -74,6 +74,12 @@ class StageBuilder {
         .data();
   }
 
+  KvVectors kv_vectors(const AttentionShape& shape) {
+    const KvFormat format{shard_.weights.kv == Precision::kInt8 ? KvEncoding::kInt8 : KvEncoding::kF16, shape.head_dim};
+    const size_t count = static_cast<size_t>(shard_.kv_pages) * shape.kv_heads * kPageTokens;
+    return carve_kv_vectors(format, count, arena_[LedgerItem::kKvCache]);
+  }
+
   Embedding embedding() {
     weights_.enter(-1, model_.prefix);
     return {
@@ -165,13 +171,12 @@ class StageBuilder {
   AttentionBlock attention() {
     const AttentionShape& shape = shapes_.attention;
     const AxisCut kv{model_.attention.kv_width(), {{shapes_.first_kv_head * shape.head_dim, shape.kv_width()}}};
-    AttentionBlock block{
-        .shape = shape,
-        .query = trunk("self_attn.q_proj.weight", split(shape.query_width()), hidden_),
-        .key = trunk("self_attn.k_proj.weight", kv, hidden_),
-        .value = trunk("self_attn.v_proj.weight", kv, hidden_),
-        .out = trunk("self_attn.o_proj.weight", hidden_, split(shape.out_width())),
-        .cache = {.keys = paged(kPageTokens, shape.kv_width()), .values = paged(kPageTokens, shape.kv_width())}};
+    AttentionBlock block{.shape = shape,
+                         .query = trunk("self_attn.q_proj.weight", split(shape.query_width()), hidden_),
+                         .key = trunk("self_attn.k_proj.weight", kv, hidden_),
+                         .value = trunk("self_attn.v_proj.weight", kv, hidden_),
+                         .out = trunk("self_attn.o_proj.weight", hidden_, split(shape.out_width())),
+                         .cache = {.keys = kv_vectors(shape), .values = kv_vectors(shape)}};
     if (model_.query_key_norms) {
       block.parameters.query_norm = norm("self_attn.q_norm.weight", shape.head_dim);
       block.parameters.key_norm = norm("self_attn.k_norm.weight", shape.head_dim);

@@ -12,17 +12,17 @@ namespace {
 // They share each key and value that is loaded. More would leave a single decoded row too few tasks.
 constexpr int kHeadsPerTask = 4;
 
-thread_local std::vector<int64_t> thread_offsets;
+thread_local std::vector<int64_t> thread_indices;
 thread_local Scratch thread_scores;
 
 std::vector<float> score_blocks(const Simd& simd, const Attention& op, const int32_t* pages, int blocks,
                                 const float* queries) {
   const IndexerShape& indexer = op.shape.indexer;
-  thread_offsets.resize(blocks);
+  thread_indices.resize(blocks);
   for (int block = 0; block < blocks; ++block)
-    thread_offsets[block] = reference::block_key_offset(indexer, pages, block);
+    thread_indices[block] = reference::block_key_index(indexer, pages, block);
   const Rows<float> products = thread_scores.take_rows(indexer.heads, blocks);
-  simd.score({op.cache.block_keys, thread_offsets}, {queries, indexer.heads, indexer.dim, indexer.dim}, products);
+  simd.score({reference::block_keys(op), thread_indices}, {queries, indexer.heads, indexer.dim, indexer.dim}, products);
   std::vector<float> scores(blocks);
   for (int head = 0; head < indexer.heads; ++head) {
     for (int block = 0; block < blocks; ++block) scores[block] += std::max(0.0F, products[head][block]);
@@ -30,27 +30,27 @@ std::vector<float> score_blocks(const Simd& simd, const Attention& op, const int
   return scores;
 }
 
-std::span<const int64_t> visible_offsets(const AttentionShape& shape, const int32_t* pages, int kv_head, int position,
+std::span<const int64_t> visible_indices(const AttentionShape& shape, const int32_t* pages, int kv_head, int position,
                                          std::span<const int> selection) {
   const int count = selection.empty() ? position + 1 : static_cast<int>(selection.size());
-  thread_offsets.resize(count);
-  const std::span<int64_t> offsets = thread_offsets;
+  thread_indices.resize(count);
+  const std::span<int64_t> indices = thread_indices;
   for (int i = 0; i < count; ++i) {
-    offsets[i] = reference::cache_offset(shape, pages, kv_head, selection.empty() ? i : selection[i]);
+    indices[i] = reference::cache_index(shape, pages, kv_head, selection.empty() ? i : selection[i]);
   }
-  return offsets;
+  return indices;
 }
 
 // `queries` are already divided by the root of their width.
-void attend_heads(const Simd& simd, const AttentionCache& cache, std::span<const int64_t> offsets,
+void attend_heads(const Simd& simd, const AttentionCache& cache, std::span<const int64_t> indices,
                   Rows<const float> queries, Rows<float> out) {
-  const Rows<float> weights = thread_scores.take_rows(queries.rows, static_cast<int>(offsets.size()));
-  simd.score({cache.keys, offsets}, queries, weights);
+  const Rows<float> weights = thread_scores.take_rows(queries.rows, static_cast<int>(indices.size()));
+  simd.score({cache.keys, indices}, queries, weights);
   std::array<float, kHeadsPerTask> totals;
   for (int head = 0; head < queries.rows; ++head) {
     totals[head] = simd.exponentiate(weights.row(head), simd.largest(weights.row(head)), weights[head]);
   }
-  simd.blend({cache.values, offsets}, weights, out);
+  simd.blend({cache.values, indices}, weights, out);
   for (int head = 0; head < queries.rows; ++head) simd.scale(out.row(head), 1 / totals[head], nullptr, out[head]);
 }
 
@@ -105,7 +105,7 @@ void CpuBackend::attend(const Batch& batch, const Attention& op) {
     const int first = kv_head * group + task % parts * kHeadsPerTask;
     const Range heads{first, std::min(kHeadsPerTask, (kv_head + 1) * group - first)};
     const auto [token, position, segment] = batch.rows[row];
-    attend_heads(simd_, op.cache, visible_offsets(shape, batch.pages[segment], kv_head, position, selections_[row]),
+    attend_heads(simd_, op.cache, visible_indices(shape, batch.pages[segment], kv_head, position, selections_[row]),
                  {queries[row] + first * dim, heads.count, dim, dim},
                  {op.out[row] + first * dim, heads.count, dim, dim});
     if (!shape.gated) return;

@@ -8,15 +8,16 @@
 #include "base/half.h"
 #include "base/rows.h"
 #include "kernels/formats/expert.h"
+#include "kernels/formats/kv.h"
 #include "kernels/formats/matrix.h"
 #include "kernels/reference/delta_net.h"
 
 namespace volley::cpu {
 
-// Vectors of FP16 values that lie anywhere in a cache.
+// Vectors that lie anywhere in a cache.
 struct CachedVectors {
-  const Half* base = nullptr;
-  std::span<const int64_t> offsets;
+  KvVectors cache;
+  std::span<const int64_t> indices;
 };
 
 // The inner loops for one instruction set, each on one thread. In the matrix products, the order of an output's sum

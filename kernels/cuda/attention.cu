@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "kernels/cuda/attention.cuh"
+#include "kernels/cuda/attention_chunk.cuh"
 #include "kernels/cuda/launch.cuh"
 
 namespace volley::cuda {
@@ -86,28 +87,28 @@ struct Assignment {
 };
 
 // A thread's share of the keys or values of a tile, in flight while the block computes. What is absent reads as zero.
-template <int kDim>
+template <int kDim, KvEncoding kEncoding>
 struct Staged {
   static constexpr int kTokenLanes = kDim / kChunk;
   static constexpr int kLoads = kWarpTokens * kTokenLanes / kWarp;
-  uint4 chunks[kLoads];
+  KvChunk<kEncoding> chunks[kLoads];
 
   __device__ static int token(int j) { return (lane_index() + j * kWarp) / kTokenLanes; }
   __device__ static int column() { return lane_index() % kTokenLanes * kChunk; }
 
-  __device__ void fetch(const Half* cache, int head_dim, int lane_cache_row) {
+  __device__ void fetch(const KvVectors& cache, int lane_cache_row) {
 #pragma unroll
     for (int j = 0; j < kLoads; ++j) {
       const int cache_row = __shfl_sync(kAllLanes, lane_cache_row, token(j));
-      const Half* source = cache + int64_t{cache_row} * head_dim + column();
-      chunks[j] = cache_row >= 0 && column() < head_dim ? *reinterpret_cast<const uint4*>(source) : uint4{};
+      chunks[j] = {};
+      if (cache_row >= 0 && column() < cache.format.dim) chunks[j].load(cache, cache_row, column());
     }
   }
 
   __device__ void store(Shared<kDim>& shared) const {
 #pragma unroll
     for (int j = 0; j < kLoads; ++j) {
-      *reinterpret_cast<uint4*>(&shared.tokens[warp_index() * kWarpTokens + token(j)][column()]) = chunks[j];
+      *reinterpret_cast<uint4*>(&shared.tokens[warp_index() * kWarpTokens + token(j)][column()]) = chunks[j].halves();
     }
   }
 };
@@ -179,7 +180,6 @@ struct WeightedSums {
   }
 
   __device__ void add_tile(const Shared<kDim>& shared) {
-    if (column(0) >= kDim) return;
     Sums rescale;
     wmma::load_matrix_sync(rescale, shared.rows[0].softmax.rescale, sizeof(ScoreRow) / sizeof(float),
                            wmma::mem_row_major);
@@ -202,7 +202,6 @@ struct WeightedSums {
   }
 
   __device__ void store(Shared<kDim>& shared) const {
-    if (column(0) >= kDim) return;
 #pragma unroll
     for (int j = 0; j < kFragments; ++j) {
       wmma::store_matrix_sync(&shared.outputs[0][column(j)], sums[j], kDim + 4, wmma::mem_row_major);
@@ -242,7 +241,7 @@ __device__ void write_heads(const AttentionStep& step, const Assignment& work, c
 }
 
 // For heads of up to kDim values. Grid: (row * splits + split, head tile).
-template <int kDim>
+template <int kDim, KvEncoding kEncoding>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) attend_tiles(AttentionStep step, int splits) {
   __shared__ Shared<kDim> shared;
   release_next_kernel();
@@ -255,11 +254,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) attend_til
   if (work.first_token >= work.end_token) return;
 
   int cache_row = cache_row_of(work.locate(step, work.first_token));
-  Staged<kDim> staged;
-  staged.fetch(cache.keys, dim, cache_row);
+  Staged<kDim, kEncoding> staged;
+  staged.fetch(cache.keys, cache_row);
   // A decode has one tile, whose values should not wait for its keys.
-  if (const int line_start = lane_index() / kWarpTokens * 64; cache_row >= 0 && line_start < dim) {
-    prefetch_to_l2(cache.values + int64_t{cache_row} * dim + line_start);
+  if (const int line_start = lane_index() / kWarpTokens * 128;
+      cache_row >= 0 && line_start < cache.values.format.element_bytes()) {
+    prefetch_to_l2(cache.values.elements_of(cache_row) + line_start);
   }
   stage_queries(step, work, shared);
 
@@ -268,13 +268,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) attend_til
   for (int first = work.first_token; first < work.end_token; first += kTileTokens) {
     const int next_slot = work.locate(step, first + kTileTokens);
     staged.store(shared);
-    staged.fetch(cache.values, dim, cache_row);
+    staged.fetch(cache.values, cache_row);
     __syncthreads();
     score_tile(shared);
     __syncthreads();
     staged.store(shared);
     cache_row = cache_row_of(next_slot);
-    staged.fetch(cache.keys, dim, cache_row);
+    staged.fetch(cache.keys, cache_row);
     softmax.advance(shared.rows[threadIdx.x / kHeadLanes], work.end_token - first, scale);
     __syncthreads();
     sums.add_tile(shared);
@@ -338,16 +338,21 @@ int choose_splits(const Queue& queue, const AttentionStep& step) {
   return std::max(std::min(filling, step.scratch.parts.rows) / step.batch.size(), 1);
 }
 
+template <KvEncoding kEncoding>
+void launch_tiles(const Queue& queue, std::string_view name, const AttentionStep& step, int splits) {
+  const AttentionShape& shape = step.op.shape;
+  const LaunchShape tiles{dim3(step.batch.size() * splits, head_tiles(shape)), kThreads};
+  if (shape.head_dim <= 128) return launch<attend_tiles<128, kEncoding>>(queue, name, tiles, step, splits);
+  launch<attend_tiles<AttentionShape::kMaxHeadDim, kEncoding>>(queue, name, tiles, step, splits);
+}
+
 void attend_to_visible(const Queue& queue, const AttentionStep& step) {
   const AttentionShape& shape = step.op.shape;
   const int splits = choose_splits(queue, step);
-  const LaunchShape tiles{dim3(step.batch.size() * splits, head_tiles(shape)), kThreads};
-  if (shape.head_dim <= 64) {
-    launch<attend_tiles<64>>(queue, "attention", tiles, step, splits);
-  } else if (shape.head_dim <= 128) {
-    launch<attend_tiles<128>>(queue, "attention", tiles, step, splits);
+  if (step.op.cache.keys.format.quantized()) {
+    launch_tiles<KvEncoding::kInt8>(queue, "attention_int8", step, splits);
   } else {
-    launch<attend_tiles<AttentionShape::kMaxHeadDim>>(queue, "attention", tiles, step, splits);
+    launch_tiles<KvEncoding::kF16>(queue, "attention", step, splits);
   }
   if (splits == 1) return;
   const dim3 grid(ceil_div(shape.head_dim, kWarp), shape.heads, step.batch.size());

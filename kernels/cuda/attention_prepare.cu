@@ -33,6 +33,18 @@ struct HeadValues {
     }
   }
 
+  __device__ void store(std::byte* codes, Half* scales, int dim) const {
+    static_assert(KvFormat::kGroup == kWarp);
+#pragma unroll
+    for (int j = 0; j < kLaneValues; ++j) {
+      if (j * kWarp >= dim) break;
+      const float largest = warp_max(fabsf(values[j]));
+      const Half scale = KvFormat::scale_for(__any_sync(kAllLanes, isnan(values[j])) ? NAN : largest);
+      if (index(j) < dim) codes[index(j)] = KvFormat::code_for(values[j], scale);
+      if (lane_index() == 0) scales[j] = scale;
+    }
+  }
+
   __device__ void normalise(const HeadValues& weights, int dim, float epsilon) {
     float squares = 0;
 #pragma unroll
@@ -88,6 +100,22 @@ struct Job {
   int position = 0;
   Half* half_target = nullptr;
   float* float_target = nullptr;
+  std::byte* code_target = nullptr;
+  Half* scale_target = nullptr;
+
+  __device__ bool has_target() const {
+    return half_target != nullptr || float_target != nullptr || code_target != nullptr;
+  }
+
+  __device__ Job into(const KvVectors& cache, int vector) {
+    if (cache.format.quantized()) {
+      code_target = cache.elements_of(vector);
+      scale_target = cache.scales_of(vector);
+    } else {
+      half_target = reinterpret_cast<Half*>(cache.elements_of(vector));
+    }
+    return *this;
+  }
 };
 
 // A block that the step completes falls to the first of its rows in the step. So only the segment's first row reads
@@ -118,9 +146,9 @@ __device__ Job find_job(const AttentionStep& step, int row, BatchRow at, const S
   unit -= op.shape.heads;
   if (unit < 2 * op.shape.kv_heads) {
     const int head = unit % op.shape.kv_heads;
-    const int64_t offset = int64_t{step.cache_row(step.cache_slot(at.segment, at.position), head)} * dim;
-    if (unit != head) return {op.value[row] + head * dim, dim, {}, false, at.position, op.cache.values + offset};
-    return {op.key[row] + head * dim, dim, op.parameters.key_norm, true, at.position, op.cache.keys + offset};
+    const int vector = step.cache_row(step.cache_slot(at.segment, at.position), head);
+    if (unit != head) return Job{op.value[row] + head * dim, dim, {}, false, at.position}.into(op.cache.values, vector);
+    return Job{op.key[row] + head * dim, dim, op.parameters.key_norm, true, at.position}.into(op.cache.keys, vector);
   }
   unit -= 2 * op.shape.kv_heads;
   if (unit == 0) return block_key_job(step, at, segment);
@@ -176,13 +204,14 @@ __global__ void __launch_bounds__(kWarps* kWarp) prepare_heads(AttentionStep ste
   const Rotation rotation(step.op.rope, job.position);
   await_earlier_kernels();
 
-  if (job.half_target != nullptr || job.float_target != nullptr) {
+  if (job.has_target()) {
     HeadValues head =
         job.source != nullptr ? HeadValues(job.source, job.dim) : block_mean(step.op, segment, job.position);
     if (!job.norm.empty()) head.normalise(weights, job.dim, step.op.shape.epsilon);
     if (job.rotates) rotation.apply(head, buffers[warp_index()]);
     if (job.half_target != nullptr) head.store(job.half_target, job.dim);
     if (job.float_target != nullptr) head.store(job.float_target, job.dim);
+    if (job.code_target != nullptr) head.store(job.code_target, job.scale_target, job.dim);
   }
   if (job.source == nullptr && row == segment.first_row) keep_index_keys(step.op, segment);
 }

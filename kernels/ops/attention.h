@@ -6,6 +6,7 @@
 #include "base/bytes.h"
 #include "base/half.h"
 #include "base/rows.h"
+#include "kernels/formats/kv.h"
 #include "kernels/ops/batch.h"
 
 namespace volley {
@@ -52,8 +53,8 @@ struct AttentionParameters {
 };
 
 struct AttentionCache {
-  Half* keys = nullptr;  // [page, kv_heads, kPageTokens, head_dim], as are the values; unwritten entries hold anything
-  Half* values = nullptr;
+  KvVectors keys;    // [page, kv_heads, kPageTokens]; unwritten entries hold anything
+  KvVectors values;  // the same, in the same format
   // [page, blocks_per_page, indexer.dim]. A block whose last token is at position p lies in p's page, at
   // (p % kPageTokens) / ratio, so that a full page never changes.
   Half* block_keys = nullptr;
@@ -61,7 +62,7 @@ struct AttentionCache {
 };
 
 // Causal attention between its projections: norms, rotation, cache writes, selection, softmax and the output gate.
-// Every key and value, this step's too, is used as rounded to FP16 in the cache.
+// Every key and value, this step's too, is used as the cache holds it.
 struct Attention {
   AttentionShape shape;
   AttentionParameters parameters;

@@ -49,16 +49,6 @@ void prepare_head(std::span<const float> raw, std::span<const float> norm, float
   rotation.apply(out);
 }
 
-// An outlier saturates, where infinity would spoil every later token.
-void store_halves(const float* values, int count, Half* out) {
-  for (int i = 0; i < count; ++i) out[i] = to_half(std::clamp(values[i], -kHalfMax, kHalfMax));
-}
-
-std::span<const float> load_halves(const Half* values, int count, Head& out) {
-  for (int i = 0; i < count; ++i) out[i] = to_float(values[i]);
-  return std::span(out).first(count);
-}
-
 int query_start(const AttentionShape& shape, int head) { return head * (shape.query_width() / shape.heads); }
 
 void softmax(std::span<float> logits) {
@@ -81,13 +71,13 @@ void attend_group(const Attention& op, const int32_t* pages, std::span<const int
   const float scale = 1 / std::sqrt(static_cast<float>(dim));
   Head buffer;
   for (int i = 0; i < count; ++i) {
-    const auto key = load_halves(op.cache.keys + cache_offset(op.shape, pages, kv_head, tokens[i]), dim, buffer);
+    const auto key = op.cache.keys.load(cache_index(op.shape, pages, kv_head, tokens[i]), buffer.data());
     for (int head = 0; head < heads; ++head) weights[head][i] = dot(key, queries[head]) * scale;
   }
   for (int head = 0; head < heads; ++head) softmax(weights.row(head));
   std::ranges::fill(out.flat(), 0.0F);
   for (int i = 0; i < count; ++i) {
-    const auto value = load_halves(op.cache.values + cache_offset(op.shape, pages, kv_head, tokens[i]), dim, buffer);
+    const auto value = op.cache.values.load(cache_index(op.shape, pages, kv_head, tokens[i]), buffer.data());
     for (int head = 0; head < heads; ++head) add_scaled(weights[head][i], value, out[head]);
   }
 }
@@ -107,9 +97,9 @@ void prepare_row(const Batch& batch, const Attention& op, int row, std::span<flo
   for (int head = 0; head < shape.kv_heads; ++head) {
     Head key;
     prepare_head(op.key.row(row).subspan(head * dim, dim), op.parameters.key_norm, shape.epsilon, rotation, key.data());
-    const int64_t offset = cache_offset(shape, batch.pages[token.segment], head, token.position);
-    store_halves(key.data(), dim, op.cache.keys + offset);
-    store_halves(op.value[row] + head * dim, dim, op.cache.values + offset);
+    const int64_t index = cache_index(shape, batch.pages[token.segment], head, token.position);
+    op.cache.keys.store(index, key.data());
+    op.cache.values.store(index, op.value[row] + head * dim);
   }
   for (int first = 0; first < shape.indexer.heads * shape.indexer.dim; first += shape.indexer.dim) {
     prepare_head(op.index.row(row).subspan(first, shape.indexer.dim), op.parameters.index_query_norm, shape.epsilon,
@@ -136,8 +126,7 @@ void store_block_keys(const Batch& batch, const Attention& op, int segment) {
     Head key;
     prepare_head(std::span(mean).first(indexer.dim), op.parameters.index_key_norm, op.shape.epsilon,
                  Rotation(op.rope, first), key.data());
-    store_halves(key.data(), indexer.dim,
-                 op.cache.block_keys + block_key_offset(indexer, batch.pages[segment], first / indexer.ratio));
+    block_keys(op).store(block_key_index(indexer, batch.pages[segment], first / indexer.ratio), key.data());
   }
 }
 
@@ -146,7 +135,7 @@ std::vector<float> score_blocks(const Attention& op, const int32_t* pages, int p
   std::vector<float> scores(competing_blocks(indexer, position));
   Head buffer;
   for (int block = 0; block < std::ssize(scores); ++block) {
-    const auto key = load_halves(op.cache.block_keys + block_key_offset(indexer, pages, block), indexer.dim, buffer);
+    const auto key = block_keys(op).load(block_key_index(indexer, pages, block), buffer.data());
     for (int head = 0; head < indexer.heads; ++head) {
       scores[block] += std::max(0.0F, dot(key, index_queries + head * indexer.dim));
     }

@@ -17,17 +17,20 @@ void prepare_row(const Batch& batch, const Attention& op, int row, std::span<flo
 // Stores the keys of the blocks that a segment completes, and leaves its raw keys in the history.
 void store_block_keys(const Batch& batch, const Attention& op, int segment);
 
-// In elements, from the start of the keys or the values.
-inline int64_t cache_offset(const AttentionShape& shape, const int32_t* pages, int kv_head, int position) {
+// Among the keys or the values.
+inline int64_t cache_index(const AttentionShape& shape, const int32_t* pages, int kv_head, int position) {
   const int64_t tile = int64_t{pages[position / kPageTokens]} * shape.kv_heads + kv_head;
-  return (tile * kPageTokens + position % kPageTokens) * shape.head_dim;
+  return tile * kPageTokens + position % kPageTokens;
 }
 
-// In elements, from the start of the block keys.
-inline int64_t block_key_offset(const IndexerShape& indexer, const int32_t* pages, int block) {
+inline KvVectors block_keys(const Attention& op) {
+  return {{KvEncoding::kF16, op.shape.indexer.dim}, reinterpret_cast<std::byte*>(op.cache.block_keys)};
+}
+
+// Among those.
+inline int64_t block_key_index(const IndexerShape& indexer, const int32_t* pages, int block) {
   const int last = (block + 1) * indexer.ratio - 1;
-  return (int64_t{pages[last / kPageTokens]} * indexer.blocks_per_page() + last % kPageTokens / indexer.ratio) *
-         indexer.dim;
+  return int64_t{pages[last / kPageTokens]} * indexer.blocks_per_page() + last % kPageTokens / indexer.ratio;
 }
 
 // The blocks that a query must score; 0 if it sees every token.

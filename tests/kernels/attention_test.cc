@@ -21,6 +21,7 @@ struct AttentionCase {
   int spare_history = 0;
   bool skewed = false;
   bool replayed = false;
+  KvEncoding encoding = KvEncoding::kF16;
 };
 
 constexpr float kEpsilon = 0.05F;  // large enough to be missed
@@ -28,17 +29,28 @@ constexpr AttentionShape kTinySparse{8, 2, 64, true, kEpsilon, {4, 32, 16, 4}};
 constexpr AttentionShape kRealTp1{24, 2, 256, true, kEpsilon, {4, 128, 2048, 4}};
 constexpr AttentionShape kRealTp4{6, 1, 256, true, kEpsilon, {4, 128, 2048, 4}};
 
+KvVectors on_side(const Twin::Side& on, const KvVectors& vectors) {
+  return {vectors.format, on(vectors.elements), on(vectors.scales)};
+}
+
 Attention on_side(const Twin::Side& on, const Attention& op) {
   const AttentionParameters& norms = op.parameters;
   return {op.shape,
           {on(norms.query_norm), on(norms.key_norm), on(norms.index_query_norm), on(norms.index_key_norm)},
           {on(op.rope.frequencies), op.rope.amplitude},
-          {on(op.cache.keys), on(op.cache.values), on(op.cache.block_keys), on(op.cache.index_keys)},
+          {on_side(on, op.cache.keys), on_side(on, op.cache.values), on(op.cache.block_keys), on(op.cache.index_keys)},
           on(op.query),
           on(op.key),
           on(op.value),
           on(op.index),
           on(op.out)};
+}
+
+KvVectors make_vectors(Twin& twin, const std::string& name, KvFormat format, int count) {
+  if (!format.quantized())
+    return {format, reinterpret_cast<std::byte*>(twin.table<Half>(name, count, format.dim).data)};
+  return {format, twin.table<std::byte>(name, count, format.dim).data,
+          twin.table<Half>("scales of " + name, count, format.scales()).data};
 }
 
 Attention make_layer(Twin& twin, const AttentionCase& test, const Sequences& sequences) {
@@ -51,8 +63,9 @@ Attention make_layer(Twin& twin, const AttentionCase& test, const Sequences& seq
     op.parameters.query_norm = twin.parameter("query norm", shape.head_dim, 1, 0.3F);
     op.parameters.key_norm = twin.parameter("key norm", shape.head_dim, 1, 0.3F);
   }
-  op.cache.keys = twin.table<Half>("keys", sequences.pages() * shape.kv_heads * kPageTokens, shape.head_dim).data;
-  op.cache.values = twin.table<Half>("values", sequences.pages() * shape.kv_heads * kPageTokens, shape.head_dim).data;
+  const int vectors = sequences.pages() * shape.kv_heads * kPageTokens;
+  op.cache.keys = make_vectors(twin, "keys", {test.encoding, shape.head_dim}, vectors);
+  op.cache.values = make_vectors(twin, "values", {test.encoding, shape.head_dim}, vectors);
   if (indexer.heads == 0) return op;
   op.parameters.index_query_norm = twin.parameter("index query norm", indexer.dim, 1, 0.3F);
   op.parameters.index_key_norm = twin.parameter("index key norm", indexer.dim, 1, 0.3F);
@@ -67,16 +80,20 @@ void make_up_past(Twin& twin, const AttentionCase& test, const Sequences& sequen
   const IndexerShape& indexer = shape.indexer;
   const int length = test.schedule.first_position;
   const int32_t* pages = sequences.pages_of(0);
-  for (int position = 0; position < length; position += kPageTokens) {
-    const size_t count = static_cast<size_t>(std::min(kPageTokens, length - position)) * shape.head_dim;
+  std::vector<float> values(shape.head_dim);
+  for (int position = 0; position < length; ++position) {
     for (int head = 0; head < shape.kv_heads; ++head) {
-      twin.randomize({cache.keys + reference::cache_offset(shape, pages, head, position), count});
-      twin.randomize({cache.values + reference::cache_offset(shape, pages, head, position), count});
+      for (const KvVectors* vectors : {&cache.keys, &cache.values}) {
+        twin.randomize(values);
+        vectors->store(reference::cache_index(shape, pages, head, position), values.data());
+      }
     }
   }
   if (indexer.heads == 0) return;
   const auto dim = static_cast<size_t>(indexer.dim);
-  const auto key = [&](int block) { return cache.block_keys + reference::block_key_offset(indexer, pages, block); };
+  const auto key = [&](int block) {
+    return cache.block_keys + reference::block_key_index(indexer, pages, block) * dim;
+  };
   for (int block = 0; block < length / indexer.ratio; ++block) {
     twin.randomize({key(block), dim});
     if (test.ties == Ties::kRepeatedKeys && block >= 7) std::copy_n(key(block % 7), dim, key(block));
@@ -136,9 +153,13 @@ std::vector<Output> attention_outputs(const Twin& twin, const Attention& op) {
   constexpr Tolerance kStored{.noise = kSingleNoise, .rounding = 0x1p-10};
   const std::vector<Axis> cache_axes{
       {"page"}, {"kv head", shape.kv_heads}, {"token", kPageTokens}, {"dim", shape.head_dim}};
+  constexpr Tolerance kOneStep{.noise = 1e-6, .least_scale = 1e6};
+  const bool quantized = op.cache.keys.format.quantized();
   // Queries, probabilities and tipped keys; a head with an open gate has twice the error of the row's mean.
-  return {{"out", {twin.noise(3 * 4)}, {{"row"}, {"head", shape.heads}, {"dim", shape.head_dim}}},
-          {"keys", kStored, cache_axes},
+  // Decoding int8 rounds the keys and the values too.
+  return {{"out", {twin.noise((quantized ? 5 : 3) * 4)}, {{"row"}, {"head", shape.heads}, {"dim", shape.head_dim}}},
+          {"keys", quantized ? kOneStep : kStored, cache_axes},
+          {"scales of keys", kStored},
           {"values", {}, cache_axes},
           {"block keys", kStored, {{"page"}, {"block", indexer.blocks_per_page()}, {"dim", indexer.dim}}},
           {"index keys", {}, {{"slot"}, {"entry", op.cache.index_keys.length}, {"dim", indexer.dim}}}};
@@ -237,6 +258,17 @@ TEST_P(Conformance, AttendDenselyInALongContext) {
 
 TEST_P(Conformance, AttendSparselyInAVeryLongContext) {
   check_attention(twin(), {{2, 1, 8, true, kEpsilon, {4, 16, 64, 4}}, 4, after(262000, {{{{0, 1}}, {{0, 9}}}})});
+}
+
+TEST_P(Conformance, AttendWithAnInt8Cache) {
+  for (AttentionCase test : std::vector<AttentionCase>{{kTinySparse, 8},
+                                                       {{4, 2, 128, false, kEpsilon}, 64},
+                                                       {{5, 5, 8, true, kEpsilon}, 1},
+                                                       {{6, 2, 104, true, kEpsilon, {1, 24, 9, 3}}, 5},
+                                                       {kRealTp1, 32, after(2500, {{{{0, 1}}, {{1, 2}, {0, 9}}}})}}) {
+    test.encoding = KvEncoding::kInt8;
+    check_attention(twin(), test);
+  }
 }
 
 TEST_P(Conformance, AttendReplaysOnNewBatches) {

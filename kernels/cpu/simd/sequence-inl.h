@@ -20,22 +20,52 @@ using NarrowFloats = hn::CappedTag<float, 8>;
 
 inline constexpr int kTokensAhead = 8;
 
-template <int kQueries, class D>
+// Reads one of the vectors; past the last, the last.
+template <KvEncoding kEncoding>
+struct VectorReader {
+  const std::byte* elements = nullptr;
+  const Half* scales = nullptr;
+
+  static HWY_INLINE VectorReader of(const CachedVectors& vectors, size_t i) {
+    const KvVectors cache{{kEncoding, vectors.cache.format.dim}, vectors.cache.elements, vectors.cache.scales};
+    const int64_t index = vectors.indices[std::min(i, vectors.indices.size() - 1)];
+    return {cache.elements_of(index), cache.scales_of(index)};
+  }
+
+  HWY_INLINE const std::byte* address(int column) const {
+    return elements + KvFormat{kEncoding, column}.element_bytes();
+  }
+
+  template <class D>
+  HWY_INLINE hn::Vec<D> load(D d, int column) const {
+    if constexpr (kEncoding == KvEncoding::kF16) {
+      return load_halves(d, reinterpret_cast<const Half*>(address(column)));
+    } else {
+      const hn::RebindToSigned<D> integers;
+      const auto codes = hn::LoadU(hn::Rebind<uint8_t, D>(), reinterpret_cast<const uint8_t*>(address(column)));
+      const auto steps = hn::Sub(hn::PromoteTo(integers, codes), hn::Set(integers, KvFormat::kZeroCode));
+      const auto scale = hn::Set(hn::Rebind<uint16_t, D>(), scales[column / KvFormat::kGroup].bits);
+      return hn::Mul(hn::ConvertTo(d, steps), hn::PromoteTo(d, hn::BitCast(hn::Rebind<hwy::float16_t, D>(), scale)));
+    }
+  }
+};
+
+template <class Reader, int kQueries, class D>
 void score_tile(D d, CachedVectors keys, Rows<const float> queries, Rows<float> scores) {
-  const int count = static_cast<int>(keys.offsets.size());
+  const int count = static_cast<int>(keys.indices.size());
   for (int first = 0; first < count; first += 4) {
-    const Half* key[4];
-    const Half* later[4];
+    Reader key[4];
+    Reader later[4];
     hn::Vec<D> sums[kQueries][4];
     VOLLEY_UNROLL for (int t = 0; t < 4; ++t) {
-      key[t] = keys.base + keys.offsets[std::min(first + t, count - 1)];
-      later[t] = keys.base + keys.offsets[std::min(first + t + kTokensAhead, count - 1)];
+      key[t] = Reader::of(keys, first + t);
+      later[t] = Reader::of(keys, first + t + kTokensAhead);
       VOLLEY_UNROLL for (int q = 0; q < kQueries; ++q) sums[q][t] = hn::Zero(d);
     }
     for (int k = 0; k < queries.cols; k += hn::MaxLanes(d)) {
       VOLLEY_UNROLL for (int t = 0; t < 4; ++t) {
-        hwy::Prefetch(later[t] + k);
-        const auto decoded = load_halves(d, key[t] + k);
+        hwy::Prefetch(later[t].address(k));
+        const auto decoded = key[t].load(d, k);
         VOLLEY_UNROLL for (int q = 0; q < kQueries; ++q) {
           sums[q][t] = hn::MulAdd(decoded, hn::LoadU(d, queries[q] + k), sums[q][t]);
         }
@@ -45,30 +75,36 @@ void score_tile(D d, CachedVectors keys, Rows<const float> queries, Rows<float> 
   }
 }
 
-inline void score(CachedVectors keys, Rows<const float> queries, Rows<float> scores) {
+template <class Reader>
+void score_with(CachedVectors keys, Rows<const float> queries, Rows<float> scores) {
   for_each_tile<2 * kRegisterScale>(queries.rows, [&]<int kQueries>(int first) HWY_ATTR {
     if (queries.cols % kLanes == 0) {
-      score_tile<kQueries>(kFloats, keys, queries.slice(first, kQueries), scores.slice(first, kQueries));
+      score_tile<Reader, kQueries>(kFloats, keys, queries.slice(first, kQueries), scores.slice(first, kQueries));
     } else {
-      score_tile<kQueries>(NarrowFloats(), keys, queries.slice(first, kQueries), scores.slice(first, kQueries));
+      score_tile<Reader, kQueries>(NarrowFloats(), keys, queries.slice(first, kQueries), scores.slice(first, kQueries));
     }
   });
 }
 
-template <int kQueries, int kVectors, class D>
+inline void score(CachedVectors keys, Rows<const float> queries, Rows<float> scores) {
+  if (keys.cache.format.quantized()) return score_with<VectorReader<KvEncoding::kInt8>>(keys, queries, scores);
+  score_with<VectorReader<KvEncoding::kF16>>(keys, queries, scores);
+}
+
+template <class Reader, int kQueries, int kVectors, class D>
 void blend_tile(D d, CachedVectors values, int column, Rows<const float> weights, Rows<float> out) {
   constexpr int kWidth = hn::MaxLanes(D());
-  const size_t count = values.offsets.size();
+  const size_t count = values.indices.size();
   hn::Vec<D> sums[kQueries][kVectors];
   VOLLEY_UNROLL for (int q = 0; q < kQueries; ++q) {
     VOLLEY_UNROLL for (int v = 0; v < kVectors; ++v) sums[q][v] = hn::Zero(d);
   }
   for (size_t t = 0; t < count; ++t) {
-    const Half* value = values.base + values.offsets[t] + column;
-    const Half* later = values.base + values.offsets[std::min(t + kTokensAhead, count - 1)] + column;
+    const Reader value = Reader::of(values, t);
+    const Reader later = Reader::of(values, t + kTokensAhead);
     VOLLEY_UNROLL for (int v = 0; v < kVectors; ++v) {
-      if (v % 2 == 0) hwy::Prefetch(later + v * kWidth);
-      const auto decoded = load_halves(d, value + v * kWidth);
+      if (v % 2 == 0) hwy::Prefetch(later.address(column + v * kWidth));
+      const auto decoded = value.load(d, column + v * kWidth);
       VOLLEY_UNROLL for (int q = 0; q < kQueries; ++q) sums[q][v] =
           hn::MulAdd(decoded, hn::Set(d, weights[q][t]), sums[q][v]);
     }
@@ -78,18 +114,24 @@ void blend_tile(D d, CachedVectors values, int column, Rows<const float> weights
   }
 }
 
-inline void blend(CachedVectors values, Rows<const float> weights, Rows<float> out) {
+template <class Reader>
+void blend_with(CachedVectors values, Rows<const float> weights, Rows<float> out) {
   for_each_tile<2 * kRegisterScale>(out.rows, [&]<int kQueries>(int first) HWY_ATTR {
     const Rows<const float> from = weights.slice(first, kQueries);
     const Rows<float> to = out.slice(first, kQueries);
     int column = 0;
     for (; column + 4 * kLanes <= out.cols; column += 4 * kLanes) {
-      blend_tile<kQueries, 4>(kFloats, values, column, from, to);
+      blend_tile<Reader, kQueries, 4>(kFloats, values, column, from, to);
     }
     for (; column < out.cols; column += hn::MaxLanes(NarrowFloats())) {
-      blend_tile<kQueries, 1>(NarrowFloats(), values, column, from, to);
+      blend_tile<Reader, kQueries, 1>(NarrowFloats(), values, column, from, to);
     }
   });
+}
+
+inline void blend(CachedVectors values, Rows<const float> weights, Rows<float> out) {
+  if (values.cache.format.quantized()) return blend_with<VectorReader<KvEncoding::kInt8>>(values, weights, out);
+  blend_with<VectorReader<KvEncoding::kF16>>(values, weights, out);
 }
 
 // The state's columns do not mix, so a few of them go through both passes while they are in the first cache.

@@ -97,6 +97,22 @@ TEST_P(EngineTest, Int8TrunkAgreesWithItsCpuTwin) {
   EXPECT_GT(mean_difference(got.logprobs, model.logprobs), mean_difference(got.logprobs, want.logprobs));
 }
 
+TEST_P(EngineTest, Int8KvCostsOnlyItsRounding) {
+  for (const char* name : {"qwen3_5", "qwen3", "llama"}) {
+    const RecordedModel model(name);
+    const double native =
+        mean_difference(score_with(*model.weights, {.context = kContext}, model.tokens).logprobs, model.logprobs);
+    for (const int chunk : {kContext, 1}) {
+      const Settings settings{.context = kContext, .chunk = chunk, .weights = {.kv = Precision::kInt8}};
+      const Scores scores = score_with(*model.weights, settings, model.tokens);
+      const double cost = mean_difference(scores.logprobs, model.logprobs);
+      EXPECT_GT(cost, native) << name << " in chunks of " << chunk;
+      // On normal values, int8 rounds about 25 times as coarsely as FP16.
+      EXPECT_LE(cost, 50 * native) << name << " in chunks of " << chunk;
+    }
+  }
+}
+
 // Loads a checkpoint, then deals its experts out to other slots, across layers.
 class ShuffledExperts final : public WeightSource {
  public:
