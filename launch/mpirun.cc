@@ -16,6 +16,7 @@
 #include "base/deadline.h"
 #include "base/error.h"
 #include "launch/built_in.h"
+#include "launch/stop_signals.h"
 
 namespace volley {
 namespace {
@@ -31,8 +32,6 @@ constexpr const char* kVersionFlags =
 #else
 constexpr const char* kVersionFlags = "--quiet --mca btl self,vader --mca plm isolated";
 #endif
-
-volatile std::sig_atomic_t caught_signal = 0;
 
 // The one of our own MPI comes first: another library's would start each rank as a job of its own.
 std::string find_mpirun() {
@@ -67,13 +66,6 @@ pid_t start_child(std::vector<std::string> command, bool with_input) {
   _exit(kCannotExecute);
 }
 
-void catch_stop_signals() {
-  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
-    // One that is ignored, as under nohup, stays so.
-    if (std::signal(number, [](int caught) { caught_signal = caught; }) == SIG_IGN) std::signal(number, SIG_IGN);
-  }
-}
-
 // Ends the ranks first, so that their memory is free by the time that the shell comes back.
 void die_by_signal(pid_t child, const std::function<bool()>& child_ended) {
   kill(child, SIGTERM);
@@ -82,8 +74,7 @@ void die_by_signal(pid_t child, const std::function<bool()>& child_ended) {
   } catch (const Failure&) {
     kill(child, SIGKILL);
   }
-  std::signal(caught_signal, SIG_DFL);
-  std::raise(caught_signal);
+  raise_stop_signal();
 }
 
 }  // namespace
@@ -96,8 +87,9 @@ int run_local_ranks(int ranks, const std::vector<std::string>& arguments, bool w
   int status = 0;
   const auto child_ended = [&] { return waitpid(child, &status, WNOHANG) != 0; };
   // The ranks keep the deadlines.
-  wait_until([&] { return caught_signal != 0 || child_ended(); }, Seconds{std::numeric_limits<double>::infinity()}, "");
-  if (caught_signal != 0) die_by_signal(child, child_ended);
+  wait_until([&] { return stop_signal_caught() || child_ended(); }, Seconds{std::numeric_limits<double>::infinity()},
+             "");
+  if (stop_signal_caught()) die_by_signal(child, child_ended);
   if (WIFSIGNALED(status)) return 128 + WTERMSIG(status);
   if (WEXITSTATUS(status) == kCannotExecute) {
     throw Failure("{} ranks need Open MPI, but {} cannot be run", ranks, command.front());
