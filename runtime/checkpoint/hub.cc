@@ -106,6 +106,14 @@ class Fetch {
     return current ? open_checkpoint(*current)->model() : describe_remote(listing);
   }
 
+  fs::path fetch_config() {
+    const Latest found = latest();
+    if (const auto* cached = std::get_if<fs::path>(&found)) return *cached / "config.json";
+    const auto& listing = std::get<HubListing>(found);
+    download(listing, {"config.json"}, "downloading the config");
+    return cache_.snapshot(listing.commit) / "config.json";
+  }
+
  private:
   // What the server has; without the server, a complete copy in the cache.
   using Latest = std::variant<HubListing, fs::path>;
@@ -203,6 +211,10 @@ bool is_hub_id(const std::string& text) {
 
 fs::path fetch_from_hub(const std::string& id, const Progress& progress) {
   return run_fetch(id, progress, &Fetch::fetch);
+}
+
+fs::path fetch_config_from_hub(const std::string& id, const Progress& progress) {
+  return run_fetch(id, progress, &Fetch::fetch_config);
 }
 
 ModelSpec describe_from_hub(const std::string& id, const Progress& progress) {

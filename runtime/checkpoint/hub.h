@@ -16,6 +16,9 @@ std::filesystem::path fetch_from_hub(const std::string& id, const Progress& prog
 // headers alone: no weights are downloaded.
 ModelSpec describe_from_hub(const std::string& id, const Progress& progress);
 
+// Its config.json in the cache, after downloading that file alone.
+std::filesystem::path fetch_config_from_hub(const std::string& id, const Progress& progress);
+
 // Whether `text` has the form of such an id.
 bool is_hub_id(const std::string& text);
 
