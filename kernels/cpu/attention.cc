@@ -32,13 +32,18 @@ std::vector<float> score_blocks(const Simd& simd, const Attention& op, const int
 
 std::span<const int64_t> visible_indices(const AttentionShape& shape, const int32_t* pages, int kv_head, int position,
                                          std::span<const int> selection) {
-  const int count = selection.empty() ? position + 1 : static_cast<int>(selection.size());
-  thread_indices.resize(count);
+  const auto index_of = [&](int token) { return reference::cache_index(shape, pages, kv_head, token); };
+  thread_indices.resize(selection.empty() ? round_up(position + 1, kPageTokens) : selection.size());
   const std::span<int64_t> indices = thread_indices;
-  for (int i = 0; i < count; ++i) {
-    indices[i] = reference::cache_index(shape, pages, kv_head, selection.empty() ? i : selection[i]);
+  if (!selection.empty()) {
+    std::ranges::transform(selection, indices.begin(), index_of);
+    return indices;
   }
-  return indices;
+  for (int first = 0; first <= position; first += kPageTokens) {
+    const int64_t start = index_of(first);
+    for (int i = 0; i < kPageTokens; ++i) indices[first + i] = start + i;
+  }
+  return indices.first(position + 1);
 }
 
 // `queries` are already divided by the root of their width.

@@ -57,6 +57,29 @@ void CpuBackend::apply_delta_rule(const DeltaNet& op, const Segment& segment, in
   }
 }
 
+void CpuBackend::convolve_part(const Batch& batch, const reference::Convolution& op, int part) {
+  constexpr int kPart = reference::Convolution::kPartChannels;
+  const int first = part * kPart;
+  const size_t count = std::min(kPart, op.in.cols - first);
+  thread_local Scratch scratch;
+  const Rows<float> taps = scratch.take_rows(op.taps, kPart);
+  for (int tap = 0; tap < op.taps; ++tap) {
+    for (size_t i = 0; i < count; ++i) taps[tap][i] = op.weights[(first + i) * op.taps + tap];
+  }
+  for (int row = 0; row < batch.size(); ++row) {
+    const int position = batch.rows[row].position;
+    const int slot = batch.segments[batch.rows[row].segment].slot;
+    const std::span<float> out = op.out.row(row).subspan(first, count);
+    std::copy_n(op.in[row] + first, count, op.history.at(slot, position) + first);
+    std::ranges::fill(out, 0.0F);
+    for (int tap = 0; tap < op.taps; ++tap) {
+      const int earlier = position - (op.taps - 1 - tap) * op.dilation;
+      if (earlier >= 0) simd_.accumulate({op.history.at(slot, earlier) + first, count}, 1, taps[tap], out.data());
+    }
+    simd_.silu(out, 1);
+  }
+}
+
 void CpuBackend::sample(const Sampling& op) {
   if (!std::ranges::all_of(op.requests, draws_nothing)) return ReferenceBackend::sample(op);
   note_kernel("cpu_sample");

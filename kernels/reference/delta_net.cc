@@ -80,7 +80,7 @@ void ReferenceBackend::delta_net(const Batch& batch, const DeltaNet& op) {
   note_kernel("delta_net");
   const Rows<float> mixed = mixed_.take(batch.size(), op.shape.channels());
   const reference::Convolution convolution{op.parameters.conv, op.shape.taps, 1, op.state.conv, op.qkv, mixed};
-  for_each(convolution.parts(), [&](int part) { convolve(batch, convolution, part); });
+  for_each(convolution.parts(), [&](int part) { convolve_part(batch, convolution, part); });
   for_each(batch.size(), [&](int row) { reference::normalize_queries_and_keys(op.shape, mixed.row(row)); });
   for_each(op.shape.value_heads, [&](int head) {
     for (const Segment& segment : batch.segments) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/backend.h"
+#include "kernels/reference/convolution.h"
 #include "kernels/reference/routing.h"
 
 namespace volley {
@@ -68,6 +69,11 @@ class ReferenceBackend : public Backend {
   // Carries one value head's matrix through the rows of a segment and writes that head of op.out, not yet normalised.
   // `mixed` is op.qkv after the convolution, with queries and keys normalised. Called within for_each().
   virtual void apply_delta_rule(const DeltaNet& op, const Segment& segment, int head, Rows<const float> mixed);
+
+  // One part of a convolution. Called within for_each().
+  virtual void convolve_part(const Batch& batch, const reference::Convolution& op, int part) {
+    reference::convolve(batch, op, part);
+  }
 
   // For kernels_run(). Not within for_each().
   void note_kernel(std::string_view kernel);

@@ -99,7 +99,7 @@ void ReferenceBackend::inject_ngrams(const Batch& batch, const NgramInjection& o
   const Rows<float> convolved = ngram_convolved_.take(rows, op.residual.cols);
   const reference::Convolution convolution{op.weights.conv, op.shape.taps, op.shape.dilation,
                                            op.history,      normed,        convolved};
-  for_each(convolution.parts(), [&](int part) { convolve(batch, convolution, part); });
+  for_each(convolution.parts(), [&](int part) { convolve_part(batch, convolution, part); });
   for_each(rows, [&](int row) {
     for (int i = 0; i < op.residual.cols; ++i) op.residual[row][i] += gated[row][i] + convolved[row][i];
   });

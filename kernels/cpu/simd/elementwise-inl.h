@@ -72,13 +72,13 @@ inline void accumulate(std::span<const float> x, float factor, const float* weig
   });
 }
 
-inline void sigmoid(std::span<float> x, float factor) {
+HWY_FLATTEN inline void sigmoid(std::span<float> x, float factor) {
   for_each_part(x.size(), [=](auto part) HWY_ATTR {
     part.store(logistic(hn::Mul(part.load(x.data()), hn::Set(kFloats, factor))), x.data());
   });
 }
 
-inline void silu(std::span<float> x, float factor) {
+HWY_FLATTEN inline void silu(std::span<float> x, float factor) {
   for_each_part(x.size(), [=](auto part) HWY_ATTR {
     const Vector scaled = hn::Mul(part.load(x.data()), hn::Set(kFloats, factor));
     part.store(hn::Mul(scaled, logistic(scaled)), x.data());
@@ -93,7 +93,7 @@ inline float largest(std::span<const float> x) {
   return hn::GetLane(hn::MaxOfLanes(kFloats, top));
 }
 
-inline float exponentiate(std::span<const float> x, float top, float* out) {
+HWY_FLATTEN inline float exponentiate(std::span<const float> x, float top, float* out) {
   Vector sum = hn::Zero(kFloats);
   for_each_part(x.size(), [&](auto part) HWY_ATTR {
     const Vector power = exp_of_negative(part.fill_rest(hn::Sub(part.load(x.data()), hn::Set(kFloats, top)), 0));

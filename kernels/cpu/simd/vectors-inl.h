@@ -61,11 +61,11 @@ HWY_INLINE void store_sums(D d, const hn::Vec<D> (&v)[4], int count, float* out)
   }
 }
 
-// Covers `count` rows with tiles of kMost rows, then of half as many, and so on: tile.operator()<rows>(first row).
+// Covers `count` rows with tiles of kMost rows, then with smaller ones: tile.operator()<rows>(first row).
 template <int kMost, class Tile>
 HWY_INLINE void for_each_tile(int count, const Tile& tile, int first = 0) {
   for (; first + kMost <= count; first += kMost) tile.template operator()<kMost>(first);
-  if constexpr (kMost > 1) for_each_tile<kMost / 2>(count, tile, first);
+  if constexpr (kMost > 1) for_each_tile<(kMost > 4 ? kMost / 2 : kMost - 1)>(count, tile, first);
 }
 
 }  // namespace volley::cpu::HWY_NAMESPACE
