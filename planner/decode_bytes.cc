@@ -17,7 +17,7 @@ size_t moved(const NgramBlock& block) {
 size_t moved(const MixtureBlock& block) {
   const MixtureWeights& weights = block.weights;
   return weights.router.bytes() + moved(weights.shared) + weights.shared_gate.bytes() +
-         block.shape.top_k * weights.pool.layout.slot_bytes();
+         block.shape.top_k * weights.pool.layout.weight_bytes();
 }
 
 size_t moved(const DeltaNetBlock& block, int /*length*/) {

@@ -300,4 +300,12 @@ ModelSpec parse_model_spec(std::string_view config, const std::string& name) {
   return read_model(ConfigSection(config, name));
 }
 
+void set_expert_format(ModelSpec& model, std::string_view name) {
+  if (model.mixture.experts == 0) throw BadInput("--experts {} was given, but this model has no routed experts", name);
+  const int hidden = model.mixture.hidden;
+  const int width = model.mixture.width;
+  const ExpertFormat format = expert_format(named_expert_formats(name, hidden, width), hidden, width);
+  for (LayerSpec& layer : model.layers) layer.experts = format;
+}
+
 }  // namespace volley

@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
+#include "kernels/formats/stored.h"
 #include "kernels/operators.h"
 
 namespace volley {
@@ -57,7 +59,11 @@ struct ModelSpec {
   // These two, and each layer's expert format, follow the config until a checkpoint's headers say otherwise.
   std::string prefix;                            // "model." or "model.language_model."
   MatrixEncoding native = MatrixEncoding::kF16;  // how unquantized matrices are held: BF16 becomes F16
+  std::map<std::string, StoredFormat> stored;    // by TensorSpec::name: the matrices that are not native
 };
+
+// Gives every layer the experts of `--experts NAME`. BadInput lists the names.
+void set_expert_format(ModelSpec& model, std::string_view name);
 
 // Reads a config.json. BadInput names the file and the field, also for anything that would be run wrongly if ignored.
 ModelSpec read_model_spec(const std::filesystem::path& config);

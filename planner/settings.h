@@ -16,6 +16,7 @@ struct WeightSettings {
   std::optional<Precision> hyper_connections;  // int8 has a scale per 32; unset, they follow the trunk
   int awq_metadata_bytes = 3;
   Precision kv = Precision::kNative;
+  bool qpn8 = false;  // Q2_0 experts keep a second copy in their slots
 };
 
 // What the user asks for; the planner chooses whatever is unset.

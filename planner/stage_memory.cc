@@ -25,7 +25,7 @@ class StageBuilder {
         vocabulary_{model.vocabulary, {shapes_.vocabulary}},
         arena_(arena),
         memory_(memory),
-        weights_(model.native, shard.weights, arena, memory) {}
+        weights_(model, shard.weights, arena, memory) {}
 
   void build() {
     memory_.residual = model_.residual;
@@ -204,6 +204,7 @@ class StageBuilder {
   ExpertLayout expert_layout(int index) const {
     ExpertFormat stored = model_.layers[index].experts;
     if (stored.encoding == ExpertEncoding::kAwq) stored.metadata_bytes = shard_.weights.awq_metadata_bytes;
+    stored.qpn8 = shard_.weights.qpn8 && stored.q2_0();
     return expert_shard_layout(stored, hidden_.whole, model_.mixture.width, shard_.tp);
   }
 
@@ -247,10 +248,9 @@ class StageBuilder {
 
   Matrix head_matrix() {
     const std::optional<Embedding>& embedded = memory_.embedding;
-    if (model_.tied_head && embedded && embedded->table.format == weights_.format(TensorClass::kTrunk)) {
-      return embedded->table;
-    }
     weights_.enter(-1, model_.tied_head ? model_.prefix + "embed_tokens." : "lm_head.");
+    const MatrixFormat format = weights_.format("weight", TensorClass::kTrunk, hidden_.whole);
+    if (model_.tied_head && embedded && embedded->table.format == format) return embedded->table;
     return trunk("weight", vocabulary_, hidden_);
   }
 

@@ -91,7 +91,7 @@ struct Activations {
   std::span<std::byte> mixer;        // room for carve_buffers of any of the stage's mixers
 };
 
-// What the loader or the generator must fill. A matrix is encoded as `whole` before it is sliced.
+// What the loader or the generator must fill. Plain weights are encoded as `whole` before they are sliced.
 struct MatrixLoad {
   TensorSpec tensor;
   MatrixFormat whole;

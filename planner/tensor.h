@@ -9,10 +9,10 @@
 namespace volley {
 
 enum class TensorClass : uint8_t {
-  kEmbedding,        // always native
+  kEmbedding,        // always as stored
   kTrunk,            // follows --trunk
   kHyperConnection,  // follows --hc
-  kSmallMatrix,      // always native
+  kSmallMatrix,      // always as stored
   kNorm,             // this and the rest are FP32 on the device; stored as it acts
   kCentredNorm,      // stored as w, acting as 1 + w
   kConvolution,

@@ -14,8 +14,12 @@ void WeightCarver::enter(int layer, std::string prefix) {
   prefix_ = std::move(prefix);
 }
 
-MatrixFormat WeightCarver::format(TensorClass kind) const {
-  const MatrixFormat native{native_};
+MatrixFormat WeightCarver::format(const std::string& name, TensorClass kind, int cols) const {
+  MatrixFormat native{model_.native};
+  if (const auto stored = model_.stored.find(prefix_ + name); stored != model_.stored.end()) {
+    native = resident_format(stored->second, cols);
+    if (stored->second.quantized()) return native;
+  }
   if (kind == TensorClass::kHyperConnection && settings_.hyper_connections) {
     return *settings_.hyper_connections == Precision::kInt8 ? int8_format(kHyperConnectionGroup) : native;
   }
@@ -27,11 +31,11 @@ Matrix WeightCarver::matrix(const std::string& name, TensorClass kind, const Axi
                             LedgerItem item) {
   TensorSpec tensor{prefix_ + name, {rows.whole, columns.whole}, kind, layer_, rows.held, columns.held.front()};
   const int cols = tensor.columns.count;
-  const MatrixFormat whole = format(kind);
+  const MatrixFormat whole = format(name, kind, columns.whole);
   const MatrixFormat held = cols == columns.whole ? whole : column_slice_format(whole, cols);
   const LedgerItem scales = item == LedgerItem::kHyperConnections ? item : LedgerItem::kScaleTables;
   const Matrix target = carve_matrix(held, tensor.held_rows(), cols, arena_[item], arena_[scales]);
-  memory_.matrices.push_back({std::move(tensor), whole, target});
+  memory_.matrices.push_back({std::move(tensor), whole.packed() ? held : whole, target});
   return target;
 }
 

@@ -20,14 +20,15 @@ struct AxisCut {
 // Gives tensors their format and their memory, and lists each in a StageMemory for loading.
 class WeightCarver {
  public:
-  WeightCarver(MatrixEncoding native, const WeightSettings& settings, Arena& arena, StageMemory& memory)
-      : native_(native), settings_(settings), arena_(arena), memory_(memory) {}
+  WeightCarver(const ModelSpec& model, const WeightSettings& settings, Arena& arena, StageMemory& memory)
+      : model_(model), settings_(settings), arena_(arena), memory_(memory) {}
 
   // The tensors that follow belong to `layer`, and their names start with `prefix`.
   void enter(int layer, std::string prefix);
   const std::string& prefix() const { return prefix_; }
 
-  MatrixFormat format(TensorClass kind) const;
+  // Of whole rows. What the checkpoint has quantized stays so: a second rounding would lose much and save nothing.
+  MatrixFormat format(const std::string& name, TensorClass kind, int cols) const;
   // Columns are cut into equal pieces, of which the rank holds one.
   Matrix matrix(const std::string& name, TensorClass kind, const AxisCut& rows, const AxisCut& columns,
                 LedgerItem item = LedgerItem::kTrunk);
@@ -37,7 +38,7 @@ class WeightCarver {
  private:
   std::span<const float> floats(TensorSpec tensor);
 
-  MatrixEncoding native_;
+  const ModelSpec& model_;
   WeightSettings settings_;
   Arena& arena_;
   StageMemory& memory_;

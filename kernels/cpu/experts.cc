@@ -47,8 +47,7 @@ void CpuBackend::multiply_experts(const ExpertPool& pool, bool down, Rows<const 
 void CpuBackend::activate_experts(const ExpertLayout& layout, Rows<float> gate_up, Rows<float> out) {
   for_each_row(out, [&](int row) {
     const std::span<float> gate = gate_up.row(row).first(layout.width);
-    if (layout.format.encoding != ExpertEncoding::kAwq)
-      return apply_swiglu(gate, gate_up[row] + layout.width, out[row]);
+    if (!layout.format.interleaved()) return apply_swiglu(gate, gate_up[row] + layout.width, out[row]);
     for (int channel = 0; channel < layout.width; ++channel) {
       out[row][channel] = gate_up[row][2 * channel + 1];
       gate[channel] = gate_up[row][2 * channel];

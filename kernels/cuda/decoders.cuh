@@ -106,6 +106,12 @@ __host__ __device__ __forceinline__ void with_decoder(MatrixFormat format, Visit
       return visit(DecoderTag<F32Decoder>{});
     case MatrixEncoding::kInt8:
       return visit(DecoderTag<Int8Decoder>{});
+    case MatrixEncoding::kPacked:
+#ifdef __CUDA_ARCH__
+      __trap();
+#else
+      throw BadInput("weights in {} do not run on a GPU", describe(format));
+#endif
   }
 }
 

@@ -76,6 +76,8 @@ void with_banks(const ExpertPool& pool, Visitor&& visit) {
   switch (layout.format.encoding) {
     case ExpertEncoding::kAwq:
       return visit(awq(layout.awq_gate_up()), awq(layout.awq_down()));
+    case ExpertEncoding::kPacked:
+      throw BadInput("experts in {} do not run on a GPU", describe(layout.format));
     case ExpertEncoding::kF16:
       return visit(DenseExperts<F16Decoder>{layout.dense_gate_up(pool.base), stride, true},
                    DenseExperts<F16Decoder>{layout.dense_down(pool.base), stride, false});

@@ -30,6 +30,8 @@ __global__ void copy_rows(Rows<const float> in, const int32_t* indices, Rows<flo
 }  // namespace
 
 void embed(const Queue& queue, const Batch& batch, const Embedding& embedding, Rows<float> residual) {
+  const MatrixFormat format = embedding.table.format;
+  if (format.packed()) throw BadInput("an embedding in {} does not run on a GPU", describe(format));
   const dim3 grid(batch.size(), ceil_div(embedding.table.cols, kThreads));
   launch<embed_rows>(queue, "embed_rows", {grid, kThreads}, batch, embedding, residual);
 }

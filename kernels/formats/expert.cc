@@ -13,11 +13,6 @@ namespace {
 constexpr int kWordCodes = 8;
 constexpr int kTileWords = AwqMatrix::kTile / kWordCodes;
 
-Matrix dense_part(const ExpertLayout& layout, ExpertPart part, std::byte* slot) {
-  if (part == ExpertPart::kDown) return layout.dense_down(slot);
-  return layout.dense_gate_up(slot).slice(part == ExpertPart::kUp ? layout.width : 0, layout.width);
-}
-
 // Row n of a part, in checkpoint orientation, is output first + n * step of `matrix`.
 struct AwqPart {
   AwqMatrix matrix;
@@ -175,6 +170,11 @@ void check_awq_shape(ExpertFormat stored, int hidden, int width, int shards) {
 std::string describe(ExpertFormat format) {
   if (format.encoding == ExpertEncoding::kF16) return "f16";
   if (format.encoding == ExpertEncoding::kF32) return "f32";
+  if (format.encoding == ExpertEncoding::kPacked) {
+    const std::string gate_up = describe(format.gate_up);
+    const std::string down = describe(format.down);
+    return gate_up + (down == gate_up ? "" : " and " + down) + (format.qpn8 ? ", with a QPN8 copy" : "");
+  }
   return "awq g" + std::to_string(format.group) + ", " + std::to_string(format.metadata_bytes) + "-byte metadata";
 }
 
@@ -187,16 +187,26 @@ ExpertLayout expert_shard_layout(ExpertFormat stored, int hidden, int width, int
   if (stored.encoding == ExpertEncoding::kAwq) {
     check_awq_shape(stored, hidden, width, shards);
     layout.format.group = std::gcd(stored.group, layout.width);
+  } else if (stored.encoding == ExpertEncoding::kPacked && shards > 1) {
+    layout.format.down = column_slice_format(stored.down, layout.width);
+    if (!layout.format.down.packed()) layout.format = {ExpertEncoding::kF32};
   }
   return layout;
 }
 
+ExpertRows expert_rows(const ExpertLayout& layout, ExpertPart part, std::byte* slot) {
+  if (part == ExpertPart::kDown) return {layout.dense_down(slot), 0, 1};
+  const int half = part == ExpertPart::kUp ? 1 : 0;
+  if (layout.format.interleaved()) return {layout.dense_gate_up(slot), half, 2};
+  return {layout.dense_gate_up(slot).slice(half * layout.width, layout.width), 0, 1};
+}
+
 void pack_dense_expert_row(const ExpertLayout& layout, ExpertPart part, int row, std::span<const float> weights,
                            std::span<std::byte> slot) {
-  if (layout.format.encoding == ExpertEncoding::kAwq || slot.size() < layout.slot_bytes()) {
+  if (layout.format.interleaved() || slot.size() < layout.slot_bytes()) {
     throw Failure("cannot pack plain weights into a slot of {} bytes in {}", slot.size(), describe(layout.format));
   }
-  const Matrix target = dense_part(layout, part, slot.data());
+  const Matrix target = expert_rows(layout, part, slot.data()).matrix;
   pack_row(weights, target.format, {0, static_cast<int>(weights.size())}, target, row);
 }
 
@@ -222,7 +232,8 @@ void unpack_expert_row(const ExpertLayout& layout, std::span<const std::byte> sl
     unpack_awq_output(source.matrix, slot.data(), source.output(row), weights);
   } else {
     // A Matrix is a mutable view, but this one is only read.
-    unpack_row(dense_part(layout, part, const_cast<std::byte*>(slot.data())), row, weights);
+    const ExpertRows rows = expert_rows(layout, part, const_cast<std::byte*>(slot.data()));
+    unpack_row(rows.matrix, rows.first + row * rows.step, weights);
   }
 }
 

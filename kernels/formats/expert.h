@@ -10,13 +10,23 @@
 
 namespace volley {
 
-enum class ExpertEncoding : uint8_t { kF16, kF32, kAwq };
+enum class ExpertEncoding : uint8_t { kF16, kF32, kAwq, kPacked };
+
+inline constexpr Packing kQ2ZeroPacking{.code = CodeType::kBits2, .zero = 1};
 
 struct ExpertFormat {
   ExpertEncoding encoding = ExpertEncoding::kF16;
   int group = 0;           // AWQ: the inputs that share a scale and a zero point, a multiple of 32
   int metadata_bytes = 0;  // AWQ: 3 (scale, zero point) or 4 (scale, bias) for each group and column
+  MatrixFormat gate_up{};  // packed, as is the next
+  MatrixFormat down{};
+  bool qpn8 = false;  // the slot has a second half, for a copy of Q2_0 weights in the order of Volta's tensor cores
 
+  // Output 2j of the first matrix is gate j and 2j + 1 is up j.
+  constexpr bool interleaved() const { return encoding == ExpertEncoding::kAwq || encoding == ExpertEncoding::kPacked; }
+  constexpr bool q2_0() const {
+    return encoding == ExpertEncoding::kPacked && gate_up.packing == kQ2ZeroPacking && down.packing == kQ2ZeroPacking;
+  }
   friend constexpr bool operator==(ExpertFormat, ExpertFormat) = default;
 };
 
@@ -45,10 +55,12 @@ struct ExpertLayout {
   int hidden = 0;
   int width = 0;
 
-  // F16 and F32: the gate rows, then the up rows, then the down matrix.
-  constexpr Matrix dense_gate_up(std::byte* slot) const { return {dense_format(), 2 * width, hidden, slot}; }
+  // All but AWQ: one matrix of the gate and up rows, then the down matrix. Unless interleaved, the gate rows are first.
+  constexpr Matrix dense_gate_up(std::byte* slot) const {
+    return {dense_format(format.gate_up), 2 * width, hidden, slot};
+  }
   constexpr Matrix dense_down(std::byte* slot) const {
-    return {dense_format(), hidden, width, slot + dense_gate_up(slot).code_bytes()};
+    return {dense_format(format.down), hidden, width, slot + dense_gate_up(slot).code_bytes()};
   }
 
   // AWQ: both matrices' codes, then their metadata. Output 2j of the first is gate j and 2j + 1 is up j.
@@ -65,26 +77,39 @@ struct ExpertLayout {
             first.metadata_offset + first.metadata_size()};
   }
 
-  constexpr size_t slot_bytes() const {
+  constexpr size_t slot_bytes() const { return weight_bytes() * (format.qpn8 ? 2 : 1); }
+  // The start of a slot, which has every weight once: what a checkpoint fills and what a product reads.
+  constexpr size_t weight_bytes() const {
     if (format.encoding == ExpertEncoding::kAwq) return awq_down().metadata_offset + awq_down().metadata_size();
-    return dense_format().row_bytes(hidden) * 2 * width + dense_format().row_bytes(width) * hidden;
+    return dense_gate_up(nullptr).code_bytes() + Matrix{dense_format(format.down), hidden, width}.code_bytes();
   }
 
  private:
   constexpr size_t weights() const { return size_t{3} * hidden * width; }
-  constexpr MatrixFormat dense_format() const {
+  constexpr MatrixFormat dense_format(MatrixFormat packed) const {
+    if (format.encoding == ExpertEncoding::kPacked) return packed;
     return {format.encoding == ExpertEncoding::kF32 ? MatrixEncoding::kF32 : MatrixEncoding::kF16};
   }
 };
 
-// "f16", "awq g32, 3-byte metadata".
+// "f16", "awq g32, 3-byte metadata", "4-bit per 32 and 5-bit per 32".
 std::string describe(ExpertFormat format);
 
 // The layout of one of `shards` equal slices of an expert of `width` channels that is stored as `stored`. Where a cut
-// falls inside a group the groups get smaller and repeat its metadata. BadInput if the shape does not allow it.
+// falls inside a group the groups get smaller and repeat its metadata. Packed slices that are not whole chunks become
+// F32. BadInput if the shape does not allow it.
 ExpertLayout expert_shard_layout(ExpertFormat stored, int hidden, int width, int shards);
 
 enum class ExpertPart : uint8_t { kGate, kUp, kDown };
+
+// Row n of a part, in checkpoint orientation, is row first + n * step of `matrix`. For any layout but AWQ's.
+struct ExpertRows {
+  Matrix matrix;
+  int first;
+  int step;
+};
+
+ExpertRows expert_rows(const ExpertLayout& layout, ExpertPart part, std::byte* slot);
 
 // One row of the shard's part, in checkpoint orientation, into an F16 or F32 slot in host memory. Refuses as pack_row.
 void pack_dense_expert_row(const ExpertLayout& layout, ExpertPart part, int row, std::span<const float> weights,

@@ -19,15 +19,73 @@ constexpr float generated_weight(uint64_t key, uint64_t index, float deviation) 
   return (2 * unit_interval(random_bits(key, index)) - 1) * (kUniformBound * deviation);
 }
 
-// A piece of a matrix is one element of its padded rows.
+// The root mean square of level * unit * a, over the codes and factors that are generated below.
+constexpr float generated_spread(Packing packing) {
+  constexpr float kLevels[] = {1.2F, 2.3F, 4.6F, 9.2F, 18.5F, 73.9F, 107, 67.4F, 5.85F, 7.6F, 30.8F, 24.4F};
+  constexpr float kFactors[] = {1, 33, 33, 35, 18.5F};
+  const bool zero_points = packing.factor == FactorType::kBytePair && packing.scale != ScaleType::kHalfPair;
+  return kLevels[static_cast<int>(packing.code)] * packing.unit() *
+         (zero_points ? 1 : kFactors[static_cast<int>(packing.factor)]);
+}
+
+constexpr uint32_t generated_factors(Packing packing, uint32_t bits) {
+  const uint32_t sizes = (bits & 0x1F1F1F1FU) + 0x10101010U;  // 16 to 47 in each byte
+  switch (packing.factor) {
+    case FactorType::kByte:
+      return sizes ^ ((bits >> 7) & 0x01010101U) * 255;
+    case FactorType::kBytePair:
+      if (packing.scale != ScaleType::kHalfPair) return 0x00010001U | (bits & 0x01000100U);
+      // b is -a, less up to one, so that m * b centres the levels.
+      return (sizes & 0x00FF00FFU) | (~(sizes - ((bits >> 8) & 0x00010001U)) & 0x00FF00FFU) << 8;
+    case FactorType::kE4m3:
+      return (bits & 0x0F0F0F0FU) + 0x58585858U;
+    default:
+      return packing.code == CodeType::kIq3Xxs ? bits & 0x0F0F0F0FU : bits;
+  }
+}
+
+// The random signs cancel whatever mean the levels have.
+constexpr uint32_t generated_scales(Packing packing, uint64_t bits, float deviation) {
+  const auto scale = [&](uint64_t random) {
+    return deviation / generated_spread(packing) * (0.75F + unit_interval(random) / 2) * ((random >> 40) & 1 ? -1 : 1);
+  };
+  const float first = scale(bits);
+  const float second = scale(bits << 32);
+  if (packing.scale == ScaleType::kFloat) return std::bit_cast<uint32_t>(first);
+  if (packing.scale == ScaleType::kBfloat) {
+    return std::bit_cast<uint32_t>(first) >> 16 | (std::bit_cast<uint32_t>(second) & 0xFFFF0000U);
+  }
+  const float middle = ((1 << (2 * packing.code_bytes() / 4 + packing.extra_bytes() / 2)) - 1) / 2.0F - packing.zero;
+  const float minimum = first * (packing.factor == FactorType::kNone ? -middle : middle);
+  return to_half(first).bits | uint32_t{to_half(packing.scale == ScaleType::kHalf ? second : minimum).bits} << 16;
+}
+
+constexpr uint32_t generated_word(const Matrix& matrix, size_t word, uint64_t key, float deviation) {
+  const Packing packing = matrix.format.packing;
+  const BandLayout band = matrix.format.band(matrix.cols);
+  const auto offset = static_cast<int>(word * 4 % band.bytes);
+  const uint64_t bits = random_bits(key, word);
+  const auto low = static_cast<uint32_t>(bits);
+  if (offset >= band.scales) return generated_scales(packing, bits, deviation);
+  if (offset >= band.factors) return generated_factors(packing, low);
+  const uint32_t nans = ((low & 0x7F7F7F7FU) + 0x01010101U) & 0x80808080U;
+  return packing.code == CodeType::kE4m3 ? low ^ (nans >> 7) : low;
+}
+
+// A piece of a matrix is one element of its padded rows, or one word if it is packed.
 constexpr size_t generated_pieces(const Matrix& matrix) {
+  if (matrix.format.packed()) return matrix.code_bytes() / 4;
   return static_cast<size_t>(matrix.rows) * MatrixFormat::padded(matrix.cols);
 }
 
 VOLLEY_ANYWHERE inline void generate_piece(const Matrix& matrix, size_t piece, uint64_t key, float deviation) {
+  void* codes = matrix.codes;
+  if (matrix.format.packed()) {
+    static_cast<uint32_t*>(codes)[piece] = generated_word(matrix, piece, key, deviation);
+    return;
+  }
   const bool padding = piece % MatrixFormat::padded(matrix.cols) >= static_cast<size_t>(matrix.cols);
   const float weight = padding ? 0 : generated_weight(key, piece, deviation);
-  void* codes = matrix.codes;
   if (matrix.format.encoding == MatrixEncoding::kF32) {
     static_cast<float*>(codes)[piece] = weight;
   } else if (matrix.format.encoding == MatrixEncoding::kF16) {
@@ -68,6 +126,7 @@ constexpr size_t generated_pieces(const ExpertLayout& layout) {
   if (layout.format.encoding == ExpertEncoding::kAwq) {
     return generated_pieces(layout.awq_gate_up()) + generated_pieces(layout.awq_down());
   }
+  if (layout.format.encoding == ExpertEncoding::kPacked) return layout.weight_bytes() / 4;
   return size_t{2} * layout.width * MatrixFormat::padded(layout.hidden) +
          static_cast<size_t>(layout.hidden) * MatrixFormat::padded(layout.width);
 }

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/half.h"
+#include "kernels/formats/row_parts.h"
 
 namespace volley {
 namespace {
@@ -80,7 +81,11 @@ void pack_int8(std::span<const float> weights, MatrixFormat whole, Range columns
 std::string describe(MatrixFormat format) {
   if (format.encoding == MatrixEncoding::kF16) return "f16";
   if (format.encoding == MatrixEncoding::kF32) return "f32";
-  return "int8 per " + (format.group == 0 ? "row" : std::to_string(format.group));
+  constexpr std::array kCodeNames{"2-bit", "3-bit", "4-bit", "5-bit", "6-bit",   "8-bit",
+                                  "e4m3",  "iq4",   "e2m1",  "iq3_s", "iq3_xxs", "iq2_s"};
+  const std::string codes = format.packed() ? kCodeNames[static_cast<size_t>(format.packing.code)] : "int8";
+  const int group = format.packing.factor == FactorType::kNone ? format.group : format.packing.factor_group;
+  return codes + " per " + (group == 0 ? "row" : std::to_string(group));
 }
 
 MatrixFormat int8_format(int group) {
@@ -92,6 +97,13 @@ MatrixFormat int8_format(int group) {
 }
 
 MatrixFormat column_slice_format(MatrixFormat whole, int slice_cols) {
+  if (whole.packed()) {
+    if (slice_cols % kChunkWeights != 0) return {MatrixEncoding::kF32};
+    for (int* group : {&whole.group, &whole.packing.factor_group}) {
+      if (*group != 0) *group = std::gcd(*group, slice_cols);
+    }
+    return whole;
+  }
   if (whole.encoding != MatrixEncoding::kInt8 || whole.group == 0) return whole;
   const int group = std::gcd(whole.group, slice_cols);
   if (group % kChunkWeights != 0) {
@@ -103,7 +115,7 @@ MatrixFormat column_slice_format(MatrixFormat whole, int slice_cols) {
 
 void pack_row(std::span<const float> weights, MatrixFormat whole, Range columns, const Matrix& target, int row) {
   if (columns.first < 0 || columns.count != target.cols || static_cast<size_t>(columns.end()) > weights.size() ||
-      whole.encoding != target.format.encoding || row < 0 || row >= target.rows) {
+      whole.packed() || whole.encoding != target.format.encoding || row < 0 || row >= target.rows) {
     throw Failure("columns {} to {} of {} in {} do not make row {} of a {} x {} matrix in {}", columns.first,
                   columns.end() - 1, weights.size(), describe(whole), row, target.rows, target.cols,
                   describe(target.format));
@@ -124,11 +136,18 @@ void pack_row(std::span<const float> weights, MatrixFormat whole, Range columns,
     case MatrixEncoding::kInt8:
       pack_int8(weights, whole, columns, one_row);
       break;
+    case MatrixEncoding::kPacked:
+      break;
   }
   std::fill(one_row.codes + written, one_row.codes + one_row.row_bytes(), std::byte{0});
 }
 
 void unpack_row(const Matrix& matrix, int row, std::span<float> weights) {
+  if (matrix.format.packed()) {
+    thread_local RowParts parts;
+    unpack_parts(matrix, row, parts);
+    return evaluate(parts, {0, matrix.cols}, weights.data());
+  }
   const Matrix one_row = matrix.slice(row, 1);
   if (matrix.format.encoding == MatrixEncoding::kF32) {
     std::copy_n(reinterpret_cast<const float*>(one_row.codes), matrix.cols, weights.begin());

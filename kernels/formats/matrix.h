@@ -8,21 +8,23 @@
 #include "base/bytes.h"
 #include "base/carver.h"
 #include "base/rows.h"
+#include "kernels/formats/packing.h"
 
 namespace volley {
 
-// Kernels decode this many consecutive weights of a row at once. Rows are padded with zeros to a multiple of it, and
-// scale groups are multiples of it.
-inline constexpr int kChunkWeights = 16;
-
-enum class MatrixEncoding : uint8_t { kF16, kF32, kInt8 };
+enum class MatrixEncoding : uint8_t { kF16, kF32, kInt8, kPacked };
 
 struct MatrixFormat {
   MatrixEncoding encoding = MatrixEncoding::kF16;
-  int group = 0;  // int8: the weights that share an FP32 scale; 0 is a whole row. A row's last group may be short.
+  int group = 0;  // the weights that share a scale; 0 is a whole row. A row's last group may be short.
+  Packing packing{};
 
+  constexpr bool packed() const { return encoding == MatrixEncoding::kPacked; }
+  constexpr BandLayout band(int cols) const { return {packing, group, cols}; }
   static constexpr int padded(int cols) { return round_up(cols, kChunkWeights); }
+  // A packed row has a share of its band.
   constexpr size_t row_bytes(int cols) const {
+    if (packed()) return band(cols).bytes / kBandRows;
     const size_t weight_bytes = encoding == MatrixEncoding::kF32 ? 4 : encoding == MatrixEncoding::kF16 ? 2 : 1;
     return padded(cols) * weight_bytes;
   }
@@ -33,7 +35,8 @@ struct MatrixFormat {
   friend constexpr bool operator==(MatrixFormat, MatrixFormat) = default;
 };
 
-// W[rows, cols], row-major, acting as y = W x. An int8 weight is its signed code times the scale of its group.
+// W[rows, cols], row-major, acting as y = W x. An int8 weight is its signed code times the FP32 scale of its group.
+// A packed matrix has all its planes in `codes`, in whole bands, and a slice of it must start at a band.
 struct Matrix {
   MatrixFormat format;
   int rows = 0;
@@ -44,7 +47,7 @@ struct Matrix {
   constexpr bool empty() const { return rows == 0; }
   constexpr size_t row_bytes() const { return format.row_bytes(cols); }
   constexpr int scales_per_row() const { return format.scales_per_row(cols); }
-  constexpr size_t code_bytes() const { return rows * row_bytes(); }
+  constexpr size_t code_bytes() const { return (format.packed() ? round_up(rows, kBandRows) : rows) * row_bytes(); }
   constexpr size_t scale_count() const { return static_cast<size_t>(rows) * scales_per_row(); }
   constexpr size_t bytes() const { return code_bytes() + scale_count() * sizeof(float); }
   constexpr Matrix slice(int first_row, int count) const {
@@ -59,18 +62,19 @@ inline Matrix carve_matrix(MatrixFormat format, int rows, int cols, Carver& code
   return matrix;
 }
 
-// "f16", "int8 per 64".
+// "f16", "int8 per 64", "4-bit per 32".
 std::string describe(MatrixFormat format);
 
 // Symmetric int8. BadInput unless `group` is 0 or a positive multiple of kChunkWeights.
 MatrixFormat int8_format(int group);
 
 // The format of each slice when rows of `whole` are cut every `slice_cols` columns. Where a cut falls inside a group
-// the groups get smaller and repeat its scale. BadInput if they would not be whole chunks.
+// the groups get smaller and repeat its scale. If they would not be whole chunks, a packed format gives way to F32 and
+// int8 is BadInput.
 MatrixFormat column_slice_format(MatrixFormat whole, int slice_cols);
 
 // Encodes a whole row in the format `whole` and stores its `columns` as row `row` of `target`, in host memory.
-// Scales come from the whole row, so the weights do not depend on how it is sliced.
+// Not for packed formats. Scales come from the whole row, so the weights do not depend on how it is sliced.
 // BadInput, giving the value and its column, for a weight that is not finite or is past FP16's range.
 void pack_row(std::span<const float> weights, MatrixFormat whole, Range columns, const Matrix& target, int row);
 

@@ -23,7 +23,7 @@ struct FeedForwardWeights {
 
 // Fills every stream of a row with its token's embedding, or with zeros if the token is in another rank's shard.
 struct Embedding {
-  Matrix table;  // F16 or F32
+  Matrix table;  // never int8
   int first_token = 0;
 };
 

@@ -32,6 +32,19 @@ struct Piece {
   std::function<void(Staging&)> load;
 };
 
+// Where the rows that the rank holds at `held` lie in the tensor.
+std::vector<Range> stored_rows(const TensorSpec& tensor, Range held) {
+  std::vector<Range> found;
+  int start = 0;
+  for (const Range rows : tensor.rows) {
+    const int first = std::max(held.first - start, 0);
+    const int end = std::min(held.end() - start, rows.count);
+    if (first < end) found.push_back({rows.first + first, end - first});
+    start += rows.count;
+  }
+  return found;
+}
+
 class StageLoader {
  public:
   StageLoader(const WeightReader& reader, const StageMemory& memory, Backend& backend)
@@ -64,18 +77,18 @@ class StageLoader {
   }
 
  private:
+  // Pieces are whole bands, so one may take rows from several places in the tensor.
   void add_pieces(const MatrixLoad& load) {
-    const int step = static_cast<int>(std::max<size_t>(kPieceBytes / load.target.slice(0, 1).bytes(), 1));
-    int held = 0;
-    for (const Range range : load.tensor.rows) {
-      for (int done = 0; done < range.count;) {
-        const Range rows{range.first + done, std::min(step, range.count - done)};
-        const Matrix target = load.target.slice(held + done, rows.count);
-        pieces_.push_back({reader_.locate_rows(load.tensor, rows), target.bytes(),
-                           [=, this, &load](Staging& staging) { load_rows(load, rows, target, staging); }});
-        done += rows.count;
-      }
-      held += range.count;
+    const size_t band_bytes = load.target.slice(0, kBandRows).bytes();
+    const int step = kBandRows * static_cast<int>(std::max<size_t>(kPieceBytes / band_bytes, 1));
+    for (int first = 0; first < load.target.rows; first += step) {
+      const Matrix target = load.target.slice(first, std::min(step, load.target.rows - first));
+      const std::vector<Range> sources = stored_rows(load.tensor, {first, target.rows});
+      Extent extent = reader_.locate_rows(load.tensor, sources.front());
+      for (const Range rows : std::span(sources).subspan(1))
+        extent.bytes += reader_.locate_rows(load.tensor, rows).bytes;
+      pieces_.push_back(
+          {extent, target.bytes(), [=, this, &load](Staging& staging) { load_rows(load, sources, target, staging); }});
     }
   }
 
@@ -96,13 +109,23 @@ class StageLoader {
     }
   }
 
-  void load_rows(const MatrixLoad& load, Range rows, const Matrix& target, Staging& staging) {
+  void load_rows(const MatrixLoad& load, std::span<const Range> sources, const Matrix& target, Staging& staging) {
     staging.codes.assign(target.code_bytes(), std::byte{0});
     staging.floats.resize(target.scale_count());
-    const Matrix packed{target.format, target.rows, target.cols, staging.codes.data(), staging.floats.data()};
-    reader_.read_rows(load.tensor, rows, staging.read, [&](int row, std::span<const float> weights) {
-      pack_row(weights, load.whole, load.tensor.columns, packed, row);
-    });
+    const Matrix staged{target.format, target.rows, target.cols, staging.codes.data(), staging.floats.data()};
+    int held = 0;
+    for (const Range rows : sources) {
+      if (target.format.packed()) {
+        reader_.read_stored(load.tensor, rows, staging.read, [&](int row, const StoredRows& stored) {
+          transcode_rows(stored, load.tensor.columns, staged, held + row);
+        });
+      } else {
+        reader_.read_rows(load.tensor, rows, staging.read, [&](int row, std::span<const float> weights) {
+          pack_row(weights, load.whole, load.tensor.columns, staged, held + row);
+        });
+      }
+      held += rows.count;
+    }
     upload(staging.codes, target.codes);
     upload(staging.floats, target.scales);
   }

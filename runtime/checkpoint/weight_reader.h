@@ -31,6 +31,9 @@ struct ReadBuffers {
 // Takes a whole row; `index` counts from the first that was asked for.
 using RowSink = std::function<void(int index, std::span<const float> weights)>;
 
+// Takes some rows as they are stored; `index` is that of the first, counted in the same way.
+using StoredSink = std::function<void(int index, const StoredRows& rows)>;
+
 // Where the weights come from: all that a kind of checkpoint must supply to fill a stage. Threads call it at once.
 // BadInput, a sink's too, leaves it with the names of the file and the tensor.
 class WeightReader {
@@ -39,6 +42,11 @@ class WeightReader {
 
   virtual Extent locate_rows(const TensorSpec& tensor, Range rows) const = 0;
   virtual void read_rows(const TensorSpec& tensor, Range rows, ReadBuffers& buffers, const RowSink& sink) const = 0;
+  // For a tensor that the model's description says is quantized.
+  virtual void read_stored(const TensorSpec& tensor, Range /*rows*/, ReadBuffers& /*buffers*/,
+                           const StoredSink& /*sink*/) const {
+    throw Failure("{} is said to be quantized, but its checkpoint has only plain weights", tensor.name.c_str());
+  }
 
   virtual Extent locate_expert(const ExpertLoad& load, int expert) const = 0;
   // The rank's shard of it, in the pool's layout, into host memory that starts as zeros.

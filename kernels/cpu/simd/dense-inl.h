@@ -10,6 +10,7 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/simd/packed-inl.h"
 #include "kernels/cpu/simd/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -58,13 +59,12 @@ HWY_INLINE void with_decoder(const Matrix& matrix, const Visitor& visit) {
       return visit(Decoder<float>(matrix));
     case MatrixEncoding::kInt8:
       return visit(Decoder<int8_t>(matrix));
+    case MatrixEncoding::kPacked:
+      return visit(PackedDecoder(matrix));
   }
 }
 
 // Few rows: dot products of four weight rows at a time, decoded in registers.
-
-inline constexpr int kCacheLine = 64;
-inline constexpr int kLeastPrefetchBytes = 4096;
 
 template <int kInputs, class Code>
 void dot_tile(const Decoder<Code>& weights, Range rows, Rows<const float> x, Rows<float> out) {
@@ -130,6 +130,23 @@ void decode_strip(const Decoder<Code>& weights, Range rows, Range columns, Strip
       for (const int end = std::min((run + 1) * weights.run, columns.end()); k < end; k += kLanes) {
         hwy::Prefetch(codes + k + kStripDepth);
         hn::Store(weights.decode(codes + k, scale), kFloats, &strip[w][k - columns.first]);
+      }
+    }
+  }
+}
+
+inline void decode_strip(const PackedDecoder& weights, Range rows, Range columns, Strip& strip) {
+  static_assert(kStripDepth == kPieceChunks * kChunkWeights && Simd::kWeightRowsStep % kBandRows == 0);
+  const Range chunks{columns.first / kChunkWeights, columns.count / kChunkWeights};
+  BandPiece piece;
+  for (int w = 0, band = -1; w < kStripRows; ++w) {
+    const int row = std::min(rows.first + w, rows.end() - 1);
+    if (row / kBandRows != band) weights.expand(band = row / kBandRows, chunks, piece);
+    for (int chunk = 0; chunk < chunks.count; ++chunk) {
+      for (int k = 0; k < kChunkWeights; k += kLanes) {
+        const Vector decoded = weights.e4m3() ? piece.weights<true>(chunk, row % kBandRows, k)
+                                              : piece.weights<false>(chunk, row % kBandRows, k);
+        hn::Store(decoded, kFloats, &strip[w][chunk * kChunkWeights + k]);
       }
     }
   }

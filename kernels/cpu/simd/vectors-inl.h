@@ -24,6 +24,9 @@ inline constexpr int kLanes = hn::MaxLanes(kFloats);
 // Register tiles are twice as tall where there are 32 registers and not 16.
 inline constexpr int kRegisterScale = HWY_ARCH_X86 && kLanes < 16 ? 1 : 2;
 
+inline constexpr int kCacheLine = 64;
+inline constexpr int kLeastPrefetchBytes = 4096;
+
 // At -O2, GCC keeps a tile in registers only if it is told to unroll the loops over it.
 #define VOLLEY_UNROLL _Pragma("GCC unroll 16")
 

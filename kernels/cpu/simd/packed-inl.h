@@ -1,0 +1,315 @@
+// Compiled once for each instruction set, by simd.cc.
+#if defined(VOLLEY_SIMD_PACKED) == defined(HWY_TARGET_TOGGLE)
+#ifdef VOLLEY_SIMD_PACKED
+#undef VOLLEY_SIMD_PACKED
+#else
+#define VOLLEY_SIMD_PACKED
+#endif
+
+#include <hwy/cache_control.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/cpu/simd/vectors-inl.h"
+#include "kernels/formats/grids.h"
+
+// Every packed format is first expanded, a piece of a band at a time, to a byte for each weight. The products see only
+// that, so each of them is compiled twice and not once for each format.
+HWY_BEFORE_NAMESPACE();
+namespace volley::cpu::HWY_NAMESPACE {
+
+inline constexpr int kPieceChunks = 16;
+inline constexpr int kBandChunkBytes = kBandRows * kChunkWeights;
+
+struct BandPiece {
+  alignas(64) uint8_t levels[kPieceChunks][kBandRows][kChunkWeights];  // signed bytes, or E4M3
+  alignas(64) float slopes[kPieceChunks][kBandRows];
+  alignas(64) float offsets[kPieceChunks][kBandRows];
+
+  // Weights k to k + kLanes - 1 of a chunk.
+  template <bool kE4m3>
+  HWY_INLINE Vector weights(int chunk, int row, int k) const {
+    const auto bytes = hn::LoadU(hn::Rebind<int8_t, Floats>(), reinterpret_cast<const int8_t*>(&levels[chunk][row][k]));
+    const Vector slope = hn::Set(kFloats, slopes[chunk][row]);
+    if constexpr (kE4m3) {
+      return hn::Mul(e4m3_over_256(kFloats, bytes), slope);
+    } else {
+      const Vector level = hn::ConvertTo(kFloats, hn::PromoteTo(hn::RebindToSigned<Floats>(), bytes));
+      return hn::MulAdd(level, slope, hn::Set(kFloats, offsets[chunk][row]));
+    }
+  }
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> e4m3_over_256(D d, hn::Vec<hn::Rebind<int8_t, D>> bytes) {
+    const hn::Rebind<int16_t, D> shorts;
+    const auto bits = hn::AndNot(hn::Set(shorts, 0x4000), hn::ShiftLeft<7>(hn::PromoteTo(shorts, bytes)));
+    return hn::PromoteTo(d, hn::BitCast(hn::Rebind<hwy::float16_t, D>(), bits));
+  }
+};
+
+// The chunks of one row or of two. Bytes move only within 16, so a wider vector would need more loads.
+using Bytes = hn::CappedTag<uint8_t, 2 * kChunkWeights>;
+using ByteVector = hn::Vec<Bytes>;
+using Shorts = hn::Repartition<uint16_t, Bytes>;
+inline constexpr Bytes kBytes;
+inline constexpr int kByteLanes = hn::MaxLanes(kBytes);
+
+// Weights 2j and 2j + 1 lie at the same bit of two bytes, so one 16-bit product shifts both to the top of theirs.
+template <int kBits>
+struct FieldShuffle {
+  uint8_t bytes[2 * kChunkWeights];
+  uint16_t multipliers[kChunkWeights];
+
+  constexpr FieldShuffle() : bytes(), multipliers() {
+    for (int lane = 0; lane < 2 * kChunkWeights; ++lane) {
+      const int k = lane % kChunkWeights;
+      const int field = kBits == 1 ? one_bit_field(k) : kBits == 2 ? two_bit_field(k) : four_bit_field(k);
+      bytes[lane] = static_cast<uint8_t>(lane / kChunkWeights * 2 * kBits + field / 8);
+      multipliers[lane / 2] = static_cast<uint16_t>(1 << (8 - kBits - field % 8));
+    }
+  }
+};
+
+// The fields of kBits bits that become bytes `at` and on of a piece, moved to bit kTo. It loads 16 bytes, which a
+// band's last plane always leaves room for.
+template <int kBits, int kTo>
+HWY_INLINE ByteVector fields(const uint8_t* records, int at) {
+  static constexpr FieldShuffle<kBits> kShuffle;
+  const ByteVector placed =
+      hn::TableLookupBytes(hn::LoadDup128(kBytes, records + at * kBits / 8), hn::LoadU(kBytes, kShuffle.bytes));
+  const auto raised = hn::Mul(hn::BitCast(Shorts(), placed), hn::LoadU(Shorts(), kShuffle.multipliers));
+  return hn::And(hn::BitCast(kBytes, hn::ShiftRight<8 - kBits - kTo>(raised)),
+                 hn::Set(kBytes, ((1 << kBits) - 1) << kTo));
+}
+
+// The records of a piece's first chunk, and the room for its levels.
+struct PieceCodes {
+  const uint8_t* codes;
+  const uint8_t* extras;
+  uint8_t* levels;
+  int bytes;
+};
+
+template <int kLowBits, int kHighBits>
+void expand_linear(PieceCodes piece, uint8_t zero) {
+  for (int at = 0; at < piece.bytes; at += kByteLanes) {
+    ByteVector codes;
+    if constexpr (kLowBits == 8) {
+      codes = hn::LoadU(kBytes, piece.codes + at);
+    } else {
+      codes = fields<kLowBits, 0>(piece.codes, at);
+    }
+    if constexpr (kHighBits > 0) codes = hn::Or(codes, fields<kHighBits, kLowBits>(piece.extras, at));
+    hn::Store(hn::Sub(codes, hn::Set(kBytes, zero)), kBytes, piece.levels + at);
+  }
+}
+
+inline void expand_table(PieceCodes piece, LevelTable table) {
+  const ByteVector levels = hn::LoadDup128(kBytes, reinterpret_cast<const uint8_t*>(table.levels));
+  for (int at = 0; at < piece.bytes; at += kByteLanes) {
+    const auto pairs = hn::PromoteTo(Shorts(), hn::LoadU(hn::Half<Bytes>(), piece.codes + at / 2));
+    const ByteVector codes = hn::And(hn::BitCast(kBytes, hn::Or(pairs, hn::ShiftLeft<4>(pairs))), hn::Set(kBytes, 15));
+    hn::Store(hn::TableLookupBytes(levels, codes), kBytes, piece.levels + at);
+  }
+}
+
+// `factors` are those of the first chunk; only grids with a factor for each chunk have index bits there.
+template <CodeType kCode>
+void expand_grid(PieceCodes piece, const uint8_t* factors) {
+  uint16_t signs[kPieceChunks * kBandRows + 8];
+  for (int record = 0; record < piece.bytes / kChunkWeights; ++record) {
+    uint32_t indices;
+    std::memcpy(&indices, piece.codes + 4 * record, sizeof(indices));
+    const uint32_t factor = kCode == CodeType::kIq3Xxs ? 0 : factors[record];
+    VOLLEY_UNROLL for (int i = 0; i < 4; ++i) {
+      std::memcpy(piece.levels + record * kChunkWeights + 4 * i, &kGridWords[grid_word(kCode, indices, factor, i)], 4);
+    }
+    if constexpr (kCode == CodeType::kIq2S) signs[record] = static_cast<uint16_t>(indices >> 16);
+  }
+  const uint8_t* sign_records = kCode == CodeType::kIq2S ? reinterpret_cast<const uint8_t*>(signs) : piece.extras;
+  for (int at = 0; at < piece.bytes; at += kByteLanes) {
+    const ByteVector negative = fields<1, 0>(sign_records, at);
+    const ByteVector flipped = hn::Xor(hn::Load(kBytes, piece.levels + at), hn::Sub(hn::Zero(kBytes), negative));
+    hn::Store(hn::Add(flipped, negative), kBytes, piece.levels + at);
+  }
+}
+
+// The two values of one record of each row of a band.
+struct BandPair {
+  hn::Vec<Quad> slope;
+  hn::Vec<Quad> offset;
+};
+
+using QuadInts = hn::RebindToSigned<Quad>;
+
+template <class Record>
+HWY_INLINE hn::Vec<QuadInts> load_records(const uint8_t* records) {
+  return hn::PromoteTo(QuadInts(), hn::LoadU(hn::Rebind<Record, Quad>(), reinterpret_cast<const Record*>(records)));
+}
+
+HWY_INLINE BandPair band_scales(ScaleType type, const uint8_t* records) {
+  const auto* halves = reinterpret_cast<const Half*>(records);
+  hn::Vec<Quad> d;
+  if (type == ScaleType::kHalfPair) {
+    const auto first = load_halves(Quad(), halves);
+    const auto second = load_halves(Quad(), halves + 4);
+    return {hn::ConcatEven(Quad(), second, first), hn::ConcatOdd(Quad(), second, first)};
+  }
+  if (type == ScaleType::kHalf) {
+    d = load_halves(Quad(), halves);
+  } else if (type == ScaleType::kBfloat) {
+    d = hn::BitCast(Quad(), hn::ShiftLeft<16>(load_records<uint16_t>(records)));
+  } else {
+    d = hn::LoadU(Quad(), reinterpret_cast<const float*>(records));
+  }
+  return {d, d};
+}
+
+HWY_INLINE BandPair band_factors(Packing packing, const uint8_t* records) {
+  const auto zero = hn::Zero(Quad());
+  const auto floats = [](hn::Vec<QuadInts> whole) HWY_ATTR { return hn::ConvertTo(Quad(), whole); };
+  switch (packing.factor) {
+    case FactorType::kByte:
+      return {floats(load_records<int8_t>(records)), zero};
+    case FactorType::kBytePair: {
+      const auto pairs = load_records<int16_t>(records);
+      return {floats(hn::ShiftRight<24>(hn::ShiftLeft<24>(pairs))), floats(hn::ShiftRight<8>(pairs))};
+    }
+    case FactorType::kE4m3: {
+      const auto bytes = hn::LoadU(hn::Rebind<int8_t, Quad>(), reinterpret_cast<const int8_t*>(records));
+      return {hn::Mul(BandPiece::e4m3_over_256(Quad(), bytes), hn::Set(Quad(), 256)), zero};
+    }
+    case FactorType::kGrid: {
+      const auto doubled = hn::And(hn::ShiftLeft<1>(load_records<int8_t>(records)), hn::Set(QuadInts(), 30));
+      return {floats(hn::Or(doubled, hn::Set(QuadInts(), 1))), zero};
+    }
+    case FactorType::kNone:
+      break;
+  }
+  return {hn::Set(Quad(), 1), hn::Set(Quad(), packing.scale == ScaleType::kHalfPair ? 1 : 0)};
+}
+
+class PackedDecoder {
+ public:
+  explicit PackedDecoder(const Matrix& matrix)
+      : packing_(matrix.format.packing),
+        layout_(matrix.format.band(matrix.cols)),
+        base_(reinterpret_cast<const uint8_t*>(matrix.codes)),
+        chunks_(matrix.cols / kChunkWeights),
+        scale_chunks_(matrix.format.group == 0 ? chunks_ : matrix.format.group / kChunkWeights),
+        factor_chunks_(packing_.factor_group == 0 ? chunks_ : packing_.factor_group / kChunkWeights),
+        chunk_bytes_(ceil_div(layout_.bytes, chunks_)) {}
+
+  int chunks() const { return chunks_; }
+  bool e4m3() const { return packing_.code == CodeType::kE4m3; }
+
+  HWY_NOINLINE void expand(int band_index, Range chunks, BandPiece& piece) const {
+    const uint8_t* band = base_ + int64_t{band_index} * layout_.bytes;
+    // The planes are four short streams, so the bands to come are fetched as one.
+    const uint8_t* ahead = band + std::max(layout_.bytes, kLeastPrefetchBytes) + chunks.first * chunk_bytes_;
+    for (int byte = 0; byte < chunks.count * chunk_bytes_; byte += kCacheLine) hwy::Prefetch(ahead + byte);
+    expand_levels(band, chunks, piece);
+    expand_maps(band, chunks, piece);
+  }
+
+ private:
+  void expand_levels(const uint8_t* band, Range chunks, BandPiece& piece) const {
+    const int record = kBandRows * chunks.first;
+    const PieceCodes codes{band + record * packing_.code_bytes(),
+                           band + layout_.extras + record * packing_.extra_bytes(),
+                           reinterpret_cast<uint8_t*>(piece.levels), chunks.count * kBandChunkBytes};
+    switch (packing_.code) {
+      case CodeType::kBits2:
+        return expand_linear<2, 0>(codes, packing_.zero);
+      case CodeType::kBits3:
+        return expand_linear<2, 1>(codes, packing_.zero);
+      case CodeType::kBits4:
+        return expand_linear<4, 0>(codes, packing_.zero);
+      case CodeType::kBits5:
+        return expand_linear<4, 1>(codes, packing_.zero);
+      case CodeType::kBits6:
+        return expand_linear<4, 2>(codes, packing_.zero);
+      case CodeType::kBits8:
+      case CodeType::kE4m3:
+        return expand_linear<8, 0>(codes, packing_.zero);
+      case CodeType::kIq4:
+      case CodeType::kE2m1:
+        return expand_table(codes, level_table(packing_.code));
+      case CodeType::kIq3S:
+        return expand_grid<CodeType::kIq3S>(codes, band + layout_.factors + record);
+      case CodeType::kIq3Xxs:
+        return expand_grid<CodeType::kIq3Xxs>(codes, nullptr);
+      case CodeType::kIq2S:
+        return expand_grid<CodeType::kIq2S>(codes, band + layout_.factors + record);
+    }
+  }
+
+  void expand_maps(const uint8_t* band, Range chunks, BandPiece& piece) const {
+    const Packing packing = packing_;
+    const auto unit = hn::Set(Quad(), e4m3() ? 256 : packing.unit());
+    const int scale_step = kBandRows * packing.scale_bytes();
+    const int factor_step = kBandRows * packing.factor_bytes();
+    const uint8_t* scales = band + layout_.scales + chunks.first / scale_chunks_ * scale_step;
+    const uint8_t* factors = band + layout_.factors + chunks.first / factor_chunks_ * factor_step;
+    int scale_end = scale_chunks_ - chunks.first % scale_chunks_;
+    int factor_end = factor_chunks_ - chunks.first % factor_chunks_;
+    BandPair factor = band_factors(packing, factors);
+    for (int chunk = 0; chunk < chunks.count; scales += scale_step, scale_end += scale_chunks_) {
+      BandPair scale = band_scales(packing.scale, scales);
+      scale.slope = hn::Mul(scale.slope, unit);
+      for (const int end = std::min(scale_end, chunks.count); chunk < end; ++chunk) {
+        if (chunk == factor_end) {
+          factor = band_factors(packing, factors += factor_step);
+          factor_end += factor_chunks_;
+        }
+        hn::Store(hn::Mul(scale.slope, factor.slope), Quad(), piece.slopes[chunk]);
+        hn::Store(hn::Mul(scale.offset, factor.offset), Quad(), piece.offsets[chunk]);
+      }
+    }
+  }
+
+  Packing packing_;
+  BandLayout layout_;
+  const uint8_t* base_;
+  int chunks_;
+  int scale_chunks_;
+  int factor_chunks_;
+  int chunk_bytes_;  // of a band, over all its planes
+};
+
+// As dot_tile, for the band that starts at rows.first.
+template <int kInputs, bool kE4m3>
+void dot_band(const PackedDecoder& weights, Range rows, Rows<const float> x, Rows<float> out) {
+  Vector sums[kInputs][kBandRows];
+  VOLLEY_UNROLL for (int i = 0; i < kInputs; ++i) {
+    VOLLEY_UNROLL for (int w = 0; w < kBandRows; ++w) sums[i][w] = hn::Zero(kFloats);
+  }
+  BandPiece piece;
+  for (int first = 0; first < weights.chunks(); first += kPieceChunks) {
+    const int count = std::min(kPieceChunks, weights.chunks() - first);
+    weights.expand(rows.first / kBandRows, {first, count}, piece);
+    for (int chunk = 0; chunk < count; ++chunk) {
+      for (int k = 0; k < kChunkWeights; k += kLanes) {
+        const int col = (first + chunk) * kChunkWeights + k;
+        VOLLEY_UNROLL for (int w = 0; w < kBandRows; ++w) {
+          const Vector decoded = piece.weights<kE4m3>(chunk, w, k);
+          VOLLEY_UNROLL for (int i = 0; i < kInputs; ++i) {
+            sums[i][w] = hn::MulAdd(decoded, hn::LoadU(kFloats, x[i] + col), sums[i][w]);
+          }
+        }
+      }
+    }
+  }
+  VOLLEY_UNROLL for (int i = 0; i < kInputs; ++i) store_sums(kFloats, sums[i], rows.count, out[i] + rows.first);
+}
+
+template <int kInputs>
+void dot_tile(const PackedDecoder& weights, Range rows, Rows<const float> x, Rows<float> out) {
+  (weights.e4m3() ? dot_band<kInputs, true> : dot_band<kInputs, false>)(weights, rows, x, out);
+}
+
+}  // namespace volley::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

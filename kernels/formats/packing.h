@@ -1,0 +1,123 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/bytes.h"
+
+// The resident layout of every matrix that a checkpoint stores quantized; docs/formats.md draws it. A weight is
+//   level(code) * (unit * d * a) + m * b
+// with d and m from the scale record of its group, and a and b from the factor record of its smaller group.
+namespace volley {
+
+// Kernels decode this many consecutive weights of a row at once. Rows are padded with zeros to a multiple of it, and
+// scale groups are multiples of it.
+inline constexpr int kChunkWeights = 16;
+
+// Rows lie in bands, in which each record of a row is followed by the same record of the next rows.
+inline constexpr int kBandRows = 4;
+
+enum class CodeType : uint8_t {
+  // The level is the code less Packing::zero.
+  kBits2,
+  kBits3,
+  kBits4,
+  kBits5,
+  kBits6,
+  kBits8,
+  kE4m3,
+  // The level comes from a table of 16.
+  kIq4,
+  kE2m1,
+  // Indices of magnitudes in grids.h, and signs.
+  kIq3S,
+  kIq3Xxs,
+  kIq2S,
+};
+
+// Only kHalfPair has an m of its own, in its upper half. In the others m is d.
+enum class ScaleType : uint8_t { kHalf, kBfloat, kFloat, kHalfPair };
+
+enum class FactorType : uint8_t {
+  kNone,      // a is 1; b is 1 with kHalfPair and otherwise 0
+  kByte,      // a is a signed byte; here and in the last two, b is 0
+  kBytePair,  // a, then b, as signed bytes
+  kE4m3,
+  kGrid,  // a is 2 * (the low nibble) + 1; the high nibble has the top bits of a chunk's grid indices
+};
+
+struct Packing {
+  CodeType code = CodeType::kBits2;
+  uint8_t zero = 0;
+  ScaleType scale = ScaleType::kHalf;
+  FactorType factor = FactorType::kNone;
+  int factor_group = 0;  // the weights that share a factor record; 0 is a whole row
+
+  // The bytes of one record of each plane. A chunk has a code record and an extra record.
+  constexpr int code_bytes() const {
+    if (code == CodeType::kBits8 || code == CodeType::kE4m3) return 16;
+    return code <= CodeType::kBits3 || code >= CodeType::kIq3S ? 4 : 8;
+  }
+  constexpr int extra_bytes() const {
+    if (code == CodeType::kBits6) return 4;
+    const bool signs = code == CodeType::kIq3S || code == CodeType::kIq3Xxs;
+    return signs || code == CodeType::kBits3 || code == CodeType::kBits5 ? 2 : 0;
+  }
+  constexpr int factor_bytes() const {
+    return factor == FactorType::kNone ? 0 : factor == FactorType::kBytePair ? 2 : 1;
+  }
+  constexpr int scale_bytes() const { return scale <= ScaleType::kBfloat ? 2 : 4; }
+
+  // It lets the tables hold whole numbers.
+  constexpr float unit() const {
+    return code == CodeType::kE2m1 ? 0.5F : code == CodeType::kIq3Xxs ? 0.25F : code == CodeType::kIq2S ? 0.125F : 1;
+  }
+  friend constexpr bool operator==(Packing, Packing) = default;
+};
+
+// The four planes of a band, as byte offsets from its start, where the codes are. Each is aligned to 16 bytes.
+// Record i of row r is element kBandRows * i + r % kBandRows of its plane.
+struct BandLayout {
+  int extras = 0;
+  int factors = 0;
+  int scales = 0;
+  int bytes = 0;
+
+  constexpr BandLayout(Packing packing, int group, int cols) {
+    const auto plane = [cols](int weights, int record_bytes) {
+      return round_up((weights == 0 ? 1 : ceil_div(cols, weights)) * kBandRows * record_bytes, 16);
+    };
+    extras = plane(kChunkWeights, packing.code_bytes());
+    factors = extras + plane(kChunkWeights, packing.extra_bytes());
+    scales = factors + plane(packing.factor_group, packing.factor_bytes());
+    bytes = scales + plane(group, packing.scale_bytes());
+  }
+};
+
+// Where weight k of a chunk starts in a record of fields of one, two or four bits. Once the record of one-bit fields
+// has its bytes spread to 16 bits, one shift and one mask give weights 2j and 2j + 1 as the halves of a word.
+constexpr int one_bit_field(int k) { return k / 2 + 8 * (k % 2); }
+constexpr int two_bit_field(int k) { return 2 * (k / 2) + 16 * (k % 2); }
+constexpr int four_bit_field(int k) { return 32 * (k / 8) + 4 * (k % 8 / 2) + 16 * (k % 2); }
+// Codes that index a table stay in order, as a byte permutation wants them.
+constexpr int table_field(int k) { return 4 * k; }
+
+struct LevelTable {
+  int8_t levels[16];
+};
+
+constexpr LevelTable level_table(CodeType code) {
+  if (code == CodeType::kE2m1) return {{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}};
+  return {{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}};
+}
+
+// The word of kGridWords whose bytes are the magnitudes of weights 4i to 4i + 3 of a chunk.
+constexpr uint32_t grid_word(CodeType code, uint32_t code_record, uint32_t factor_record, int i) {
+  if (code == CodeType::kIq2S) {
+    const uint32_t index = ((code_record >> (8 * (i / 2))) & 255) | ((factor_record >> (4 + 2 * (i / 2))) & 3) << 8;
+    return 768 + 2 * index + i % 2;
+  }
+  const uint32_t index = ((code_record >> (8 * i)) & 255) | ((factor_record >> (4 + i)) & 1) << 8;
+  return (code == CodeType::kIq3Xxs ? 512 : 0) + index;
+}
+
+}  // namespace volley

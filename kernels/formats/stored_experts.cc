@@ -1,0 +1,109 @@
+// Which resident format a layer's experts get, and their way into a slot.
+
+#include <algorithm>
+#include <cctype>
+#include <numeric>
+
+#include "base/error.h"
+#include "kernels/formats/row_parts.h"
+
+namespace volley {
+namespace {
+
+// Gate and up rows share a matrix. Real files give them one type; any other pair takes more bits.
+MatrixFormat shared_format(StoredFormat gate, StoredFormat up, int hidden) {
+  const MatrixFormat first = resident_format(gate, hidden);
+  const MatrixFormat second = resident_format(up, hidden);
+  if (first == second) return first;
+  if (!first.packed() || !second.packed() || info(gate.type).ggml_id < 0 || info(up.type).ggml_id < 0) {
+    return {MatrixEncoding::kF32};
+  }
+  const int group = std::gcd(first.group, second.group);
+  Packing narrow = first.packing;
+  Packing wide = second.packing;
+  if (narrow.code > wide.code) std::swap(narrow, wide);
+  const bool whole_levels = narrow.unit() == 1 && wide.unit() == 1;
+  const bool minimum = narrow.scale == ScaleType::kHalfPair || wide.scale == ScaleType::kHalfPair;
+  narrow.code = wide.code;
+  if (narrow == wide && wide.code <= CodeType::kBits8) return {MatrixEncoding::kPacked, group, wide};
+  if (minimum && !whole_levels) return {MatrixEncoding::kF32};
+  return {MatrixEncoding::kPacked, group, widened_packing(minimum ? ScaleType::kHalfPair : ScaleType::kFloat)};
+}
+
+bool suits_awq_tiles(const StoredExpertFormats& stored, int hidden, int width) {
+  const int group = stored.gate.group;
+  return stored.gate.type == StoredType::kAwq && stored.up == stored.gate && stored.down == stored.gate && group > 0 &&
+         group % AwqMatrix::kTile == 0 && hidden % group == 0 && width % group == 0;
+}
+
+std::string flag_name(StoredType type) {
+  std::string name(info(type).name);
+  for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
+  return name;
+}
+
+// As the published checkpoints have it.
+StoredFormat usual_format(StoredType type) {
+  if (type == StoredType::kFp8) return {type, 128, ScaleType::kBfloat};
+  if (type == StoredType::kInt4 || type == StoredType::kInt8) return {type, 32, ScaleType::kBfloat};
+  if (type == StoredType::kAwq) return {type, 32, ScaleType::kHalf, true};
+  return {type};
+}
+
+// For rows that are not whole blocks of `type`.
+StoredType substitute(StoredType type) {
+  switch (type) {
+    case StoredType::kQ4K:
+      return StoredType::kQ5One;
+    case StoredType::kQ5K:
+    case StoredType::kQ6K:
+      return StoredType::kQ8Zero;
+    default:
+      return StoredType::kIq4Nl;
+  }
+}
+
+StoredFormat format_for_rows(StoredType type, int cols) {
+  const StoredType chosen = info(type).ggml_id < 0 || cols % info(type).block_weights == 0 ? type : substitute(type);
+  if (cols % info(chosen).block_weights != 0) {
+    throw BadInput("{} experts need rows of a multiple of {} weights, but this model's have {}", flag_name(type),
+                   info(chosen).block_weights, cols);
+  }
+  return usual_format(chosen);
+}
+
+}  // namespace
+
+ExpertFormat expert_format(const StoredExpertFormats& stored, int hidden, int width) {
+  if (suits_awq_tiles(stored, hidden, width)) return {ExpertEncoding::kAwq, stored.gate.group, 3};
+  const MatrixFormat gate_up = shared_format(stored.gate, stored.up, hidden);
+  const MatrixFormat down = resident_format(stored.down, width);
+  if (gate_up.packed() && down.packed()) return {.encoding = ExpertEncoding::kPacked, .gate_up = gate_up, .down = down};
+  const bool halves = gate_up.encoding == MatrixEncoding::kF16 && down.encoding == MatrixEncoding::kF16;
+  return {halves ? ExpertEncoding::kF16 : ExpertEncoding::kF32};
+}
+
+StoredExpertFormats named_expert_formats(std::string_view name, int hidden, int width) {
+  std::string names;
+  for (int index = 0; index < kStoredTypes; ++index) {
+    const auto type = static_cast<StoredType>(index);
+    if (std::ranges::equal(name, flag_name(type), {}, [](unsigned char letter) { return std::tolower(letter); })) {
+      const StoredFormat gate_up = format_for_rows(type, hidden);
+      return {gate_up, gate_up, format_for_rows(type, width)};
+    }
+    names += (names.empty() ? "" : ", ") + flag_name(type);
+  }
+  throw BadInput("'{}' is not an expert format; there are {}", name, names);
+}
+
+void transcode_expert_rows(const StoredRows& source, Range columns, const ExpertLayout& layout, ExpertPart part,
+                           int first_row, std::span<std::byte> slot) {
+  if (layout.format.encoding == ExpertEncoding::kAwq || slot.size() < layout.weight_bytes()) {
+    throw Failure("cannot transcode {} into a slot of {} bytes in {}", describe(source.format), slot.size(),
+                  describe(layout.format));
+  }
+  const ExpertRows rows = expert_rows(layout, part, slot.data());
+  transcode_rows(source, columns, rows.matrix, rows.first + first_row * rows.step, rows.step);
+}
+
+}  // namespace volley
