@@ -14,16 +14,6 @@
 namespace volley {
 namespace {
 
-// Every tensor that the model needs, as the planner describes it.
-StageMemory describe_tensors(const ModelSpec& model) {
-  const StageShard everything{.layers = {0, static_cast<int>(model.layers.size())},
-                              .limits = {.rows = 1, .sequences = 1, .context = 1},
-                              .state_slots = 1,
-                              .kv_pages = 1};
-  Arena counting;
-  return lay_out_stage(model, everything, counting);
-}
-
 class SafetensorsSource final : public WeightSource, private WeightReader {
  public:
   SafetensorsSource(ModelSpec config, const FileSet& files) : model_(std::move(config)), tensors_(files) {

@@ -183,6 +183,15 @@ class StageLoader {
 
 }  // namespace
 
+StageMemory describe_tensors(const ModelSpec& model) {
+  const StageShard everything{.layers = {0, static_cast<int>(model.layers.size())},
+                              .limits = {.rows = 1, .sequences = 1, .context = 1},
+                              .state_slots = 1,
+                              .kv_pages = 1};
+  Arena counting;
+  return lay_out_stage(model, everything, counting);
+}
+
 void load_weights(const WeightReader& reader, const StageMemory& memory, Backend& backend, int threads,
                   const Progress& progress) {
   StageLoader(reader, memory, backend).run(threads, progress);

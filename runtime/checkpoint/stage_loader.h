@@ -8,6 +8,9 @@
 
 namespace volley {
 
+// Every tensor that the model needs, as the planner describes it.
+StageMemory describe_tensors(const ModelSpec& model);
+
 // Fills the stage's matrices, vectors and expert slots in the order of the files. It uses fewer than `threads` where
 // they would exceed the staging budget. Only the calling thread reports progress.
 void load_weights(const WeightReader& reader, const StageMemory& memory, Backend& backend, int threads,
