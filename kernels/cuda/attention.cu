@@ -209,10 +209,6 @@ struct WeightedSums {
   }
 };
 
-__device__ const float* gate_logits(const Attention& op, int row, int head) {
-  return op.query[row] + (2 * head + 1) * op.shape.head_dim;
-}
-
 // Writes the result if the block has seen all of the row's tokens, and otherwise its part.
 template <int kDim>
 __device__ void write_heads(const AttentionStep& step, const Assignment& work, const Shared<kDim>& shared,
@@ -363,7 +359,8 @@ void attend_to_visible(const Queue& queue, const AttentionStep& step) {
 
 void attend(const Queue& queue, const Batch& batch, const Attention& op, Carver scratch) {
   if (batch.size() == 0) return;
-  const AttentionStep step{batch, op, carve_attention_scratch(op.shape, batch.size(), batch.max_length, scratch)};
+  AttentionStep step{batch, op, carve_attention_scratch(op.shape, batch.size(), batch.max_length, scratch)};
+  step.shares_tiles = sharing_tiles_pays(queue.architecture, step);
   prepare_attention(queue, step);
   if (const Rows<float>& scores = step.scratch.scores; !scores.empty()) {
     for (int first = 0; first < batch.size(); first += scores.rows) {
@@ -372,6 +369,7 @@ void attend(const Queue& queue, const Batch& batch, const Attention& op, Carver 
       select_tokens(queue, step, rows);
     }
   }
+  if (step.shares_tiles) return attend_sharing_tiles(queue, step);
   attend_to_visible(queue, step);
 }
 

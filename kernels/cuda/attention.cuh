@@ -7,11 +7,15 @@
 // The stages of attend(), in the order in which they run.
 namespace volley::cuda {
 
+inline constexpr int kMaskBits = 32;
+inline constexpr int kMaxMaskedTokens = 1 << 16;
+
 // The argument of every stage and of its kernels.
 struct AttentionStep {
   Batch batch;
   Attention op;
   AttentionScratch scratch;
+  bool shares_tiles = false;  // scratch.visible then holds masks: a bit for each token up to the row's own
 
   // Where the token at `position` is cached: page * kPageTokens + place in the page.
   __device__ int cache_slot(int segment, int position) const {
@@ -31,6 +35,10 @@ struct AttentionStep {
   }
 };
 
+__device__ inline const float* gate_logits(const Attention& op, int row, int head) {
+  return op.query[row] + (2 * head + 1) * op.shape.head_dim;
+}
+
 // Normalises and rotates; fills the cache, scratch.queries and scratch.index_queries.
 void prepare_attention(const Queue& queue, const AttentionStep& step);
 
@@ -39,5 +47,9 @@ void score_blocks(const Queue& queue, const AttentionStep& step, Range rows);
 
 // Fills scratch.visible from those scores.
 void select_tokens(const Queue& queue, const AttentionStep& step, Range rows);
+
+// The last stage where many rows see much the same tokens.
+bool sharing_tiles_pays(const Architecture& architecture, const AttentionStep& step);
+void attend_sharing_tiles(const Queue& queue, const AttentionStep& step);
 
 }  // namespace volley::cuda

@@ -11,7 +11,7 @@ constexpr int kWarps = kThreads / kWarp;
 constexpr int kDigitBits = 11;
 constexpr int kBins = 1 << kDigitBits;
 constexpr int kQuad = 4;
-static_assert(kBins == kQuad * kThreads);
+static_assert(kBins == kQuad * kThreads && kMaxMaskedTokens <= kBins * kMaskBits);
 
 // The lowest chosen key, and how many of the blocks that have it are chosen.
 struct Threshold {
@@ -186,11 +186,18 @@ __global__ void __launch_bounds__(kThreads) select_row(AttentionStep step, int f
 
   if (wanted > 0) list_chosen(shared, keys, find_threshold(shared, keys, wanted), chosen);
   __syncthreads();
-#pragma unroll 4
-  for (int i = threadIdx.x; i < tokens; i += kThreads) {
-    const int position = chosen[i / indexer.ratio] * indexer.ratio + i % indexer.ratio;
-    step.scratch.visible[row][i] = step.cache_slot(at.segment, position);
+  const auto position = [&](int i) { return chosen[i / indexer.ratio] * indexer.ratio + i % indexer.ratio; };
+  int32_t* visible = step.scratch.visible[row];
+  if (step.shares_tiles) {
+    int* masks = shared.histogram;
+    for (int i = threadIdx.x; i < tokens; i += kThreads)
+      atomicOr(masks + position(i) / kMaskBits, 1 << position(i) % kMaskBits);
+    __syncthreads();
+    for (int i = threadIdx.x; i <= at.position / kMaskBits; i += kThreads) visible[i] = masks[i];
+    return;
   }
+#pragma unroll 4
+  for (int i = threadIdx.x; i < tokens; i += kThreads) visible[i] = step.cache_slot(at.segment, position(i));
 }
 
 }  // namespace

@@ -8,9 +8,8 @@ namespace volley::cuda {
 namespace {
 
 constexpr int kMaxRows = 8;
-// Smaller heads and shorter convolutions are padded with zeros.
+// Smaller heads are padded with zeros.
 constexpr int kDim = 128;
-constexpr int kTaps = 4;
 
 // Each kDim threads prepare one of these inputs, and hold one slice of the keys of every column of the state.
 enum Part { kQuery, kKey, kValue, kGate, kParts };
@@ -23,41 +22,6 @@ struct Shared {
   float2 recalled[kParts][kDim];          // each slice's share of S'q and S'k
   float squares[kDim / kWarp];
   DeltaGates gates;
-};
-
-// One channel's weights and its latest inputs, oldest first.
-struct Convolution {
-  float weights[kTaps] = {};
-  float window[kTaps] = {};
-
-  __device__ void load_weights(const DeltaNet& op, int channel) {
-#pragma unroll
-    for (int back = 0; back < kTaps; ++back) {
-      if (back < op.shape.taps)
-        weights[kTaps - 1 - back] = op.parameters.conv[(channel + 1) * op.shape.taps - 1 - back];
-    }
-  }
-
-  // Calls visit(place in the window, address) for each input that precedes the segment.
-  template <class Visit>
-  __device__ static void visit_history(const DeltaNet& op, const Segment& segment, int channel, Visit visit) {
-#pragma unroll
-    for (int back = 1; back < kTaps; ++back) {
-      const int position = segment.first_position - back;
-      if (back < op.shape.taps && position >= 0)
-        visit(kTaps - back, op.state.conv.at(segment.slot, position) + channel);
-    }
-  }
-
-  __device__ float advance(float input) {
-    float sum = 0;
-#pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-      window[tap] = tap + 1 < kTaps ? window[tap + 1] : input;
-      sum += weights[tap] * window[tap];
-    }
-    return silu(sum);
-  }
 };
 
 // A thread's kSliceKeys keys of one column of the state.
@@ -211,14 +175,14 @@ __global__ void __launch_bounds__(kThreads) step_delta_net(Batch batch, DeltaNet
 }
 
 bool fits_one_launch(const Batch& batch, const DeltaNetShape& shape) {
-  return batch.size() <= kMaxRows && shape.key_dim <= kDim && shape.value_dim <= kDim && shape.taps <= kTaps &&
-         batch.segments.size() * shape.key_heads <= kTickets;
+  return batch.size() <= kMaxRows && shape.key_dim <= kDim && shape.value_dim <= kDim &&
+         shape.taps <= Convolution::kTaps && batch.segments.size() * shape.key_heads <= kTickets;
 }
 
 }  // namespace
 
 void delta_net(const Queue& queue, const Batch& batch, const DeltaNet& op, Carver scratch) {
-  if (!fits_one_launch(batch, op.shape)) return scan_delta_net(queue, batch, op, scratch);
+  if (!fits_one_launch(batch, op.shape)) return delta_net_in_stages(queue, batch, op, scratch);
   const dim3 grid(op.shape.value_heads, batch.segments.size());
   launch<step_delta_net>(queue, "delta_net_step", {grid, kThreads}, batch, op, queue.tickets);
 }

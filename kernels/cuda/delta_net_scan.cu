@@ -269,21 +269,32 @@ void launch_scan(const Queue& queue, const Batch& batch, const DeltaNet& op, con
   launch<scan_columns<kKeys>>(queue, "delta_net_scan", {grid, kScanThreads}, batch, op, scratch);
 }
 
-}  // namespace
-
-void scan_delta_net(const Queue& queue, const Batch& batch, const DeltaNet& op, Carver scratch) {
+void apply_delta_rule_by_token(const Queue& queue, const Batch& batch, const DeltaNet& op, Carver scratch) {
   const DeltaNetShape& shape = op.shape;
   const DeltaNetScratch buffers = carve_delta_net_scratch(shape, batch.size(), scratch);
   const int row_blocks = ceil_div(batch.size(), kBlockRows);
   launch<prepare_scan>(queue, "delta_net_prepare",
                        {dim3(2 * shape.key_heads + shape.value_heads, row_blocks), kBlockRows * kWarp}, batch, op,
                        buffers);
-  keep_history(queue, batch, op.qkv, op.state.conv);
   if (shape.key_dim <= 128) {
     launch_scan<128>(queue, batch, op, buffers);
   } else {
     launch_scan<DeltaNetShape::kMaxHeadDim>(queue, batch, op, buffers);
   }
+}
+
+}  // namespace
+
+void delta_net_in_stages(const Queue& queue, const Batch& batch, const DeltaNet& op, Carver scratch) {
+  const DeltaNetShape& shape = op.shape;
+  // A step with no more rows than segments is most likely a decode of many sequences.
+  if (batch.size() >= kDeltaChunkTokens && batch.size() > std::ssize(batch.segments) && fits_chunks(shape)) {
+    apply_delta_rule_in_chunks(queue, batch, op, scratch);
+  } else {
+    apply_delta_rule_by_token(queue, batch, op, scratch);
+  }
+  keep_history(queue, batch, op.qkv, op.state.conv);
+  const int row_blocks = ceil_div(batch.size(), kBlockRows);
   launch<normalise_and_gate>(queue, "delta_net_norm", {dim3(shape.value_heads, row_blocks), kBlockRows * kWarp}, op,
                              batch.size());
 }

@@ -39,9 +39,9 @@ struct AttentionScratch {
   Rows<Half> queries;         // [rows, out_width], normalised and rotated
   Rows<float> index_queries;  // [rows, indexer.heads * indexer.dim]; this and the next two only if blocks can compete
   Rows<float> scores;         // [as many rows as are scored at once, block], in 16-byte aligned rows
-  Rows<int32_t> visible;      // [rows, token]: page * kPageTokens + place in the page, where blocks compete
-  Rows<float> partial_sums;  // [row * splits + split, out_width]; the rows of this and the next limit the splits
-  Rows<SoftmaxPart> parts;   // [row * splits + split, heads]
+  Rows<int32_t> visible;      // [rows, token]: page * kPageTokens + place in the page; or masks
+  Rows<float> partial_sums;   // [row * splits + split, out_width]; the rows of this and the next limit the splits
+  Rows<SoftmaxPart> parts;    // [row * splits + split, heads]
 };
 
 // No buffer shrinks as `rows` or `max_length` grows, so the largest step covers all others.

@@ -1,5 +1,7 @@
 #include "kernels/scratch/delta_net.h"
 
+#include <algorithm>
+
 #include "kernels/scratch/workspace.h"
 
 namespace volley {
@@ -11,10 +13,18 @@ DeltaNetScratch carve_delta_net_scratch(const DeltaNetShape& shape, int rows, Ca
           .gates = carver.take_rows<DeltaGates>(rows, shape.value_heads)};
 }
 
+DeltaChunkScratch carve_delta_chunk_scratch(const DeltaNetShape& shape, int rows, Carver& carver) {
+  return {.vectors = carver.take_rows<Half>(rows, shape.channels()),
+          .mixers = carver.take_rows<Half>(rows, shape.value_heads * 2 * kDeltaChunkTokens),
+          .decays = carver.take_rows<ChunkDecays>(rows, shape.value_heads)};
+}
+
 size_t delta_net_scratch_bytes(const DeltaNetShape& shape, const StepLimits& limits) {
-  Carver counter;
-  carve_delta_net_scratch(shape, limits.rows, counter);
-  return counter.used();
+  Carver scan;
+  carve_delta_net_scratch(shape, limits.rows, scan);
+  Carver chunks;
+  carve_delta_chunk_scratch(shape, limits.rows, chunks);
+  return std::max(scan.used(), chunks.used());
 }
 
 }  // namespace volley

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/carver.h"
+#include "base/half.h"
 #include "kernels/ops/delta_net.h"
 
 namespace volley {
@@ -19,5 +20,22 @@ struct DeltaNetScratch {
 };
 
 DeltaNetScratch carve_delta_net_scratch(const DeltaNetShape& shape, int rows, Carver& carver);
+
+inline constexpr int kDeltaChunkTokens = 32;
+
+// What is left, through a token, of the state before its chunk; and at the chunk's end, of the token's own update.
+struct alignas(8) ChunkDecays {
+  float through;
+  float after;
+};
+
+// The inputs of the form that takes a chunk of tokens at a time.
+struct DeltaChunkScratch {
+  Rows<Half> vectors;        // [rows, channels], convolved; queries and keys have unit length
+  Rows<Half> mixers;         // [rows, (value head, 2, token of the row's chunk)]
+  Rows<ChunkDecays> decays;  // [rows, value_heads]
+};
+
+DeltaChunkScratch carve_delta_chunk_scratch(const DeltaNetShape& shape, int rows, Carver& carver);
 
 }  // namespace volley

@@ -260,6 +260,25 @@ TEST_P(Conformance, AttendSparselyInAVeryLongContext) {
   check_attention(twin(), {{2, 1, 8, true, kEpsilon, {4, 16, 64, 4}}, 4, after(262000, {{{{0, 1}}, {{0, 9}}}})});
 }
 
+// Enough rows that a GPU shares tiles of keys among them.
+TEST_P(Conformance, AttendToLongChunks) {
+  const Schedule chunks{{{{0, 300}}, {{1, 1}, {0, 131}, {2, 170}}}};
+  check_attention(twin(), {{12, 12, 8, false, kEpsilon}, 4, chunks});
+  check_attention(
+      twin(),
+      {.shape = {24, 8, 24, true, kEpsilon, {1, 8, 150, 3}}, .rotated_pairs = 4, .schedule = chunks, .skewed = true});
+  const Schedule short_texts{{{{0, 70}, {1, 90}, {2, 75}, {3, 65}}}};
+  for (const KvEncoding encoding : {KvEncoding::kF16, KvEncoding::kInt8}) {
+    check_attention(twin(), {.shape = {12, 6, 256, true, kEpsilon, {4, 32, 64, 4}},
+                             .rotated_pairs = 16,
+                             .schedule = short_texts,
+                             .encoding = encoding});
+    check_attention(
+        twin(),
+        {.shape = {12, 6, 104, false, kEpsilon}, .rotated_pairs = 32, .schedule = short_texts, .encoding = encoding});
+  }
+}
+
 TEST_P(Conformance, AttendWithAnInt8Cache) {
   for (AttentionCase test : std::vector<AttentionCase>{{kTinySparse, 8},
                                                        {{4, 2, 128, false, kEpsilon}, 64},

@@ -1,3 +1,5 @@
+#include "kernels/scratch/delta_net.h"
+
 #include "tests/kernels/conformance.h"
 #include "tests/kernels/sequences.h"
 
@@ -25,6 +27,18 @@ DeltaNet on_side(const Twin::Side& on, const DeltaNet& op) {
           on(op.out)};
 }
 
+std::vector<Output> delta_net_outputs(const Twin& twin, const DeltaNet& op) {
+  const DeltaNetShape& shape = op.shape;
+  // Token by token all is FP32, but the decays of a few dozen tokens multiply, and their errors add. In chunks, a GPU
+  // rounds the seven operands of its products, and a head with an open gate has twice the error of the row's mean.
+  const double noise = 4 * kSingleNoise + twin.noise(op.qkv.rows < kDeltaChunkTokens ? 0 : 7 * 4);
+  return {{"out", {noise}, {{"row"}, {"head", shape.value_heads}, {"dim", shape.value_dim}}},
+          {"matrices",
+           {noise, 1e-3},
+           {{"slot"}, {"head", shape.value_heads}, {"key", shape.key_dim}, {"value", shape.value_dim}}},
+          {"history", {}, {{"slot"}, {"entry", op.state.conv.length}, {"channel", shape.channels()}}}};
+}
+
 void check_delta_net(Twin& twin, DeltaNetCase test) {
   DeltaNetShape& shape = test.shape;
   shape.epsilon = 1e-4F;  // near the mean square that it is added to
@@ -39,14 +53,6 @@ void check_delta_net(Twin& twin, DeltaNetCase test) {
        twin.parameter("norm", shape.value_dim, 1, 0.3F)},
       {twin.table<float>("matrices", sequences.slots() * shape.value_heads, shape.key_dim * shape.value_dim).data,
        twin.history("history", sequences.slots(), length, shape.channels())}};
-  // All is FP32, but the decays of a few dozen tokens multiply, and their errors add.
-  const Tolerance tolerance{5 * kSingleNoise};
-  const std::vector<Output> outputs{
-      {"out", tolerance, {{"row"}, {"head", shape.value_heads}, {"dim", shape.value_dim}}},
-      {"matrices",
-       {tolerance.noise, 1e-3},
-       {{"slot"}, {"head", shape.value_heads}, {"key", shape.key_dim}, {"value", shape.value_dim}}},
-      {"history", {}, {{"slot"}, {"entry", length}, {"channel", shape.channels()}}}};
   while (sequences.advance()) {
     const Batch batch = sequences.batch();
     op.qkv = twin.input("qkv", batch.size(), shape.channels());
@@ -57,7 +63,7 @@ void check_delta_net(Twin& twin, DeltaNetCase test) {
     const std::string what =
         text("delta_net, {} key heads of {}, {} value heads of {}, {} taps, history {}; {}", shape.key_heads,
              shape.key_dim, shape.value_heads, shape.value_dim, shape.taps, length, sequences.describe_step());
-    expect_agreement(twin, what, delta_net_scratch_bytes(shape, sequences.limits()), outputs,
+    expect_agreement(twin, what, delta_net_scratch_bytes(shape, sequences.limits()), delta_net_outputs(twin, op),
                      [=](const Twin::Side& on) { on->delta_net(on(batch), on_side(on, op)); });
   }
 }
