@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
+#include <cctype>
 #include <climits>
 #include <sstream>
 
@@ -153,6 +154,32 @@ void add_bench(CLI::App& app, Options& options) {
       ->check(CLI::Range(1, 1000).description(""));
 }
 
+// CLI11 would read 010 as octal.
+void read_integers_as_decimal(CLI::App& command) {
+  const auto without_leading_zeros = [](std::string text) {
+    while (text.size() > 1 && text[0] == '0' && std::isdigit(static_cast<unsigned char>(text[1])) != 0)
+      text.erase(0, 1);
+    return text;
+  };
+  for (CLI::Option* option : command.get_options()) {
+    if (option->get_type_name().ends_with("INT")) option->transform(without_leading_zeros);
+  }
+}
+
+// CLI11 starts some messages with the name of the command.
+std::string usage_error(const CLI::App& app, const CLI::ParseError& error) {
+  const std::vector<CLI::App*> chosen = app.get_subcommands();
+  const std::string command = chosen.empty() ? "" : chosen.front()->get_name();
+  std::string message = error.what();
+  for (const std::string& name : {app.get_name(), command}) {
+    if (message.starts_with(name + ": ")) message.erase(0, name.size() + 2);
+  }
+  if (command == "run" && error.get_name() == "ExtrasError") {
+    message += ". A prompt goes in quotes, and after -- if it starts with a dash";
+  }
+  return fmt::format("{}. See volley {}--help", message, command.empty() ? "" : command + " ");
+}
+
 void complete(Options& options) {
   if (options.model.empty() && !options.bench.synthetic) options.model = kDefaultModel;
   if (options.command != CommandKind::kRun || options.run.prompt) return;
@@ -174,6 +201,7 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
     add_placement_flags(*command, options);
     add_weight_flags(*command, options.settings.weights);
   }
+  for (CLI::App* command : app.get_subcommands({})) read_integers_as_decimal(*command);
   app.footer("Example: volley run \"What is the capital of France?\"\nvolley COMMAND --help lists a command's flags.");
 
   try {
@@ -183,8 +211,7 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
     app.exit(request, answer);
     return {.answer = answer.str()};
   } catch (const CLI::ParseError& error) {
-    const std::vector<CLI::App*> chosen = app.get_subcommands();
-    throw BadInput("{}. See volley {}--help", error.what(), chosen.empty() ? "" : chosen.front()->get_name() + " ");
+    throw BadInput("{}", usage_error(app, error));
   }
   if (app.get_subcommands().empty()) throw BadInput("name a command: run, score or bench. See volley --help");
   complete(options);

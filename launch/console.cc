@@ -14,7 +14,7 @@ namespace volley {
 
 void notice(std::string_view text) { std::fputs(fmt::format("volley: {}\n", text).c_str(), stderr); }
 
-Output::Output() : file_(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0), "standard output") {
+Output::Output() : file_(opened(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0), "standard output")) {
   dup2(STDERR_FILENO, STDOUT_FILENO);
 }
 

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "base/progress.h"
-#include "launch/output_file.h"
+#include "launch/descriptors.h"
 
 namespace volley {
 
@@ -18,10 +18,10 @@ class Output {
   Output();
 
   // Unbuffered.
-  void write(std::string_view text) const { file_.write(text, "standard output"); }
+  void write(std::string_view text) const { write_all(file_.get(), text, "standard output"); }
 
  private:
-  OutputFile file_;
+  Descriptor file_;
 };
 
 // Shows a task's bytes and rate on standard error, once it has taken a noticeable time.

@@ -1,7 +1,6 @@
 #include "launch/handover.h"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -14,27 +13,31 @@
 namespace volley {
 namespace {
 
-enum Field : uint8_t { kErrorsPath, kModel, kDevice, kAtTerminal, kText, kFirstArgument };
+enum Field : uint8_t { kResultsPath, kLogPath, kErrorsPath, kModel, kDevice, kAtTerminal, kText, kFirstArgument };
 
 constexpr size_t kLargestFile = 64 * kMiB;
 constexpr const char* kOrderName = "the order for the ranks";
 constexpr const char* kErrorsName = "the list of the ranks' errors";
 
-std::string path_of(const OutputFile& file) { return fmt::format("/proc/{}/fd/{}", getpid(), file.number()); }
+void redirect(int stream, const std::string& path) {
+  dup2(opened(open(path.c_str(), O_WRONLY | O_CLOEXEC), "the launcher's pipe " + path).get(), stream);
+}
 
 }  // namespace
 
-Handover::Handover(const std::vector<std::string>& arguments, const Options& prepared)
-    : order_(memfd_create("volley-order", MFD_CLOEXEC), kOrderName),
-      errors_(memfd_create("volley-errors", MFD_CLOEXEC), kErrorsName) {
+Handover::Handover(const std::vector<std::string>& arguments, const Options& prepared, const Relay& relay)
+    : order_(opened(memfd_create("volley-order", MFD_CLOEXEC), kOrderName)),
+      errors_(opened(memfd_create("volley-errors", MFD_CLOEXEC), kErrorsName)) {
   std::vector<std::string> fields(kFirstArgument);
+  fields[kResultsPath] = relay.results_path();
+  fields[kLogPath] = relay.log_path();
   fields[kErrorsPath] = path_of(errors_);
   fields[kModel] = prepared.model;
   fields[kDevice] = prepared.device == DeviceKind::kCuda ? "cuda" : "cpu";
   fields[kAtTerminal] = prepared.run.at_terminal ? "yes" : "no";
   // The text may have come from a pipe.
   fields[kText] = prepared.score.text.value_or("");
-  order_.write(pack_fields(fields) + pack_fields(arguments), kOrderName);
+  write_all(order_.get(), pack_fields(fields) + pack_fields(arguments), kOrderName);
 }
 
 std::string Handover::order_path() const { return path_of(order_); }
@@ -47,13 +50,15 @@ std::optional<RankError> Handover::first_error() const {
 }
 
 void Order::report(const RankError& error) const {
-  const OutputFile errors(open(errors_path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC), kErrorsName);
+  const Descriptor errors = opened(open(errors_path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC), kErrorsName);
   // One write, so that ranks that fail together do not mix their words.
-  errors.write(pack_fields({std::to_string(error.exit_status), error.message}), kErrorsName);
+  write_all(errors.get(), pack_fields({std::to_string(error.exit_status), error.message}), kErrorsName);
 }
 
-Order read_order(const std::string& path) {
+Order accept_order(const std::string& path) {
   const std::vector<std::string> fields = unpack_fields(read_file(path, kLargestFile), kFirstArgument);
+  redirect(STDOUT_FILENO, fields[kResultsPath]);
+  redirect(STDERR_FILENO, fields[kLogPath]);
   std::optional<Options> options = parse_command_line({fields.begin() + kFirstArgument, fields.end()}).options;
   if (!options) throw Failure("{} holds no command", path);
   options->model = fields[kModel];

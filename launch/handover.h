@@ -4,8 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "launch/descriptors.h"
 #include "launch/options.h"
-#include "launch/output_file.h"
+#include "launch/relay.h"
 
 namespace volley {
 
@@ -22,14 +23,14 @@ struct RankError {
 class Handover {
  public:
   // `prepared` adds what the launcher found out and ranks cannot, or should not again.
-  Handover(const std::vector<std::string>& arguments, const Options& prepared);
+  Handover(const std::vector<std::string>& arguments, const Options& prepared, const Relay& relay);
 
   std::string order_path() const;
   std::optional<RankError> first_error() const;
 
  private:
-  OutputFile order_;
-  OutputFile errors_;
+  Descriptor order_;
+  Descriptor errors_;
 };
 
 // A rank's end.
@@ -40,6 +41,7 @@ struct Order {
   void report(const RankError& error) const;
 };
 
-Order read_order(const std::string& path);
+// Also turns standard output and standard error to the launcher's relay.
+Order accept_order(const std::string& path);
 
 }  // namespace volley

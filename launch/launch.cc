@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <cstring>
 #include <new>
 
 #include "base/error.h"
@@ -50,16 +49,17 @@ int run_as_rank(const Options& options, const Order* order) {
 }
 
 int supervise(int ranks, const Arguments& arguments, const Options& prepared) {
-  const Handover handover(arguments, prepared);
+  Relay relay;
+  const Handover handover(arguments, prepared, relay);
   const bool chat = prepared.command == CommandKind::kRun && !prepared.run.prompt;
-  const int status = run_local_ranks(ranks, {kRankFlag, handover.order_path()}, chat);
+  const std::optional<std::string> failure =
+      run_local_ranks(ranks, {kRankFlag, handover.order_path()}, chat, [&] { return relay.broken(); });
+  relay.finish();
   if (const std::optional<RankError> error = handover.first_error()) {
     notice(error->message);
     return error->exit_status;
   }
-  if (status > 128)
-    throw Failure("a process of the job was ended by signal {} ({})", status - 128, strsignal(status - 128));
-  if (status != 0) throw Failure("the job failed: mpirun ended with status {}", status);
+  if (failure) throw Failure("{}", *failure);
   return 0;
 }
 
@@ -85,7 +85,7 @@ void say_once(const std::function<void()>& say) {
 
 int dispatch(const Arguments& arguments) {
   if (arguments.size() == 2 && arguments[0] == kRankFlag) {
-    const Order order = read_order(arguments[1]);
+    const Order order = accept_order(arguments[1]);
     return run_as_rank(order.options, &order);
   }
   CommandLine line;

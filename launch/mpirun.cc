@@ -1,7 +1,9 @@
 #include "launch/mpirun.h"
 
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <mpi.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -13,9 +15,12 @@
 #include <limits>
 #include <sstream>
 
+#include "base/bytes.h"
 #include "base/deadline.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "launch/built_in.h"
+#include "launch/descriptors.h"
 #include "launch/stop_signals.h"
 
 namespace volley {
@@ -23,14 +28,12 @@ namespace {
 
 constexpr int kCannotExecute = 127;
 
-// Ranks may outnumber cores and have threads, they talk only through shared memory, and they report their own errors.
+// Ranks may outnumber cores and have threads, and they talk only through shared memory.
 constexpr const char* kCommonFlags = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca osc ^ucx";
 #if OMPI_MAJOR_VERSION >= 5
-// Without ":raw", output is held back until a line is whole.
-constexpr const char* kVersionFlags =
-    "--output :raw --mca btl self,sm --prtemca prte_execute_quiet 1 --mca accelerator null";
+constexpr const char* kVersionFlags = "--mca btl self,sm --mca accelerator null";
 #else
-constexpr const char* kVersionFlags = "--quiet --mca btl self,vader --mca plm isolated";
+constexpr const char* kVersionFlags = "--mca btl self,vader --mca plm isolated";
 #endif
 
 // The one of our own MPI comes first: another library's would start each rank as a job of its own.
@@ -50,7 +53,7 @@ std::vector<std::string> command_for(int ranks, const std::vector<std::string>& 
 }
 
 // Not posix_spawn, which cannot ask for a signal when the parent dies.
-pid_t start_child(std::vector<std::string> command, bool with_input) {
+pid_t start_child(std::vector<std::string> command, bool with_input, const Descriptor& log) {
   std::vector<char*> argv;
   argv.reserve(command.size() + 1);
   for (std::string& word : command) argv.push_back(word.data());
@@ -62,39 +65,62 @@ pid_t start_child(std::vector<std::string> command, bool with_input) {
 
   prctl(PR_SET_PDEATHSIG, SIGTERM);
   if (!with_input) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  dup2(log.get(), STDOUT_FILENO);
+  dup2(log.get(), STDERR_FILENO);
   if (getppid() == parent) execvp(argv[0], argv.data());
   _exit(kCannotExecute);
 }
 
-// Ends the ranks first, so that their memory is free by the time that the shell comes back.
-void die_by_signal(pid_t child, const std::function<bool()>& child_ended) {
+void end_child(pid_t child, const std::function<bool()>& child_ended) {
   kill(child, SIGTERM);
   try {
     wait_until(child_ended, Seconds{10}, "mpirun to end the ranks");
   } catch (const Failure&) {
     kill(child, SIGKILL);
   }
-  raise_stop_signal();
+}
+
+// Without the rules that it draws around each message.
+std::string words_of_mpirun(const Descriptor& log) {
+  std::string words;
+  std::istringstream lines(read_file(path_of(log), 64 * kMiB));
+  for (std::string line; std::getline(lines, line);) {
+    if (line.find_first_not_of("- ") != std::string::npos) words += "\n  " + line;
+  }
+  return words;
+}
+
+std::string describe_ending(int status) {
+  // mpirun passes on the signal that ended a rank as a shell would.
+  const int number = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;
+  if (number <= 0 || number >= NSIG) return fmt::format("mpirun ended with status {}", WEXITSTATUS(status));
+  return fmt::format("{} was ended by signal {} ({}{})", WIFSIGNALED(status) ? "mpirun" : "a rank", number,
+                     strsignal(number), number == SIGKILL ? ", as when the host runs out of memory" : "");
 }
 
 }  // namespace
 
-int run_local_ranks(int ranks, const std::vector<std::string>& arguments, bool with_input) {
+std::optional<std::string> run_local_ranks(int ranks, const std::vector<std::string>& arguments, bool with_input,
+                                           const std::function<bool()>& cancelled) {
   const std::vector<std::string> command = command_for(ranks, arguments);
+  const Descriptor log = opened(memfd_create("volley-mpirun", MFD_CLOEXEC), "a file for the words of mpirun");
   std::signal(SIGCHLD, SIG_DFL);
   catch_stop_signals();
-  const pid_t child = start_child(command, with_input);
+  const pid_t child = start_child(command, with_input, log);
   int status = 0;
-  const auto child_ended = [&] { return waitpid(child, &status, WNOHANG) != 0; };
+  bool ended = false;
+  const auto child_ended = [&] { return ended = ended || waitpid(child, &status, WNOHANG) != 0; };
   // The ranks keep the deadlines.
-  wait_until([&] { return stop_signal_caught() || child_ended(); }, Seconds{std::numeric_limits<double>::infinity()},
-             "");
-  if (stop_signal_caught()) die_by_signal(child, child_ended);
-  if (WIFSIGNALED(status)) return 128 + WTERMSIG(status);
-  if (WEXITSTATUS(status) == kCannotExecute) {
-    throw Failure("{} ranks need Open MPI, but {} cannot be run", ranks, command.front());
+  wait_until([&] { return child_ended() || stop_signal_caught() || cancelled(); },
+             Seconds{std::numeric_limits<double>::infinity()}, "");
+  // The ranks end first, so that their memory is free by the time that the shell comes back.
+  if (!ended) end_child(child, child_ended);
+  release_stop_signals();
+  if (ended && status == 0) return std::nullopt;
+  if (WIFEXITED(status) && WEXITSTATUS(status) == kCannotExecute) {
+    return fmt::format("{} ranks need Open MPI, but {} cannot be run{}", ranks, command.front(), words_of_mpirun(log));
   }
-  return WEXITSTATUS(status);
+  return "the job failed: " + describe_ending(status) + words_of_mpirun(log);
 }
 
 }  // namespace volley

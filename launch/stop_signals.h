@@ -2,10 +2,12 @@
 
 namespace volley {
 
-// From now on SIGINT, SIGTERM and SIGHUP are only noted, so that the process can tidy up before it ends.
+// From now on SIGINT, SIGTERM, SIGHUP and SIGPIPE are only noted, so that the process can tidy up before it ends.
 void catch_stop_signals();
 bool stop_signal_caught();
 // Ends the process by the signal that was caught.
 void raise_stop_signal();
+// The signals take their course again, starting with any that was caught.
+void release_stop_signals();
 
 }  // namespace volley

@@ -20,9 +20,13 @@
 namespace volley {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 constexpr Seconds kForever{std::numeric_limits<double>::infinity()};
 // Starting and finishing MPI take seconds on a busy host, however quick the steps are.
 constexpr Seconds kShortestStart{60};
+// Silence is counted in a rank's own pulses, so a job that is suspended as a whole can go on.
+constexpr int kPulsesInTimeout = 8;
 
 std::string_view content_of(Channel channel) {
   switch (channel) {
@@ -40,6 +44,8 @@ std::string_view content_of(Channel channel) {
       return "a part of a collective";
     case Channel::kStage:
       return "the previous stage's output";
+    case Channel::kPulse:
+      return "a sign of life";
   }
   return "a message";
 }
@@ -69,6 +75,7 @@ class MpiWorld final : public World {
  public:
   explicit MpiWorld(Seconds timeout) : timeout_(timeout) {
     start_mpi();
+    missed_pulses_.resize(size_);
     courier_ = std::jthread([this](const std::stop_token& stop) { deliver(stop); });
   }
 
@@ -77,6 +84,7 @@ class MpiWorld final : public World {
     if (std::uncaught_exceptions() > 0) return;
     const Watchdog watchdog(std::max(timeout_, kShortestStart), fmt::format("the peers of rank {} to finish", rank_));
     std::unique_lock lock(mutex_);
+    finishing_ = true;
     changed_.wait(lock, [this] { return sending_.empty() || send_error_; });
     lock.unlock();
     courier_ = {};
@@ -94,15 +102,7 @@ class MpiWorld final : public World {
     if (message.size() > INT_MAX) throw Failure("a message of {} bytes to rank {} is over 2 GiB", message.size(), to);
     const std::scoped_lock lock(mutex_);
     if (send_error_) std::rethrow_exception(send_error_);
-    Transfer& transfer = sending_.emplace_back(Transfer{to, std::move(message)});
-    check(MPI_Isend(transfer.message.data(), static_cast<int>(transfer.message.size()), MPI_BYTE, to,
-                    static_cast<int>(channel), MPI_COMM_WORLD, &transfer.request),
-          "send to", to);
-    if (transfer.test("send to")) {
-      sending_.pop_back();
-    } else {
-      changed_.notify_all();
-    }
+    start_sending(to, channel, std::move(message));
   }
 
   Message receive(int from, Channel channel) override { return receive_within(timeout_, from, channel); }
@@ -145,13 +145,50 @@ class MpiWorld final : public World {
     if (peer < 0 || peer >= size_) throw Failure("there is no rank {} in a job of {} ranks", peer, size_);
   }
 
+  void start_sending(int to, Channel channel, Message message) {
+    Transfer& transfer = sending_.emplace_back(Transfer{to, std::move(message)});
+    check(MPI_Isend(transfer.message.data(), static_cast<int>(transfer.message.size()), MPI_BYTE, to,
+                    static_cast<int>(channel), MPI_COMM_WORLD, &transfer.request),
+          "send to", to);
+    if (transfer.test("send to")) {
+      sending_.pop_back();
+    } else {
+      changed_.notify_all();
+    }
+  }
+
+  bool take_pulse(int from) {
+    int found = 0;
+    MPI_Message handle = MPI_MESSAGE_NULL;
+    check(MPI_Improbe(from, static_cast<int>(Channel::kPulse), MPI_COMM_WORLD, &found, &handle, MPI_STATUS_IGNORE),
+          "reach", from);
+    if (found != 0) check(MPI_Mrecv(nullptr, 0, MPI_BYTE, &handle, MPI_STATUS_IGNORE), "receive from", from);
+    return found != 0;
+  }
+
+  void exchange_pulses() {
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == rank_) continue;
+      start_sending(peer, Channel::kPulse, {});
+      ++missed_pulses_[peer];
+      while (take_pulse(peer)) missed_pulses_[peer] = 0;
+    }
+  }
+
   // A large send advances only while its sender calls MPI, and the main thread may be computing or waiting for a GPU
   // that in turn waits for the receiver.
   void deliver(const std::stop_token& stop) {
     constexpr Seconds kPause{100e-6};
     std::unique_lock lock(mutex_);
-    while (!stop.stop_requested() && changed_.wait(lock, stop, [this] { return !sending_.empty() && !send_error_; })) {
+    const Seconds interval = timeout_ / kPulsesInTimeout;
+    auto next_pulse = Clock::now() + interval;
+    while (!stop.stop_requested() && !send_error_) {
+      changed_.wait_until(lock, stop, next_pulse, [this] { return !sending_.empty(); });
       try {
+        if (Clock::now() >= next_pulse) {
+          next_pulse = Clock::now() + interval;
+          if (!finishing_) exchange_pulses();
+        }
         sending_.remove_if([](Transfer& transfer) { return transfer.test("send to"); });
       } catch (const Failure&) {
         send_error_ = std::current_exception();
@@ -189,7 +226,12 @@ class MpiWorld final : public World {
   Message receive_within(Seconds timeout, int from, Channel channel) {
     check_peer(from);
     const std::string what = fmt::format("{} from rank {}", content_of(channel), from);
-    poll([&] { return accept(from, channel); }, timeout, what);
+    const auto announced = [&] {
+      if (accept(from, channel)) return true;
+      if (timeout != kForever || missed_pulses_[from] <= kPulsesInTimeout) return false;
+      throw Failure("gave up waiting for {}, which has shown no sign of life for {:g} s", what, timeout_.count());
+    };
+    poll(announced, timeout, what);
     poll([&] { return receiving_.back().test("receive from"); }, timeout_, what);
     Message message = std::move(receiving_.back().message);
     receiving_.pop_back();
@@ -206,6 +248,8 @@ class MpiWorld final : public World {
   std::mutex mutex_;  // around every call of MPI, and the rest
   std::condition_variable_any changed_;
   std::list<Transfer> sending_;
+  std::vector<int> missed_pulses_;  // of each rank, since its last
+  bool finishing_ = false;
   std::exception_ptr send_error_;
   std::jthread courier_;
 };

@@ -12,8 +12,8 @@
 
 namespace volley {
 
-// The last three belong to World::all_gather and to the links of host back ends.
-enum class Channel : uint8_t { kCommand, kSamples, kReport, kStart, kGather, kCollective, kStage };
+// Those from kGather on belong to the world itself and to the links of host back ends.
+enum class Channel : uint8_t { kCommand, kSamples, kReport, kStart, kGather, kCollective, kStage, kPulse };
 
 using Message = std::vector<std::byte>;
 
@@ -43,7 +43,8 @@ class World {
   // Returns at once. Messages between two ranks on one channel arrive in order.
   virtual void send(int to, Channel channel, Message message) = 0;
   virtual Message receive(int from, Channel channel) = 0;
-  // For a rank with nothing to do until `from` speaks, as while a user types. The launcher ends it if `from` dies.
+  // For a rank with nothing to do until `from` speaks, as while a user types. Its deadline runs only while
+  // the process `from` gives no sign of life.
   virtual Message receive_when_idle(int from, Channel channel) = 0;
   // Every rank's message, in rank order.
   virtual std::vector<Message> all_gather(const Message& message) = 0;

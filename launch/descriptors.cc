@@ -1,0 +1,35 @@
+#include "launch/descriptors.h"
+
+#include <fmt/format.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace volley {
+
+Descriptor opened(int number, std::string_view name) {
+  if (number < 0) throw Failure("cannot open {}: {}", name, std::strerror(errno));
+  return Descriptor(number);
+}
+
+void write_all(int descriptor, std::string_view bytes, std::string_view name) {
+  while (!bytes.empty()) {
+    if (const ssize_t written = write(descriptor, bytes.data(), bytes.size()); written >= 0) {
+      bytes.remove_prefix(written);
+    } else if (errno == EAGAIN) {
+      // Whoever shares the descriptor has made it non-blocking.
+      pollfd room{descriptor, POLLOUT, 0};
+      poll(&room, 1, -1);
+    } else if (errno != EINTR) {
+      throw Failure("cannot write to {}: {}", name, std::strerror(errno));
+    }
+  }
+}
+
+std::string path_of(const Descriptor& file) { return fmt::format("/proc/{}/fd/{}", getpid(), file.get()); }
+
+}  // namespace volley
