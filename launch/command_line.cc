@@ -84,6 +84,7 @@ void add_weight_flags(CLI::App& command, WeightSettings& weights) {
   add_choice(command, "--trunk", weights.trunk, precisions, "Matrices outside the routed experts. Default: native");
   command.add_option("--trunk-group", weights.trunk_group, "int8 weights to a scale; 0 is a scale a row. Default: 64");
   add_choice(command, "--hc", weights.hyper_connections, precisions, "Hyper-connections alone. Default: as --trunk");
+  add_choice(command, "--kv", weights.kv, precisions, "The KV cache; int8 has a scale per 32. Default: native");
   command.add_option("--awq-metadata", weights.awq_metadata_bytes, "Bytes for each group of AWQ weights. Default: 3")
       ->type_name("3|4");
   const auto take_draft = [](int tokens) {
@@ -137,6 +138,14 @@ void add_score(CLI::App& app, Options& options) {
   CLI::App& command = add_command(app, options, CommandKind::kScore, "score", "Give the log probabilities of a text");
   command.footer("Example: volley score --text README.md --trunk int8 --json");
   command.add_option("--text", options.score.file, "A UTF-8 file")->type_name("FILE")->required();
+  CLI::Option* save = add_text(
+      command, "--save-reference", [&](const std::string& file) { options.score.save_reference = file; },
+      "Keep the model's distributions, to compare another setting with");
+  CLI::Option* load = add_text(
+      command, "--reference", [&](const std::string& file) { options.score.reference = file; },
+      "Compare with those: KL, same likeliest token, top-10 overlap");
+  save->type_name("FILE")->excludes(load->type_name("FILE"));
+  command.add_flag("--selftest", options.score.self_test, "First check each matrix on the device against host code");
 }
 
 void add_bench(CLI::App& app, Options& options) {

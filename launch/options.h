@@ -42,6 +42,9 @@ struct RunOptions {
 struct ScoreOptions {
   std::string file;
   std::optional<std::string> text;  // once it has been read
+  std::optional<std::string> save_reference;
+  std::optional<std::string> reference;
+  bool self_test = false;
 };
 
 struct BenchOptions {

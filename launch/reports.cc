@@ -51,6 +51,14 @@ double perplexity_of(const Scores& scores) {
   return std::exp(-sum / static_cast<double>(scores.logprobs.size()));
 }
 
+SelfTestResult combine(std::span<const SelfTestResult> ranks) {
+  SelfTestResult all;
+  for (const SelfTestResult& rank : ranks) {
+    all = {all.matrices + rank.matrices, all.quantized + rank.quantized, std::max(all.worst_error, rank.worst_error)};
+  }
+  return all;
+}
+
 double floor_share(const BenchmarkResult& result) {
   return result.decode_tokens_per_second / result.floor_tokens_per_second;
 }
@@ -99,19 +107,46 @@ std::string run_json(const Answer& answer, uint64_t seed, const Plan& plan, std:
                   {"ranks", rank_list}});
 }
 
-std::string score_json(const std::vector<int32_t>& tokens, const Scores& scores) {
-  return line_of({{"tokens", tokens},
-                  {"logprobs", scores.logprobs},
-                  {"argmax", scores.argmax},
-                  {"perplexity", perplexity_of(scores)}});
+std::string score_json(const ScoreReport& report) {
+  Json object{{"tokens", report.tokens},
+              {"logprobs", report.scores.logprobs},
+              {"argmax", report.scores.argmax},
+              {"perplexity", perplexity_of(report.scores)}};
+  if (const std::optional<Divergence>& divergence = report.divergence) {
+    object["reference_perplexity"] = perplexity_of(report.reference);
+    object["kl"] = {{"mean", divergence->kl_mean}, {"median", divergence->kl_median}, {"p99", divergence->kl_p99}};
+    object["argmax_same"] = divergence->argmax_same;
+    object["top10_overlap"] = divergence->top10_overlap;
+  }
+  if (!report.self_tests.empty()) {
+    const SelfTestResult all = combine(report.self_tests);
+    object["selftest"] = {{"matrices", all.matrices}, {"quantized", all.quantized}, {"worst_error", all.worst_error}};
+  }
+  return line_of(object);
 }
 
-std::string score_table(const std::vector<int32_t>& tokens, const Scores& scores) {
+std::string score_table(const ScoreReport& report) {
+  const std::vector<int32_t>& argmax = report.scores.argmax;
   int guessed = 0;
-  for (size_t i = 0; i < scores.argmax.size(); ++i) guessed += scores.argmax[i] == tokens[i + 1] ? 1 : 0;
-  return row("tokens", std::to_string(tokens.size())) +
-         row("perplexity", fmt::format("{:.4f}", perplexity_of(scores))) +
-         row("likeliest right", fmt::format("{} of {}", guessed, scores.argmax.size()));
+  for (size_t i = 0; i < argmax.size(); ++i) guessed += argmax[i] == report.tokens[i + 1] ? 1 : 0;
+  const double perplexity = perplexity_of(report.scores);
+  std::string table = row("tokens", std::to_string(report.tokens.size())) +
+                      row("perplexity", fmt::format("{:.4f}", perplexity)) +
+                      row("likeliest right", fmt::format("{} of {}", guessed, argmax.size()));
+  if (const std::optional<Divergence>& divergence = report.divergence) {
+    const double before = perplexity_of(report.reference);
+    table += row("against reference", fmt::format("{:+.2f}% from {:.4f}", 100 * (perplexity / before - 1), before)) +
+             row("KL in nats", fmt::format("mean {:.3g}, median {:.3g}, p99 {:.3g}", divergence->kl_mean,
+                                           divergence->kl_median, divergence->kl_p99)) +
+             row("same likeliest", fmt::format("{:.2f}%", 100 * divergence->argmax_same)) +
+             row("top-10 overlap", fmt::format("{:.2f}%", 100 * divergence->top10_overlap));
+  }
+  if (!report.self_tests.empty()) {
+    const SelfTestResult all = combine(report.self_tests);
+    table += row("self-test", fmt::format("{} matrices agree, {} of them quantized; worst error {:.2g} of its bound",
+                                          all.matrices, all.quantized, all.worst_error));
+  }
+  return table;
 }
 
 std::string bench_json(const BenchmarkResult& result, const Plan& plan, const BenchOptions& options) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -18,13 +19,21 @@ struct Answer {
   Generation generation;
 };
 
+struct ScoreReport {
+  std::vector<int32_t> tokens;
+  Scores scores;
+  Scores reference;
+  std::optional<Divergence> divergence;    // from the reference, if there is one
+  std::vector<SelfTestResult> self_tests;  // none, or of each rank
+};
+
 // One line each, for the log.
 std::string plan_summary(const Plan& plan, const ModelSpec& model);
 std::string answer_summary(const Answer& answer);
 
 std::string run_json(const Answer& answer, uint64_t seed, const Plan& plan, std::span<const RankReport> ranks);
-std::string score_json(const std::vector<int32_t>& tokens, const Scores& scores);
-std::string score_table(const std::vector<int32_t>& tokens, const Scores& scores);
+std::string score_json(const ScoreReport& report);
+std::string score_table(const ScoreReport& report);
 std::string bench_json(const BenchmarkResult& result, const Plan& plan, const BenchOptions& options);
 std::string bench_table(const BenchmarkResult& result, const Plan& plan, const BenchOptions& options);
 

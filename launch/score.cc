@@ -1,14 +1,21 @@
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
 #include <filesystem>
 
 #include "base/error.h"
 #include "launch/command.h"
 #include "launch/input.h"
+#include "launch/reference_file.h"
 #include "launch/reports.h"
 #include "runtime/engine/generate.h"
 #include "runtime/text/tokenizer.h"
 
 namespace volley {
 namespace {
+
+namespace fs = std::filesystem;
 
 std::vector<int32_t> tokens_of_text(const Options& options) {
   const auto tokenizer = read_tokenizer(std::filesystem::path(options.model) / "tokenizer.json");
@@ -19,24 +26,46 @@ std::vector<int32_t> tokens_of_text(const Options& options) {
   }
 }
 
+// Scoring can take long, so what is wrong with the place for its result is said first.
+void check_target(const fs::path& target, const fs::path& text) {
+  std::error_code ignored;
+  if (fs::is_directory(target, ignored) || !target.has_filename()) {
+    throw BadInput("--save-reference needs the name of a file, but is '{}'", target.string());
+  }
+  if (fs::equivalent(target, text, ignored))
+    throw BadInput("--save-reference {} would replace the text", target.string());
+  const fs::path changed = fs::exists(target, ignored) ? target : fs::absolute(target).parent_path() / "";
+  if (access(changed.c_str(), W_OK) != 0) throw BadInput("cannot write {}: {}", target.string(), std::strerror(errno));
+}
+
 class ScoreCommand final : public Command {
  public:
-  ScoreCommand(const Options& options, const ModelSpec& model) : json_(options.json), tokens_(tokens_of_text(options)) {
-    if (tokens_.size() < 2)
-      throw BadInput("scoring needs at least 2 tokens, but {} has {}", options.score.file, tokens_.size());
-    check_length(options.score.file, tokens_.size(), options.settings.context, model);
+  ScoreCommand(const Options& options, const ModelSpec& model)
+      : json_(options.json), options_(options.score), report_{.tokens = tokens_of_text(options)} {
+    const size_t count = report_.tokens.size();
+    if (count < 2) throw BadInput("scoring needs at least 2 tokens, but {} has {}", options_.file, count);
+    check_length(options_.file, count, options.settings.context, model);
+    if (options_.save_reference) check_target(*options_.save_reference, options_.file);
+    if (options_.reference) report_.reference = read_reference(*options_.reference, report_.tokens, model.vocabulary);
   }
 
-  std::optional<int> context() const override { return static_cast<int>(tokens_.size()); }
+  std::optional<int> context() const override { return static_cast<int>(report_.tokens.size()); }
 
   void drive(Engine& engine, const Output& output) override {
-    const Scores scores = score(engine, tokens_);
-    output.write(json_ ? score_json(tokens_, scores) : score_table(tokens_, scores));
+    if (options_.self_test) report_.self_tests = engine.self_test();
+    const std::vector<Distribution>& reference = report_.reference.distributions;
+    report_.scores = score(engine, report_.tokens, {options_.save_reference || options_.reference, reference});
+    if (options_.reference) report_.divergence = compare(reference, report_.scores.distributions);
+    if (options_.save_reference) {
+      write_reference(*options_.save_reference, report_.tokens, engine.model().vocabulary, report_.scores);
+    }
+    output.write(json_ ? score_json(report_) : score_table(report_));
   }
 
  private:
   bool json_;
-  std::vector<int32_t> tokens_;
+  ScoreOptions options_;
+  ScoreReport report_;
 };
 
 }  // namespace

@@ -8,7 +8,7 @@
 namespace volley {
 namespace {
 
-enum class Command : uint8_t { kStep, kReport, kMeasureFloor, kStop };
+enum class Command : uint8_t { kStep, kTakeDistributions, kReport, kSelfTest, kMeasureFloor, kStop };
 
 // Rank 0's own value, then the one that each other rank sends.
 template <class T>
@@ -46,6 +46,12 @@ void Engine::follow() {
         }
         break;
       }
+      case Command::kTakeDistributions:
+        world_.send(0, Channel::kReport, wire::encode(stage_->take_distributions()));
+        break;
+      case Command::kSelfTest:
+        world_.send(0, Channel::kReport, wire::encode(stage_->self_test()));
+        break;
       case Command::kReport:
         world_.send(0, Channel::kReport, wire::encode(stage_->report()));
         break;
@@ -90,6 +96,16 @@ std::vector<Sample> Engine::run(const Step& step) {
   if (!uncollected_.empty()) throw Failure("{} earlier steps have not been collected", uncollected_.size());
   submit(step);
   return collect();
+}
+
+std::vector<Distribution> Engine::take_distributions() {
+  broadcast(wire::encode(Command::kTakeDistributions));
+  return std::move(gather(world_, stage_->take_distributions())[sampling_rank()]);
+}
+
+std::vector<SelfTestResult> Engine::self_test() {
+  broadcast(wire::encode(Command::kSelfTest));
+  return gather(world_, stage_->self_test());
 }
 
 std::vector<RankReport> Engine::reports() {

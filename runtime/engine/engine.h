@@ -9,7 +9,9 @@
 #include "parallel/world.h"
 #include "planner/plan.h"
 #include "runtime/checkpoint/weight_source.h"
+#include "runtime/engine/distribution.h"
 #include "runtime/engine/rank_report.h"
+#include "runtime/engine/self_test.h"
 #include "runtime/engine/step.h"
 
 namespace volley {
@@ -35,8 +37,12 @@ class Engine {
   std::vector<Sample> collect();
   std::vector<Sample> run(const Step& step);
   int in_flight() const { return static_cast<int>(uncollected_.size()); }
+  // Those of the steps that asked for them, since the last call.
+  std::vector<Distribution> take_distributions();
 
   std::vector<RankReport> reports();
+  // Of each rank.
+  std::vector<SelfTestResult> self_test();
   // The time that a decode step would take if every rank did nothing but read its bytes, at its measured bandwidth.
   Seconds decode_floor(int context);
   void stop();

@@ -106,15 +106,24 @@ Generation generate(Engine& engine, Sequence& sequence, const GenerateOptions& o
   return result;
 }
 
-Scores score(Engine& engine, std::span<const int32_t> tokens) {
+Scores score(Engine& engine, std::span<const int32_t> tokens, const ScoreDetail& detail) {
   const int context = engine.plan().limits().context;
   if (tokens.size() < 2) throw BadInput("scoring needs at least 2 tokens, and the text has {}", tokens.size());
   if (std::ssize(tokens) > context)
     throw BadInput("the text has {} tokens, and the context {}", tokens.size(), context);
+  if (!detail.reference.empty() && detail.reference.size() != tokens.size() - 1) {
+    throw BadInput("the text has {} positions, and the reference {}", tokens.size() - 1, detail.reference.size());
+  }
   Sequence sequence = engine.new_sequence();
   sequence.tokens.assign(tokens.begin(), tokens.end());
   const auto ask_everywhere = [&](Step& step) {
-    for (int row = 0; row < std::ssize(step.rows); ++row) step.score(row, tokens[step.rows[row].position + 1]);
+    step.describe = detail.distributions;
+    for (int row = 0; row < std::ssize(step.rows); ++row) {
+      const int position = step.rows[row].position;
+      step.score(row, tokens[position + 1]);
+      if (detail.reference.empty()) continue;
+      std::ranges::copy(detail.reference[position].likeliest, std::back_inserter(step.buckets));
+    }
   };
   Scores scores;
   for (const Sample& sample : run_in_chunks(engine, sequence, static_cast<int>(tokens.size()) - 1, ask_everywhere)) {
@@ -122,6 +131,7 @@ Scores score(Engine& engine, std::span<const int32_t> tokens) {
     scores.logprobs.push_back(sample.logprob);
     scores.argmax.push_back(sample.argmax);
   }
+  if (detail.distributions) scores.distributions = engine.take_distributions();
   return scores;
 }
 

@@ -50,12 +50,18 @@ void Stage::enqueue(const Step& step) {
   for (const NgramLookup& lookup : ngrams_) upload_ngrams(step, lookup);
   const bool recorded = rows <= recordings_.size();
   if (memory_.head) upload_requests(step, *memory_.head, recorded ? rows : step.requests.size());
+  LogitsObserver observe;
+  if (step.describe && memory_.head && plan_.shard.tp_rank == 0) {
+    observe = [&](int first, Rows<float> logits) { describe_outputs(step, first, logits); };
+  }
   if (recorded) {
+    static_assert(kRecordedRows <= kLogitRows);
     recordings_[rows - 1].replay();
+    if (observe) observe(0, memory_.head->logits.first(static_cast<int>(step.requests.size())));
   } else {
     const int max_length = std::ranges::max(step.rows, {}, &BatchRow::position).position + 1;
     forward(memory_, *backend_, *links_, batch(static_cast<int>(rows), max_length),
-            static_cast<int>(step.requests.size()));
+            static_cast<int>(step.requests.size()), observe);
   }
 }
 
@@ -98,6 +104,15 @@ void Stage::upload_requests(const Step& step, const Head& head, size_t count) {
   backend_->upload<int32_t>(rows, head.output_rows.data());
   backend_->upload<SampleRequest>(requests, head.requests.data());
   backend_->upload(std::span(step.seen), head.seen.data());
+}
+
+void Stage::describe_outputs(const Step& step, int first, Rows<float> logits) {
+  const int vocabulary = memory_.head->vocabulary;
+  const size_t buckets = step.buckets.empty() ? 0 : bucket_tokens(vocabulary);
+  for (int row = 0; row < logits.rows; ++row) {
+    distributions_.push_back(describe_logits(backend_->download(std::span(logits[row], vocabulary)),
+                                             std::span(step.buckets).subspan((first + row) * buckets, buckets)));
+  }
 }
 
 std::vector<Sample> Stage::samples(size_t count) {

@@ -1,13 +1,16 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "kernels/backend.h"
 #include "parallel/links.h"
 #include "planner/plan.h"
 #include "runtime/checkpoint/weight_source.h"
+#include "runtime/engine/distribution.h"
 #include "runtime/engine/rank_report.h"
+#include "runtime/engine/self_test.h"
 #include "runtime/engine/step.h"
 
 namespace volley {
@@ -24,9 +27,11 @@ class Stage {
   void enqueue(const Step& step);
   // On the last stage: waits for the answers to the latest step.
   std::vector<Sample> samples(size_t count);
+  std::vector<Distribution> take_distributions() { return std::exchange(distributions_, {}); }
   void wait() { backend_->wait(); }
 
   RankReport report();
+  SelfTestResult self_test() { return test_matrices(memory_.matrices, *backend_, memory_.workspace); }
   Seconds decode_floor(int context);
 
  private:
@@ -42,6 +47,7 @@ class Stage {
   void upload_batch(const Step& step);
   void upload_ngrams(const Step& step, const NgramLookup& lookup);
   void upload_requests(const Step& step, const Head& head, size_t count);
+  void describe_outputs(const Step& step, int first, Rows<float> logits);
 
   RankPlan plan_;
   std::unique_ptr<Backend> backend_;
@@ -51,6 +57,7 @@ class Stage {
   std::vector<NgramLookup> ngrams_;
   std::unique_ptr<Links> links_;
   std::vector<Recording> recordings_;  // [rows - 1]
+  std::vector<Distribution> distributions_;
 };
 
 }  // namespace volley

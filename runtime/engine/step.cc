@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "runtime/engine/distribution.h"
 
 namespace volley {
 namespace {
@@ -72,6 +73,10 @@ void check_step(const Step& step, const StageShard& shard, int vocabulary) {
   for (const SeenToken& seen : step.seen) require_below(seen.token, vocabulary, "token");
   for (const SampleRequest& request : step.requests) {
     if (request.forced != kNoToken) require_below(request.forced, vocabulary, "token");
+  }
+  for (const int32_t token : step.buckets) require_below(token, vocabulary, "token");
+  if (!step.buckets.empty() && step.buckets.size() != step.requests.size() * bucket_tokens(vocabulary)) {
+    throw BadInput("a step has {} buckets for {} outputs", step.buckets.size(), step.requests.size());
   }
   check_segments(step, shard);
 }

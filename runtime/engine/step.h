@@ -35,6 +35,8 @@ struct Step {
   std::vector<int32_t> output_rows;
   std::vector<SampleRequest> requests;  // one for each output row
   std::vector<SeenToken> seen;
+  bool describe = false;         // keeps a Distribution of each output
+  std::vector<int32_t> buckets;  // for those: none, or bucket_tokens for each output
 
   // Adds the next `count` unprocessed tokens of `sequence`, and counts them as processed. Returns their first row.
   int add(Sequence& sequence, int count);

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "parallel/world.h"
+#include "runtime/engine/distribution.h"
 #include "runtime/engine/rank_report.h"
 #include "runtime/engine/step.h"
 
@@ -19,8 +20,13 @@ concept MaybeConst = std::is_same_v<std::remove_const_t<T>, Type>;
 
 // Naming every member makes a forgotten one a compile error.
 auto fields(MaybeConst<Step> auto& step) {
-  auto& [copies, rows, segments, pages, preceding, output_rows, requests, seen] = step;
-  return std::tie(copies, rows, segments, pages, preceding, output_rows, requests, seen);
+  auto& [copies, rows, segments, pages, preceding, output_rows, requests, seen, describe, buckets] = step;
+  return std::tie(copies, rows, segments, pages, preceding, output_rows, requests, seen, describe, buckets);
+}
+
+auto fields(MaybeConst<Distribution> auto& distribution) {
+  auto& [likeliest, logprobs] = distribution;
+  return std::tie(likeliest, logprobs);
 }
 
 auto fields(MaybeConst<RankReport> auto& report) {

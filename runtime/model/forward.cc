@@ -20,7 +20,7 @@ class ForwardPass {
         gains_(memory.activations.gains[0].first(batch.size())),
         spare_gains_(memory.activations.gains[1].first(batch.size())) {}
 
-  void run(int outputs) {
+  void run(int outputs, const LogitsObserver& observe) {
     if (memory_.embedding) {
       ops_.embed(batch_, *memory_.embedding, residual_);
       links_.all_reduce(residual_.flat());
@@ -41,7 +41,7 @@ class ForwardPass {
       links_.send_to_next_stage(residual_.flat());
     } else if (outputs > 0) {
       read(memory_.head->read);
-      choose_tokens(*memory_.head, outputs);
+      choose_tokens(*memory_.head, outputs, observe);
     }
   }
 
@@ -90,7 +90,7 @@ class ForwardPass {
 
   void apply(const MixtureBlock& block) { ops_.mix_experts({block.shape, block.weights, block.counters, x_, y_}); }
 
-  void choose_tokens(const Head& head, int outputs) {
+  void choose_tokens(const Head& head, int outputs, const LogitsObserver& observe) {
     for (int first = 0; first < outputs; first += head.logits.rows) {
       const int count = std::min(head.logits.rows, outputs - first);
       const Rows<float> inputs = head.inputs.first(count);
@@ -100,6 +100,7 @@ class ForwardPass {
       links_.all_gather_columns(logits);
       ops_.sample({logits.columns(0, head.vocabulary), head.requests.subspan(first, count), head.seen,
                    head.samples.subspan(first, count)});
+      if (observe) observe(first, logits);
     }
   }
 
@@ -117,8 +118,9 @@ class ForwardPass {
 
 }  // namespace
 
-void forward(const StageMemory& memory, Operators& ops, Links& links, const Batch& batch, int outputs) {
-  ForwardPass(memory, ops, links, batch).run(outputs);
+void forward(const StageMemory& memory, Operators& ops, Links& links, const Batch& batch, int outputs,
+             const LogitsObserver& observe) {
+  ForwardPass(memory, ops, links, batch).run(outputs, observe);
 }
 
 }  // namespace volley

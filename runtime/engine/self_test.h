@@ -1,0 +1,21 @@
+#pragma once
+
+#include <span>
+
+#include "kernels/backend.h"
+#include "planner/stage_memory.h"
+
+namespace volley {
+
+struct SelfTestResult {
+  int matrices = 0;
+  int quantized = 0;       // of those
+  double worst_error = 0;  // as a share of what rounding may cause
+};
+
+// Multiplies by each matrix on the back end, as decode and as prefill do, and by its codes and scales in plain host
+// code. A Failure names the first that differs by more than rounding explains. It needs no collectives, takes a few MiB
+// of the device's reserve while it runs, and leaves the back end with `workspace`.
+SelfTestResult test_matrices(std::span<const MatrixLoad> matrices, Backend& backend, std::span<std::byte> workspace);
+
+}  // namespace volley
