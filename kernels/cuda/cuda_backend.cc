@@ -136,14 +136,11 @@ class CudaBackend final : public Backend {
   }
   void sample(const Sampling& op) override { cuda::sample(queue(), op, scratch_); }
 
-  // Kernels fetch weights before they wait for earlier kernels, so none may be queued behind a generator.
   void generate(const Matrix& matrix, uint64_t key, float deviation) override {
     cuda::generate(queue(), matrix, key, deviation);
-    wait();
   }
   void generate(const ExpertPool& pool, uint64_t key, ExpertDeviations deviations) override {
     cuda::generate(queue(), pool, key, deviations);
-    wait();
   }
 
  private:

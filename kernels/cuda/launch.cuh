@@ -40,7 +40,7 @@ struct Registered {
 template <class... Parameters>
 void launch(void (*)(Parameters...), const void* address, const Queue& queue, std::string_view name,
             const LaunchShape& shape, std::type_identity_t<Parameters>... arguments) {
-  void* pointers[] = {&arguments...};
+  void* pointers[] = {&arguments..., nullptr};
   queue.launch(address, name, shape, pointers);
 }
 

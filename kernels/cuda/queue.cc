@@ -8,6 +8,11 @@ void check(cudaError_t status, std::string_view what) {
   if (status != cudaSuccess) throw Failure("CUDA failed in {}: {}", what, cudaGetErrorString(status));
 }
 
+int knob(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text == nullptr ? otherwise : std::stoi(text);
+}
+
 std::vector<const void*>& kernel_registry() {
   static std::vector<const void*> kernels;
   return kernels;
@@ -18,8 +23,8 @@ void Queue::launch(const void* kernel, std::string_view name, const LaunchShape&
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes,
-                                  stream,     &overlap,    architecture.dependent_launch() ? 1U : 0U};
+  const unsigned attributes = shape.starts_early && architecture.dependent_launch() ? 1 : 0;
+  const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, stream, &overlap, attributes};
   check(cudaLaunchKernelExC(&config, kernel, arguments), name);
   log->kernels.insert(name);
   ++log->launches;

@@ -43,16 +43,25 @@ __global__ void read_memory(const uint4* memory, size_t count) {
   if (digest == 0x9E3779B9U) __nanosleep(0);
 }
 
+__global__ void do_nothing() {}
+
+// Kernels fetch weights before they wait for earlier kernels, so none may start until a generator has ended.
+void finish_weights(const Queue& queue) {
+  launch<do_nothing>(queue, "finish_weights", {.grid = 1, .block = 1, .starts_early = false});
+}
+
 }  // namespace
 
 void generate(const Queue& queue, const Matrix& matrix, uint64_t key, float deviation) {
   launch<generate_matrix>(queue, "generate_matrix", {blocks_for(generated_pieces(matrix)), kThreads}, matrix, key,
                           deviation);
+  finish_weights(queue);
 }
 
 void generate(const Queue& queue, const ExpertPool& pool, uint64_t key, ExpertDeviations deviations) {
   const dim3 grid(blocks_for(generated_pieces(pool.layout)), std::min(pool.slots, 1 << 10));
   launch<generate_experts>(queue, "generate_experts", {grid, kThreads}, pool, key, deviations);
+  finish_weights(queue);
 }
 
 void read_through(const Queue& queue, std::span<const std::byte> memory) {
