@@ -163,6 +163,36 @@ void add_bench(CLI::App& app, Options& options) {
       ->check(CLI::Range(1, 1000).description(""));
 }
 
+void add_synth(CLI::App& app, Options& options) {
+  CLI::App& command = add_command(app, options, CommandKind::kSynth, "synth", "Write a checkpoint of random weights");
+  command.footer("Example: volley synth --out /dev/shm/trial --experts q2_0 --ple-rows 100000");
+  command.get_option("--model")->description(
+      "A config.json, its folder or a Hugging Face id. Default: the shape of Qwen3.8-Flash-Next");
+  SynthSettings& synth = options.synth;
+  add_text(
+      command, "--out", [&](const std::string& text) { synth.out = text; },
+      "A new or empty folder, or a new .gguf file")
+      ->type_name("PATH")
+      ->required();
+  add_text(
+      command, "--experts", [&](const std::string& text) { synth.experts = text; },
+      "bf16; fp8, awq, nvfp4, int4 or int8 as safetensors; q2_0, q4_k, iq3_s or another GGUF type. Default: the "
+      "config's")
+      ->type_name("FORMAT");
+  add_text(
+      command, "--dense", [&](const std::string& text) { synth.dense = text; },
+      "A GGUF type, like q8_0, for the other large matrices. Default: bf16")
+      ->type_name("FORMAT");
+  command.add_option("--ple-rows", synth.ple_rows, "Rows for each head of the PLE table. Default: the config's");
+  add_text(
+      command, "--shard-size", [&](const std::string& text) { synth.shard_bytes = parse_bytes(text); },
+      fmt::format("The tensor bytes of each file in a folder. Default: {}", format_bytes(kDefaultShardBytes)))
+      ->type_name("SIZE");
+  command.add_option("--seed", synth.seed, "Default: 0");
+  command.add_option("--threads", options.threads, "Default: the cores, up to 16")
+      ->check(CLI::Range(1, 1024).description(""));
+}
+
 // CLI11 would read 010 as octal.
 void read_integers_as_decimal(CLI::App& command) {
   const auto without_leading_zeros = [](std::string text) {
@@ -190,6 +220,7 @@ std::string usage_error(const CLI::App& app, const CLI::ParseError& error) {
 }
 
 void complete(Options& options) {
+  if (options.command == CommandKind::kSynth) return;
   if (options.model.empty() && !options.bench.synthetic) options.model = kDefaultModel;
   if (options.command != CommandKind::kRun || options.run.prompt) return;
   if (options.json) throw BadInput("--json needs a prompt, since a chat has no single result");
@@ -210,6 +241,7 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
     add_placement_flags(*command, options);
     add_weight_flags(*command, options.settings.weights);
   }
+  add_synth(app, options);
   for (CLI::App* command : app.get_subcommands({})) read_integers_as_decimal(*command);
   app.footer("Example: volley run \"What is the capital of France?\"\nvolley COMMAND --help lists a command's flags.");
 
@@ -222,7 +254,7 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
   } catch (const CLI::ParseError& error) {
     throw BadInput("{}", usage_error(app, error));
   }
-  if (app.get_subcommands().empty()) throw BadInput("name a command: run, score or bench. See volley --help");
+  if (app.get_subcommands().empty()) throw BadInput("name a command: run, score, bench or synth. See volley --help");
   complete(options);
   return {.options = options};
 }

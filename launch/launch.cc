@@ -11,6 +11,7 @@
 #include "launch/handover.h"
 #include "launch/job.h"
 #include "launch/mpirun.h"
+#include "launch/synth.h"
 
 namespace volley {
 namespace {
@@ -97,6 +98,10 @@ int dispatch(const Arguments& arguments) {
   }
   if (!line.options) {
     say_once([&] { Output().write(line.answer); });
+    return 0;
+  }
+  if (line.options->command == CommandKind::kSynth) {
+    run_synth(*line.options);
     return 0;
   }
   return started_by_mpi() ? run_as_rank(*line.options, nullptr) : run_bare(arguments, *line.options);

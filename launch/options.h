@@ -7,10 +7,11 @@
 
 #include "base/deadline.h"
 #include "planner/settings.h"
+#include "runtime/checkpoint/synth/synth.h"
 
 namespace volley {
 
-enum class CommandKind : uint8_t { kRun, kScore, kBench };
+enum class CommandKind : uint8_t { kRun, kScore, kBench, kSynth };
 enum class DeviceKind : uint8_t { kCpu, kCuda };
 enum class AllReduce : uint8_t { kAuto, kNccl };
 enum class GeneratedExperts : uint8_t { kBf16, kAwq };
@@ -68,6 +69,7 @@ struct Options {
   RunOptions run;
   ScoreOptions score;
   BenchOptions bench;
+  SynthSettings synth;
 };
 
 }  // namespace volley

@@ -182,4 +182,17 @@ std::string bench_table(const BenchmarkResult& result, const Plan& plan, const B
   return table;
 }
 
+std::string synth_json(const SynthReport& report) {
+  return line_of({{"container", report.container},
+                  {"experts", report.experts},
+                  {"files", std::vector<std::string>(report.files.begin(), report.files.end())},
+                  {"tensors", report.tensors},
+                  {"bytes", report.bytes}});
+}
+
+std::string synth_summary(const SynthSettings& settings, const SynthReport& report) {
+  return fmt::format("{}: {} of {}, {} tensors{}\n", settings.out.string(), format_bytes(report.bytes),
+                     report.container, report.tensors, report.experts.empty() ? "" : ", experts in " + report.experts);
+}
+
 }  // namespace volley

@@ -36,5 +36,7 @@ std::string score_json(const ScoreReport& report);
 std::string score_table(const ScoreReport& report);
 std::string bench_json(const BenchmarkResult& result, const Plan& plan, const BenchOptions& options);
 std::string bench_table(const BenchmarkResult& result, const Plan& plan, const BenchOptions& options);
+std::string synth_json(const SynthReport& report);
+std::string synth_summary(const SynthSettings& settings, const SynthReport& report);
 
 }  // namespace volley

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/formats/stored.h"
+#include "planner/model_spec.h"
+#include "runtime/text/text_metadata.h"
+
+namespace volley::synth {
+
+// All that decides the bytes of a generated checkpoint.
+struct Recipe {
+  std::string config;  // as given
+  std::string config_name;
+  ModelSpec model;
+  StoredExpertFormats experts;
+  std::optional<std::string> dense;
+  TextMetadata text;
+  uint64_t seed = 0;
+};
+
+// Writes the rows of a tensor from `first` on, as many as fit. Threads call it at once.
+using Fill = std::function<void(int64_t first, std::span<std::byte> rows)>;
+
+// A tensor as a file holds it.
+struct Tensor {
+  std::string name;
+  std::string_view type;       // as the container names it
+  std::vector<int64_t> shape;  // outermost first
+  int64_t rows = 0;            // the pieces that it can be filled in
+  size_t row_bytes = 0;
+  Fill fill;
+
+  uint64_t bytes() const { return rows * row_bytes; }
+};
+
+// A header, then tensors, each padded with zeros to a multiple of `alignment`.
+struct File {
+  std::string name;
+  std::string header;
+  std::vector<Tensor> tensors;
+  int alignment = 1;
+
+  uint64_t bytes() const;
+};
+
+// In order, in groups of at most `bytes`, or of one tensor that is larger.
+std::vector<File> split_into_files(std::vector<Tensor> tensors, uint64_t bytes);
+
+// The rows of a layer's PLE table, with its padding.
+int64_t table_rows(const ModelSpec& model, int layer);
+
+}  // namespace volley::synth
