@@ -155,9 +155,11 @@ void add_bench(CLI::App& app, Options& options) {
   CLI::Option* synthetic = command.add_flag(
       "--synthetic", bench.synthetic,
       "Generate the weights in place. --model may be a config.json, and defaults to the shape of Qwen3.8-Flash-Next");
-  add_choice<GeneratedExperts>(command, "--experts", bench.experts,
-                               {{"bf16", GeneratedExperts::kBf16}, {"awq", GeneratedExperts::kAwq}},
-                               "The format of generated experts. Default: the config's")
+  command
+      .add_option("--experts", bench.experts,
+                  "The format of generated experts: bf16, fp8, awq, nvfp4, int4, or a GGUF type such as q2_0, q4_k or "
+                  "iq3_s. Default: the config's")
+      ->type_name("FORMAT")
       ->needs(synthetic);
   command.add_option("--runs", bench.runs, "Report the median of this many. Default: 5")
       ->check(CLI::Range(1, 1000).description(""));

@@ -32,12 +32,7 @@ ModelSpec synthetic_shape(const Options& options) {
   fs::path config = options.model;
   if (type_of(config) == fs::file_type::directory) config /= "config.json";
   ModelSpec model = config.empty() ? parse_model_spec(kBuiltInShape, "the built-in shape") : read_model_spec(config);
-  if (!options.bench.experts) return model;
-  if (model.mixture.experts == 0) throw BadInput("--experts needs routed experts, and {} has none", config.string());
-  constexpr ExpertFormat kAwq{ExpertEncoding::kAwq, 32, 3};
-  for (LayerSpec& layer : model.layers) {
-    layer.experts = options.bench.experts == GeneratedExperts::kAwq ? kAwq : ExpertFormat{ExpertEncoding::kF16};
-  }
+  if (options.bench.experts) set_expert_format(model, *options.bench.experts);
   return model;
 }
 

@@ -14,7 +14,6 @@ namespace volley {
 enum class CommandKind : uint8_t { kRun, kScore, kBench, kSynth };
 enum class DeviceKind : uint8_t { kCpu, kCuda };
 enum class AllReduce : uint8_t { kAuto, kNccl };
-enum class GeneratedExperts : uint8_t { kBf16, kAwq };
 
 inline constexpr const char* kDefaultModel = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -50,7 +49,7 @@ struct ScoreOptions {
 
 struct BenchOptions {
   bool synthetic = false;
-  std::optional<GeneratedExperts> experts;
+  std::optional<std::string> experts;
   int runs = 5;
 };
 

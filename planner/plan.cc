@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "planner/defaults.h"
 #include "planner/layer_split.h"
+#include "planner/precisions.h"
 #include "planner/temporaries.h"
 
 namespace volley {
@@ -222,6 +223,7 @@ void check_settings(const ModelSpec& model, const Settings& settings) {
     throw BadInput("--trunk-group must be 0 or a multiple of {}, but is {}", kChunkWeights, weights.trunk_group);
   }
   if (const auto reason = why_not_tp(model, weights, 1)) throw BadInput("this model cannot be run: {}", *reason);
+  check_precisions(model, whole_shard(model, {.weights = weights}, 1));
 
   const int tp = settings.tp.value_or(1);
   if (const auto reason = tp < 1 ? "a stage needs a rank" : why_not_tp(model, weights, tp)) {

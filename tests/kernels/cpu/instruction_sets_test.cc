@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/formats/stored.h"
 
 namespace volley::cpu {
 namespace {
@@ -141,6 +142,30 @@ TEST(InstructionSets, Project) {
   }
 }
 
+TEST(InstructionSets, ProjectPacked) {
+  std::vector<StoredFormat> formats{{StoredType::kFp8, 48, ScaleType::kFloat},
+                                    {StoredType::kInt4, 0, ScaleType::kBfloat},
+                                    {StoredType::kInt8, 80, ScaleType::kHalf, true}};
+  for (int type = static_cast<int>(StoredType::kQ2Zero); type < kStoredTypes; ++type) {
+    formats.push_back({static_cast<StoredType>(type), 128});
+  }
+  for (const StoredFormat stored : formats) {
+    for (const auto& [rows, cols] : {std::pair{1, 768}, {7, 160}, {25, 336}}) {
+      SCOPED_TRACE(describe(stored) + ", " + std::to_string(rows) + " x " + std::to_string(cols));
+      const MatrixFormat whole = resident_format(stored, 768);
+      check_everywhere([&](Bench& bench) {
+        std::vector<Product> products;
+        for (const int outputs : {1, 111}) {
+          const MatrixFormat format = cols == 768 ? whole : column_slice_format(whole, cols);
+          products.push_back({bench.matrix(format, outputs, cols), bench.rows(rows, outputs)});
+        }
+        bench.backend.project(bench.rows(rows, cols), products);
+        for (const Product& product : products) bench.keep(product.out);
+      });
+    }
+  }
+}
+
 TEST(InstructionSets, ReadResidual) {
   for (const ResidualShape shape : {ResidualShape{75, 1, 0, 1e-6F}, ResidualShape{75, 3, 20, 1e-6F}}) {
     check_everywhere([&](Bench& bench) {
@@ -180,11 +205,17 @@ void mix_experts(Bench& bench, const ExpertLayout& layout, int rows) {
   bench.keep(out);
 }
 
+ExpertLayout named_layout(std::string_view name) {
+  return expert_shard_layout(expert_format(named_expert_formats(name, 256, 192), 256, 192), 256, 192, 2);
+}
+
 TEST(InstructionSets, MixExperts) {
   for (const ExpertLayout layout : {ExpertLayout{{ExpertEncoding::kF16}, 100, 37},
                                     {{ExpertEncoding::kF32}, 96, 48},
                                     {{ExpertEncoding::kAwq, 32, 3}, 160, 96},
-                                    {{ExpertEncoding::kAwq, 64, 4}, 128, 64}}) {
+                                    {{ExpertEncoding::kAwq, 64, 4}, 128, 64},
+                                    named_layout("q2_0"),
+                                    named_layout("iq3_s")}) {
     for (const int rows : {1, 47}) {
       SCOPED_TRACE(describe(layout.format) + ", " + std::to_string(rows) + " rows");
       check_everywhere([&](Bench& bench) { mix_experts(bench, layout, rows); });

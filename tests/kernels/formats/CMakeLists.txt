@@ -1,0 +1,1 @@
+volley_tests(stored_formats_test LIBRARIES volley_kernels)
