@@ -284,8 +284,12 @@ void attend(Bench& bench, const AttentionShape& shape) {
   constexpr int kPages = 2 * Sequences::kPagesEach;
   const auto unwritten = [&](int per_page) { return bench.filled(kPages * per_page, to_half(kNaN)).data(); };
   Attention op{shape, {}, {bench.vector(4)}};
-  op.cache = {unwritten(kPageTokens * shape.kv_width()),
-              unwritten(kPageTokens * shape.kv_width()),
+  const auto vectors = [&] {
+    return KvVectors{{KvEncoding::kF16, shape.head_dim},
+                     reinterpret_cast<std::byte*>(unwritten(kPageTokens * shape.kv_width()))};
+  };
+  op.cache = {vectors(),
+              vectors(),
               unwritten(indexer.blocks_per_page() * indexer.dim),
               {bench.filled(2 * 8 * indexer.dim, kNaN).data(), 8, indexer.dim}};
   Sequences sequences;
