@@ -241,7 +241,11 @@ void parse_pack_quantized(const StoredRows& source, int row, Range columns, RowP
   for (int i = groups.first; i < groups.end(); ++i) {
     const uint32_t word = u32_at(row_of(source.zeros, row / kPerWord) + 4 * i);
     const auto zero = static_cast<int>((word >> (kBits * (row % kPerWord))) & ((1U << kBits) - 1));
-    parts.factors[i] = byte_pair(1, parts.format.packing.zero - zero);
+    parts.factors[i] = kBits == 4 ? byte_pair(1, 8 - zero) : byte_pair(-1, 127 - zero);
+  }
+  // 128 - zero would not fit in a signed byte, so eight-bit codes are mirrored.
+  if constexpr (kBits == 8) {
+    for (uint8_t& code : std::span(parts.codes).subspan(columns.first, columns.count)) code = ~code;
   }
 }
 
@@ -314,8 +318,6 @@ MatrixFormat parts_format(StoredFormat stored) {
   if (stored.type == StoredType::kAwq || (stored.zero_points && stored.type != StoredType::kFp8)) {
     packing.factor = FactorType::kBytePair;
     packing.factor_group = stored.group;
-    // So that it is within a signed byte of every zero point.
-    packing.zero = std::min<uint8_t>(packing.zero, 127);
   }
   return {MatrixEncoding::kPacked, stored.group, packing};
 }

@@ -55,9 +55,10 @@ void ReferenceBackend::note_kernel(std::string_view kernel) {
 
 void ReferenceBackend::generate(const Matrix& matrix, uint64_t key, float deviation) {
   note_kernel("generate_matrix");
-  const size_t row_pieces = MatrixFormat::padded(matrix.cols);
-  for_each(matrix.rows, [&](int row) {
-    for (size_t piece = row * row_pieces; piece < (row + 1) * row_pieces; ++piece) {
+  const size_t pieces = generated_pieces(matrix);
+  for_each(matrix.rows, [&](int part) {
+    const size_t end = pieces * (part + 1) / matrix.rows;
+    for (size_t piece = pieces * part / matrix.rows; piece < end; ++piece) {
       generate_piece(matrix, piece, key, deviation);
     }
   });
