@@ -98,16 +98,19 @@ CLI::App& add_command(CLI::App& app, Options& options, CommandKind kind, const s
   CLI::App& command = *app.add_subcommand(name, summary);
   command.callback([&options, kind] { options.command = kind; });
   const auto take_model = [&](const std::string& text) {
-    if (text.empty()) throw BadInput("--model is empty; give a folder or a Hugging Face id");
+    if (text.empty()) throw BadInput("--model is empty; give a folder, a GGUF file or a Hugging Face id");
     options.model = text;
   };
-  add_text(command, "--model", take_model, fmt::format("A folder or a Hugging Face id. Default: {}", kDefaultModel));
+  add_text(
+      command, "--model", take_model,
+      fmt::format("A folder, a GGUF file or a Hugging Face id (owner/name, or owner/name:Q4_K_M for GGUF). Default: {}",
+                  kDefaultModel));
   command.add_flag("--json", options.json, "Print one JSON object");
   return command;
 }
 
 void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
-  command.option_defaults()->group("Sampling (defaults: the model's generation_config.json)");
+  command.option_defaults()->group("Sampling (defaults: the model's own)");
   command.add_option("--temperature", flags.temperature, "0 takes the likeliest token");
   command.add_option("--top-k", flags.top_k, "Keep this many tokens; 0 keeps all");
   command.add_option("--top-p", flags.top_p, "Keep the likeliest tokens up to this probability");

@@ -5,6 +5,8 @@
 #include <random>
 
 #include "planner/config_section.h"
+#include "runtime/checkpoint/gguf_model.h"
+#include "runtime/checkpoint/gguf_paths.h"
 
 namespace volley {
 namespace {
@@ -38,10 +40,12 @@ SamplingSettings with_flags(const SamplingSettings& defaults, const SamplingFlag
 
 }  // namespace
 
-GenerateOptions read_generate_options(const std::filesystem::path& folder, const ModelSpec& model,
+GenerateOptions read_generate_options(const std::filesystem::path& path, const ModelSpec& model,
                                       const RunOptions& run) {
   GenerateOptions options{.max_tokens = run.max_tokens.value_or(model.max_context), .stop_tokens = model.stop_tokens};
-  if (const std::filesystem::path file = folder / "generation_config.json"; std::filesystem::exists(file)) {
+  if (const auto gguf = find_gguf(path)) {
+    options.sampling = read_sampling_defaults(Gguf(*gguf).metadata());
+  } else if (const std::filesystem::path file = path / "generation_config.json"; std::filesystem::exists(file)) {
     const ConfigSection config(file);
     options.sampling = read_sampling(config);
     if (config.has("eos_token_id")) {

@@ -5,6 +5,8 @@
 #include "base/error.h"
 #include "launch/built_in.h"
 #include "launch/console.h"
+#include "runtime/checkpoint/gguf_model.h"
+#include "runtime/checkpoint/gguf_paths.h"
 #include "runtime/checkpoint/hub.h"
 
 namespace volley {
@@ -28,10 +30,15 @@ std::string download(const std::string& id) {
   }
 }
 
+ModelSpec read_shape(const fs::path& config) {
+  if (config.empty()) return parse_model_spec(kBuiltInShape, "the built-in shape");
+  return find_gguf(config) ? open_checkpoint(config)->model() : read_model_spec(config);
+}
+
 ModelSpec synthetic_shape(const Options& options) {
   fs::path config = options.model;
   if (type_of(config) == fs::file_type::directory) config /= "config.json";
-  ModelSpec model = config.empty() ? parse_model_spec(kBuiltInShape, "the built-in shape") : read_model_spec(config);
+  ModelSpec model = read_shape(config);
   if (options.bench.experts) set_expert_format(model, *options.bench.experts);
   return model;
 }
@@ -41,15 +48,20 @@ ModelSpec synthetic_shape(const Options& options) {
 std::string locate_model(const Options& options) {
   const std::string& model = options.model;
   const fs::file_type type = type_of(model);
+  if (const auto gguf = find_gguf(model); gguf && type != fs::file_type::not_found) return gguf->string();
   if (model.empty() || type == fs::file_type::directory) return model;
   if (type == fs::file_type::regular) {
     if (options.bench.synthetic) return model;
-    throw BadInput("--model {} is a file; give the folder that holds config.json and the safetensors files", model);
+    throw BadInput("--model {} is not a GGUF file; for safetensors, give the folder that holds them and config.json",
+                   model);
   }
   // "models/nmae" has the form of an id too, but where there is a folder "models" it is far more likely a slip.
   const bool beside_a_folder = type_of(fs::path(model).parent_path()) == fs::file_type::directory;
+  if (find_gguf(model) && (beside_a_folder || !is_hub_id(model))) {
+    throw BadInput("--model {}: there is no such file", model);
+  }
   if (!is_hub_id(model)) throw BadInput("--model {}: there is no such folder", model);
-  if (beside_a_folder && model.find('@') == std::string::npos) {
+  if (beside_a_folder && model.find_first_of("@:") == std::string::npos) {
     throw BadInput("--model {}: there is no such folder. For the Hugging Face model, write {}@main", model, model);
   }
   return download(model);
@@ -58,6 +70,16 @@ std::string locate_model(const Options& options) {
 std::unique_ptr<WeightSource> open_weights(const Options& options) {
   if (options.bench.synthetic) return generated_weights(synthetic_shape(options), /*seed=*/0);
   return open_checkpoint(options.model);
+}
+
+std::unique_ptr<Tokenizer> open_tokenizer(const Options& options) {
+  if (const auto gguf = find_gguf(options.model)) return make_tokenizer(read_text_metadata(Gguf(*gguf).metadata()));
+  return read_tokenizer(fs::path(options.model) / "tokenizer.json");
+}
+
+std::unique_ptr<ChatTemplate> open_chat_template(const Options& options) {
+  if (const auto gguf = find_gguf(options.model)) return make_chat_template(read_text_metadata(Gguf(*gguf).metadata()));
+  return read_chat_template(options.model);
 }
 
 }  // namespace volley

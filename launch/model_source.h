@@ -5,6 +5,8 @@
 
 #include "launch/options.h"
 #include "runtime/checkpoint/weight_source.h"
+#include "runtime/text/chat_template.h"
+#include "runtime/text/tokenizer.h"
 
 namespace volley {
 
@@ -13,5 +15,7 @@ std::string locate_model(const Options& options);
 
 // options.model has been located.
 std::unique_ptr<WeightSource> open_weights(const Options& options);
+std::unique_ptr<Tokenizer> open_tokenizer(const Options& options);
+std::unique_ptr<ChatTemplate> open_chat_template(const Options& options);
 
 }  // namespace volley

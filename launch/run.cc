@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <filesystem>
 #include <iostream>
 
 #include "base/error.h"
@@ -10,6 +9,7 @@
 #include "launch/conversation.h"
 #include "launch/generation_config.h"
 #include "launch/input.h"
+#include "launch/model_source.h"
 #include "launch/reports.h"
 #include "planner/defaults.h"
 
@@ -41,10 +41,10 @@ class RunCommand final : public Command {
         json_(options.json),
         max_context_(model.max_context),
         generate_(read_generate_options(options.model, model, run_)),
-        tokenizer_(read_tokenizer(std::filesystem::path(options.model) / "tokenizer.json")),
+        tokenizer_(open_tokenizer(options)),
         conversation_(run_.system, run_.no_think) {
     if (!run_.raw) {
-      template_ = read_chat_template(options.model);
+      template_ = open_chat_template(options);
       if (const auto end = tokenizer_->added_token(template_->end_token())) generate_.stop_tokens.push_back(*end);
     }
     // A chat has no prompt yet, but an empty one shows whether the template takes the system message.

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "launch/command.h"
 #include "launch/input.h"
+#include "launch/model_source.h"
 #include "launch/reference_file.h"
 #include "launch/reports.h"
 #include "runtime/engine/generate.h"
@@ -18,7 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 std::vector<int32_t> tokens_of_text(const Options& options) {
-  const auto tokenizer = read_tokenizer(std::filesystem::path(options.model) / "tokenizer.json");
+  const auto tokenizer = open_tokenizer(options);
   try {
     return tokenizer->encode_document(clean_text(options.score.text.value_or("")));
   } catch (const BadInput& error) {

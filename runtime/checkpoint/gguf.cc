@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "runtime/checkpoint/gguf_names.h"
 #include "runtime/checkpoint/gguf_paths.h"
 #include "runtime/checkpoint/input_file.h"
 
@@ -24,7 +25,23 @@ void check_shard(const GgufMetadata& shard, size_t index, size_t count) {
 
 Gguf::Gguf(const FileSet& files, const std::string& name) { read(files, name); }
 
-Gguf::Gguf(const std::filesystem::path& path) { read(Folder(path.parent_path()), path.filename().string()); }
+Gguf::Gguf(const std::filesystem::path& path) {
+  read(Folder(path.parent_path()), path.filename().string());
+  const bool needs_table = metadata_.has(metadata_.text("general.architecture").value_or("") + ".ple.layers");
+  if (needs_table && find(kGgufNgramTable) == nullptr) add_separate_table(absolute(path).parent_path());
+}
+
+void Gguf::add_separate_table(const std::filesystem::path& folder) {
+  std::set<std::string> names = list_gguf_files(folder);
+  std::erase_if(names, [](const std::string& name) { return !is_gguf_table_name(name); });
+  if (names.size() != 1) {
+    throw BadInput("{}: tensor {} is missing; a separate table must be the only ple-*.gguf beside it, and there are {}",
+                   metadata_.file(), kGgufNgramTable, names.size());
+  }
+  auto file = std::make_unique<InputFile>(folder / *names.begin());
+  GgufHeader header = read_gguf_header(*file);
+  add(std::move(file), std::move(header));
+}
 
 void Gguf::read(const FileSet& files, const std::string& name) {
   std::unique_ptr<ByteSource> named = files.open(name);

@@ -16,6 +16,7 @@ class Gguf {
  public:
   // `name` is the file or any of its shards. BadInput names the one that is missing, short, malformed or a stranger.
   Gguf(const FileSet& files, const std::string& name);
+  // A model that lacks its PLE table also takes the one separate table beside it.
   explicit Gguf(const std::filesystem::path& path);
 
   const GgufMetadata& metadata() const { return metadata_; }
@@ -25,6 +26,7 @@ class Gguf {
 
  private:
   void read(const FileSet& files, const std::string& name);
+  void add_separate_table(const std::filesystem::path& folder);
   void add(std::unique_ptr<ByteSource> file, GgufHeader header);
 
   std::vector<std::unique_ptr<ByteSource>> files_;

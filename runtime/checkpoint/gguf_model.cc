@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 
 #include "base/error.h"
 #include "runtime/checkpoint/gguf_names.h"
@@ -103,7 +104,9 @@ class ConfigTranslator {
       copy("intermediate_size", "feed_forward_length");
     }
     try {
-      return parse_model_spec(fmt::format(R"({{{}"model_type":"{}"}})", fields_, family_), metadata_.file());
+      ModelSpec model = parse_model_spec(fmt::format(R"({{{}"model_type":"{}"}})", fields_, family_), metadata_.file());
+      if (!indexed_) model.attention.indexer = {};
+      return model;
     } catch (const BadInput& error) {
       throw BadInput("{}", with_keys(error.what()));
     }
@@ -238,14 +241,14 @@ class ConfigTranslator {
   void add_indexer() {
     constexpr std::string_view kRatios = "attention.compress_ratios";
     const std::vector<int64_t> ratios = for_each_layer(kRatios);
-    int64_t ratio = 0;
+    std::set<int64_t> used;
     for (int layer = 0; layer < layers_; ++layer) {
-      if (recurrent_[layer]) continue;
-      if (ratio != 0 && ratios[layer] != ratio) keys_.refuse(kRatios, "differs between the attention layers");
-      ratio = ratios[layer];
-      if (ratio == 0) keys_.refuse(kRatios, fmt::format("is 0 for layer {}, which is an attention layer", layer));
+      if (!recurrent_[layer]) used.insert(ratios[layer]);
     }
-    add("indexer_compress_ratio", ratio, keys_(kRatios));
+    if (used.size() > 1) keys_.refuse(kRatios, "differs between the attention layers, which Volley does not run");
+    // A ratio of 0 is dense attention, which a config cannot state for this family.
+    indexed_ = !used.empty() && !used.contains(0);
+    add("indexer_compress_ratio", indexed_ ? *used.begin() : 1, keys_(kRatios));
     add("indexer_kv_heads", 1, "");
     copy("indexer_n_heads", "attention.indexer.head_count");
     copy("indexer_head_dim", "attention.indexer.key_length");
@@ -278,6 +281,7 @@ class ConfigTranslator {
   Keys keys_;
   int layers_;
   int64_t head_dim_ = 0;
+  bool indexed_ = false;
   std::vector<bool> recurrent_;
   std::string fields_;
   std::vector<Origin> origins_;

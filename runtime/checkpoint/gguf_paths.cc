@@ -52,8 +52,8 @@ ShardName parse_name(const std::string& name) {
 bool is_model_name(std::string_view name) {
   const std::string file = lowered(last_part(name));
   // macOS leaves "._" twins on foreign disks.
-  return has_extension(file) && !is_gguf_mtp_name(name) && !file.starts_with('.') && !file.starts_with("imatrix") &&
-         !file.ends_with("imatrix.gguf") && file.find("mmproj") == std::string::npos;
+  return has_extension(file) && !is_gguf_mtp_name(name) && !is_gguf_table_name(name) && !file.starts_with('.') &&
+         !file.starts_with("imatrix") && !file.ends_with("imatrix.gguf") && file.find("mmproj") == std::string::npos;
 }
 
 std::string as_words(std::string_view text) {
@@ -87,6 +87,12 @@ std::vector<std::string> gguf_shard_names(const std::string& name) {
 
 bool is_gguf_mtp_name(std::string_view name) {
   return has_extension(name) && lowered(last_part(name)).starts_with("mtp-");
+}
+
+bool is_gguf_table_name(std::string_view name) {
+  const std::string file = lowered(last_part(name));
+  return (file.starts_with("ple-") && has_extension(file)) ||
+         (file.ends_with("-ple.gguf") && !file.ends_with("no-ple.gguf"));
 }
 
 std::vector<std::string> gguf_models(const std::set<std::string>& files) {

@@ -16,7 +16,10 @@ std::vector<std::string> gguf_shard_names(const std::string& name);
 // Whether it is a separate MTP head: "mtp-model.gguf".
 bool is_gguf_mtp_name(std::string_view name);
 
-// One name for each model among the files: its earliest shard there. MTP heads and vision projectors are no models.
+// Whether it is a separate PLE table: "ple-model.gguf" or "model-ple.gguf".
+bool is_gguf_table_name(std::string_view name);
+
+// One name for each model among the files: its earliest shard there. Heads, tables and vision projectors are none.
 std::vector<std::string> gguf_models(const std::set<std::string>& files);
 
 // Those whose names have `quantization` ("Q4_K_M", in any letter case) as whole words; all of them if it is empty.

@@ -1,6 +1,7 @@
 #include "runtime/checkpoint/hub.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -9,6 +10,8 @@
 #include <variant>
 
 #include "base/error.h"
+#include "runtime/checkpoint/gguf_paths.h"
+#include "runtime/checkpoint/gguf_source.h"
 #include "runtime/checkpoint/hub_files.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/checkpoint/safetensors_source.h"
@@ -28,11 +31,17 @@ constexpr size_t kMaxWordBytes = 96;
 struct HubId {
   std::string repository;
   std::string revision;
+  std::optional<std::string> quantization;
 };
 
-HubId split_id(const std::string& id) {
+HubId split_id(std::string id) {
+  std::optional<std::string> quantization;
+  if (const size_t colon = id.find(':'); colon != std::string::npos) {
+    quantization = id.substr(colon + 1, id.find('@', colon) - colon - 1);
+    id.erase(colon, quantization->size() + 1);
+  }
   const size_t at = id.find('@');
-  return {id.substr(0, at), at == std::string::npos ? "main" : id.substr(at + 1)};
+  return {id.substr(0, at), at == std::string::npos ? "main" : id.substr(at + 1), quantization};
 }
 
 // An owner or a name, by the hub's rules. "--" joins the two in the cache.
@@ -52,14 +61,41 @@ Names weight_files(const fs::path& snapshot) {
   return names;
 }
 
-std::optional<fs::path> complete_snapshot(const HubCache& cache, const std::string& revision) {
+Names shards_of(const std::string& gguf) {
+  if (!is_inner_path(gguf)) throw Failure("the server lists {:?}, which is not a path inside the repository", gguf);
+  const std::vector<std::string> shards = gguf_shard_names(gguf);
+  return {shards.begin(), shards.end()};
+}
+
+bool has_all(const fs::path& snapshot, const Names& names) {
+  return std::ranges::all_of(names, [&](const std::string& name) { return exists(snapshot / name); });
+}
+
+// The GGUF file that the id asks for; nothing if it asks for safetensors.
+std::optional<std::string> choose_gguf(const HubId& id, const Names& files) {
+  const std::vector<std::string> models = gguf_models(files);
+  const bool has_safetensors =
+      files.contains(std::string(kSafetensorsIndex)) || files.contains(std::string(kSafetensorsSingle));
+  if (!id.quantization && (has_safetensors || models.empty())) return std::nullopt;
+  if (models.empty()) throw BadInput("{} has no GGUF files for :{} to choose from", id.repository, *id.quantization);
+  const std::vector<std::string> chosen = with_quantization(models, id.quantization.value_or(""));
+  if (chosen.size() == 1) return chosen.front();
+  throw BadInput("{} has {} GGUF models{}; write {}:NAME with one of these names: {}", id.repository,
+                 chosen.empty() ? "no" : "several", id.quantization ? " named " + *id.quantization : "", id.repository,
+                 fmt::to_string(fmt::join(quantizations_of(models), ", ")));
+}
+
+std::optional<fs::path> complete_snapshot(const HubCache& cache, const HubId& id, const std::string& revision) {
   const std::optional<std::string> commit = cache.commit_of(revision);
   if (!commit) return std::nullopt;
   const fs::path snapshot = cache.snapshot(*commit);
   Names needed = weight_files(snapshot);
   needed.insert(kNeededFiles.begin(), kNeededFiles.end());
-  const bool complete = std::ranges::all_of(needed, [&](const std::string& name) { return exists(snapshot / name); });
-  return complete ? std::optional(snapshot) : std::nullopt;
+  if (!id.quantization && has_all(snapshot, needed)) return snapshot;
+  const std::vector<std::string> ggufs =
+      with_quantization(gguf_models(list_gguf_files(snapshot)), id.quantization.value_or(""));
+  if (ggufs.size() == 1 && has_all(snapshot, shards_of(ggufs.front()))) return snapshot / ggufs.front();
+  return std::nullopt;
 }
 
 // The config, and the index if there is one.
@@ -68,8 +104,8 @@ Names describing_files(const std::string& repository, const HubListing& listing)
   if (listing.files.contains(std::string(kSafetensorsIndex))) {
     names.emplace(kSafetensorsIndex);
   } else if (!listing.files.contains(std::string(kSafetensorsSingle))) {
-    throw BadInput("{} has no safetensors weights: neither {} nor {}", repository, kSafetensorsSingle,
-                   kSafetensorsIndex);
+    throw BadInput("{} has no safetensors weights, neither {} nor {}, and no GGUF model", repository,
+                   kSafetensorsSingle, kSafetensorsIndex);
   }
   return names;
 }
@@ -102,8 +138,9 @@ class Fetch {
     const Latest found = latest();
     if (const auto* cached = std::get_if<fs::path>(&found)) return open_checkpoint(*cached)->model();
     const auto& listing = std::get<HubListing>(found);
-    const std::optional<fs::path> current = complete_snapshot(cache_, listing.commit);
-    return current ? open_checkpoint(*current)->model() : describe_remote(listing);
+    if (const auto gguf = choose_gguf(id_, listing.files)) return describe_gguf(listing, *gguf);
+    const std::optional<fs::path> current = complete_snapshot(cache_, id_, listing.commit);
+    return current && is_directory(*current) ? open_checkpoint(*current)->model() : describe_remote(listing);
   }
 
   fs::path fetch_config() {
@@ -119,7 +156,7 @@ class Fetch {
   using Latest = std::variant<HubListing, fs::path>;
 
   Latest latest() {
-    const std::optional<fs::path> cached = complete_snapshot(cache_, id_.revision);
+    const std::optional<fs::path> cached = complete_snapshot(cache_, id_, id_.revision);
     if (settings_.offline) {
       if (cached) return *cached;
       throw BadInput("HF_HUB_OFFLINE is set, and {} has no complete copy of {}", settings_.cache.string(),
@@ -145,6 +182,15 @@ class Fetch {
     return open_safetensors(std::move(config), files)->model();
   }
 
+  ModelSpec describe_gguf(const HubListing& listing, const std::string& gguf) {
+    const fs::path snapshot = cache_.snapshot(listing.commit);
+    Names remote = shards_of(gguf);
+    require(listing, remote);
+    std::erase_if(remote, [&](const std::string& name) { return exists(snapshot / name); });
+    const HubFiles files(settings_, id_.repository, listing.commit, snapshot, remote, progress_);
+    return open_gguf(Gguf(files, gguf))->model();
+  }
+
   void require(const HubListing& listing, const Names& names) const {
     for (const std::string& name : names) {
       if (!listing.files.contains(name)) throw BadInput("{} has no {}, which Volley needs", id_.repository, name);
@@ -152,14 +198,15 @@ class Fetch {
   }
 
   fs::path complete(const HubListing& listing) {
-    fs::path snapshot = cache_.snapshot(listing.commit);
-    download(listing, small_files(id_.repository, listing), "downloading the config and tokenizer");
+    const fs::path snapshot = cache_.snapshot(listing.commit);
+    const std::optional<std::string> gguf = choose_gguf(id_, listing.files);
+    if (!gguf) download(listing, small_files(id_.repository, listing), "downloading the config and tokenizer");
     // A model that Volley cannot run is refused before its weights come down.
-    read_model_spec(snapshot / "config.json");
-    download(listing, weight_files(snapshot), "downloading " + id_.repository);
+    gguf ? describe_gguf(listing, *gguf) : read_model_spec(snapshot / "config.json");
+    download(listing, gguf ? shards_of(*gguf) : weight_files(snapshot), "downloading " + id_.repository);
     // Last, so that an interrupted update leaves the older snapshot in use.
     cache_.set_commit(id_.revision, listing.commit);
-    return snapshot;
+    return gguf ? snapshot / *gguf : snapshot;
   }
 
   void download(const HubListing& listing, const Names& names, const std::string& task) {
@@ -203,10 +250,10 @@ Result run_fetch(const std::string& id, const Progress& progress, Result (Fetch:
 }  // namespace
 
 bool is_hub_id(const std::string& text) {
-  const auto [repository, revision] = split_id(text);
+  const auto [repository, revision, quantization] = split_id(text);
   const size_t slash = repository.find('/');
   return slash != std::string::npos && is_word(repository.substr(0, slash)) && is_word(repository.substr(slash + 1)) &&
-         is_inner_path(revision) && revision[0] != '.';
+         is_inner_path(revision) && revision[0] != '.' && quantization != "";
 }
 
 fs::path fetch_from_hub(const std::string& id, const Progress& progress) {

@@ -9,7 +9,8 @@
 namespace volley {
 
 // The folder of a Hugging Face model ("owner/name", or "owner/name@revision") in the standard hub cache, after
-// downloading whatever it lacks of the files that Volley reads.
+// downloading whatever it lacks of the files that Volley reads. Of a GGUF repository it is a file, which
+// "owner/name:Q4_K_M" chooses where there are several.
 std::filesystem::path fetch_from_hub(const std::string& id, const Progress& progress);
 
 // The model as open_checkpoint would describe it, from a complete copy in the cache or else from the config and the

@@ -5,6 +5,8 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "runtime/checkpoint/gguf_paths.h"
+#include "runtime/checkpoint/gguf_source.h"
 #include "runtime/checkpoint/input_file.h"
 #include "runtime/checkpoint/stage_loader.h"
 #include "runtime/checkpoint/stored_experts.h"
@@ -88,6 +90,7 @@ std::unique_ptr<WeightSource> open_safetensors(ModelSpec config, const FileSet& 
 }
 
 std::unique_ptr<WeightSource> open_checkpoint(const std::filesystem::path& folder) {
+  if (const auto gguf = find_gguf(folder)) return open_gguf(Gguf(*gguf));
   return open_safetensors(read_model_spec(folder / "config.json"), Folder(folder));
 }
 

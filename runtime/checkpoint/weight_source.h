@@ -36,7 +36,7 @@ class WeightSource {
 };
 
 // Reads the config and every header of a safetensors checkpoint, and checks that each tensor of the model is there,
-// whole and of the right shape. BadInput names the file and the tensor.
+// whole and of the right shape. BadInput names the file and the tensor. The same for a GGUF file or its folder.
 std::unique_ptr<WeightSource> open_checkpoint(const std::filesystem::path& folder);
 
 // Random weights of the model's shapes and formats, made in place, that keep activations finite and routing spread.

@@ -1,0 +1,147 @@
+#include "runtime/checkpoint/gguf_source.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "base/error.h"
+#include "runtime/checkpoint/gguf_matrix.h"
+#include "runtime/checkpoint/gguf_model.h"
+#include "runtime/checkpoint/gguf_ngrams.h"
+#include "runtime/checkpoint/stage_loader.h"
+
+namespace volley {
+namespace {
+
+constexpr std::array kExpertParts{ExpertPart::kGate, ExpertPart::kUp, ExpertPart::kDown};
+
+GgufPart experts_part(const MixtureShape& shape, int layer, ExpertPart part) {
+  const auto [outputs, inputs] =
+      part == ExpertPart::kDown ? std::pair(shape.hidden, shape.width) : std::pair(shape.width, shape.hidden);
+  return {gguf_experts_name(layer, part), {0, outputs}, {shape.experts, outputs, inputs}};
+}
+
+// From -exp(a), which may have underflowed.
+float decay_log(float stored) {
+  if (stored > 0) throw BadInput("the value {} must be negative", stored);
+  return std::log(std::max(-stored, std::numeric_limits<float>::min()));
+}
+
+class GgufSource final : public WeightSource, private WeightReader {
+ public:
+  explicit GgufSource(Gguf gguf) : gguf_(std::move(gguf)), model_(read_model_spec(gguf_)) {
+    const bool wide = stored_type(gguf_.at(kGgufEmbedding)) == StoredType::kF32;
+    model_.native = wide ? MatrixEncoding::kF32 : MatrixEncoding::kF16;
+    const StageMemory needed = describe_tensors(model_);
+    find_tensors(needed);
+    for (const MatrixLoad& load : needed.matrices) {
+      const StoredFormat format = tensors_.at(load.tensor.name).format();
+      if (format.quantized() || (format.type == StoredType::kF32) != wide) model_.stored[load.tensor.name] = format;
+    }
+    for (const auto& [layer, parts] : experts_) {
+      model_.layers[layer].experts = expert_format({{parts[0].type}, {parts[1].type}, {parts[2].type}},
+                                                   model_.mixture.hidden, model_.mixture.width);
+    }
+    if (model_.ngram.ngram_size > 0) ngrams_ = find_ngrams(gguf_, model_);
+  }
+
+  const ModelSpec& model() const override { return model_; }
+
+  void load(const StageMemory& memory, Backend& backend, int threads, const Progress& progress) const override {
+    load_weights(*this, memory, backend, threads, progress);
+    initialise_tables(model_, memory, backend);
+  }
+
+  std::unique_ptr<NgramTable> ngram_table(int layer) const override {
+    if (model_.layers.at(layer).ngram_index < 0) throw Failure("layer {} has no n-gram table", layer);
+    return map_ngrams(ngrams_);
+  }
+
+ private:
+  void find_tensors(const StageMemory& needed) {
+    std::vector<TensorSpec> tensors;
+    for (const MatrixLoad& load : needed.matrices) tensors.push_back(load.tensor);
+    for (const VectorLoad& load : needed.vectors) tensors.push_back(load.tensor);
+    std::vector<GgufPart> parts;
+    for (const TensorSpec& tensor : tensors)
+      std::ranges::move(place_in_gguf(model_, tensor).parts, std::back_inserter(parts));
+    for (const ExpertLoad& load : needed.experts) {
+      for (const ExpertPart part : kExpertParts) parts.push_back(experts_part(model_.mixture, load.layer, part));
+    }
+
+    const GgufLocator locator(gguf_, parts);
+    for (const TensorSpec& tensor : tensors) {
+      tensors_.try_emplace(tensor.name, locator, place_in_gguf(model_, tensor), tensor.layer);
+    }
+    for (const ExpertLoad& load : needed.experts) {
+      std::ranges::transform(kExpertParts, experts_[load.layer].begin(), [&](ExpertPart part) {
+        return locator.find(experts_part(model_.mixture, load.layer, part), load.layer);
+      });
+    }
+  }
+
+  Extent locate_rows(const TensorSpec& tensor, Range rows) const override {
+    return tensors_.at(tensor.name).locate(rows);
+  }
+
+  void read_stored(const TensorSpec& tensor, Range rows, ReadBuffers& buffers, const StoredSink& sink) const override {
+    tensors_.at(tensor.name).read(rows, buffers, sink);
+  }
+
+  void read_rows(const TensorSpec& tensor, Range rows, ReadBuffers& buffers, const RowSink& sink) const override {
+    read_stored(tensor, rows, buffers, [&](int index, const StoredRows& stored) {
+      buffers.row.resize(stored.cols);
+      for (int row = 0; row < stored.rows.count; ++row) {
+        try {
+          decode_stored_row(stored, row, buffers.row);
+          if (tensor.kind == TensorClass::kDecayLog) buffers.row[0] = decay_log(buffers.row[0]);
+          sink(index + row, buffers.row);
+        } catch (const BadInput& error) {
+          throw BadInput("row {}: {}", row, error.what());
+        }
+      }
+    });
+  }
+
+  // The rows and the columns of a part that serve the rank's channels.
+  std::pair<Range, Range> window(const ExpertLoad& load, ExpertPart part) const {
+    const Range hidden{0, model_.mixture.hidden};
+    return part == ExpertPart::kDown ? std::pair(hidden, load.channels) : std::pair(load.channels, hidden);
+  }
+
+  GgufRows expert_rows(const ExpertLoad& load, int expert, ExpertPart part) const {
+    return experts_.at(load.layer)[static_cast<size_t>(part)].of_expert(expert);
+  }
+
+  Extent locate_expert(const ExpertLoad& load, int expert) const override {
+    const auto locate = [&](ExpertPart part) {
+      return expert_rows(load, expert, part).locate(window(load, part).first);
+    };
+    Extent extent = locate(ExpertPart::kGate);
+    extent.bytes += locate(ExpertPart::kUp).bytes + locate(ExpertPart::kDown).bytes;
+    return extent;
+  }
+
+  void read_expert(const ExpertLoad& load, int expert, ReadBuffers& buffers, std::span<std::byte> slot) const override {
+    for (const ExpertPart part : kExpertParts) {
+      const auto [rows, columns] = window(load, part);
+      expert_rows(load, expert, part).read(rows, buffers, [&](int index, const StoredRows& stored) {
+        transcode_expert_rows(stored, columns, load.pool.layout, part, index, slot);
+      });
+    }
+  }
+
+  Gguf gguf_;
+  ModelSpec model_;
+  std::map<std::string, GgufMatrix> tensors_;                         // by their names in a checkpoint
+  std::map<int, std::array<GgufRows, kExpertParts.size()>> experts_;  // by layer
+  GgufNgrams ngrams_;
+};
+
+}  // namespace
+
+std::unique_ptr<WeightSource> open_gguf(Gguf gguf) { return std::make_unique<GgufSource>(std::move(gguf)); }
+
+}  // namespace volley
