@@ -1,0 +1,227 @@
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/bytes.h"
+#include "base/file.h"
+#include "kernels/backend.h"
+#include "tests/launch/tiny_model.h"
+
+namespace volley {
+namespace {
+
+using nlohmann::json;
+using testing::HasSubstr;
+using Tokens = std::vector<int32_t>;
+
+double drift(const json& scores, const TinyModel& model) {
+  double sum = 0;
+  for (size_t i = 0; i < model.logprobs.size(); ++i) {
+    sum += std::abs(scores.at("logprobs").at(i).get<double>() - model.logprobs[i]);
+  }
+  return sum / static_cast<double>(model.logprobs.size());
+}
+
+void expect_refusal(const Words& command, const std::string& message, int status = 2) {
+  const Outcome outcome = run_to_end(command);
+  EXPECT_EQ(outcome.status, status) << message;
+  EXPECT_EQ(outcome.out, "") << message;
+  EXPECT_THAT(outcome.err, HasSubstr(message));
+  EXPECT_EQ(std::ranges::count(outcome.err, '\n'), 1) << outcome.err;
+}
+
+// On one GPU, the ranks share it over NCCL.
+class Commands : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == "cuda" && survey_gpus().gpus.empty()) GTEST_SKIP() << survey_gpus().why_none;
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Devices, Commands, testing::Values("cpu", "cuda"), [](const auto& run) { return run.param; });
+
+TEST_P(Commands, ScoreAgreesWithTransformersOnEveryGrid) {
+  const TinyModel model("qwen4_exp_awq", GetParam());
+  for (const Words& flags : {Words{}, {"--tp", "4"}, {"--pp", "3", "--chunk", "1"}, {"--tp", "2", "--pp", "2"}}) {
+    const json scores = json_of(model.score(flags));
+    EXPECT_EQ(scores.at("tokens").get<Tokens>(), model.tokens);
+    EXPECT_LE(drift(scores, model), 0.005) << testing::PrintToString(flags);
+  }
+}
+
+TEST_P(Commands, RunStreamsTheLikeliestTokensFromThePlannedMemory) {
+  const TinyModel model("qwen4_exp", GetParam());
+  const std::string prompt = TinyModel::text_of(std::span(model.tokens).first(20));
+  const Words command = model.command("run", {"--raw", "--max-tokens", "6", "--tp", "2", "--pp", "2", "--", prompt});
+  const json answer = json_of(command);
+  const auto tokens = answer.at("tokens").get<Tokens>();
+  ASSERT_EQ(tokens.size(), 6);
+  EXPECT_EQ(tokens[0], model.argmax[19]);
+  EXPECT_EQ(answer.at("text"), TinyModel::text_of(tokens));
+  EXPECT_EQ(answer.at("finish_reason"), "max_tokens");
+  EXPECT_EQ(answer.at("ranks").size(), 4);
+  for (const json& rank : answer.at("ranks")) EXPECT_EQ(rank.at("allocated_bytes"), rank.at("planned_bytes"));
+  EXPECT_EQ(run_to_end(command).out, TinyModel::text_of(tokens) + '\n');
+}
+
+// Two families stand in for two settings, so that transformers can give both sides.
+TEST_P(Commands, ReferenceGivesTheDivergenceThatTorchComputes) {
+  const json want = json::parse(std::ifstream("tests/launch/divergence.json")).at("models");
+  const TinyModel first("qwen3", GetParam());
+  const TinyModel second("qwen3_5", GetParam());
+  const std::string file = first.folder.path() / "reference";
+  second.folder.write("text", TinyModel::text_of(first.tokens));
+  const json saved = json_of(first.score({"--save-reference", file}));
+  EXPECT_EQ(json_of(first.score({"--reference", file})).at("kl").at("p99"), 0);
+  for (const Words& flags : {Words{"--chunk", "1"}, {"--chunk", "37", "--tp", "2", "--pp", "2"}}) {
+    const json got = json_of(second.score(flags + Words{"--reference", file}));
+    EXPECT_EQ(got.at("reference_perplexity"), saved.at("perplexity"));
+    for (const char* figure : {"mean", "median", "p99"}) {
+      EXPECT_NEAR(got.at("kl").at(figure).get<double>() / want.at(figure).get<double>(), 1, 0.005) << figure;
+    }
+    EXPECT_NEAR(got.at("argmax_same"), want.at("argmax_same"), 0.011);
+    EXPECT_NEAR(got.at("top10_overlap"), want.at("top10_overlap"), 0.005);
+  }
+}
+
+TEST_P(Commands, SelfTestCoversEachSettingOnEveryStageAndChangesNoScore) {
+  const TinyModel model("qwen4_exp", GetParam());
+  const Words flags{"--hc", "int8", "--pp", "2"};
+  const json tested = json_of(model.score(flags + Words{"--selftest"}));
+  // Down and up, before both blocks of four layers.
+  EXPECT_EQ(tested.at("selftest").at("quantized"), 2 * 2 * 4);
+  EXPECT_EQ(tested.at("logprobs"), json_of(model.score(flags)).at("logprobs"));
+  EXPECT_GT(json_of(model.score({"--trunk", "int8", "--selftest"})).at("selftest").at("quantized"), 40);
+}
+
+TEST_P(Commands, BenchNeedsOnlyAConfig) {
+  const json result =
+      json_of({volley_binary(), "bench", "--synthetic", "--model", "tests/data/models/qwen4_exp_awq/config.json",
+               "--device", GetParam(), "--context", "128", "--runs", "1"});
+  for (const char* figure :
+       {"decode_tokens_per_second", "prefill_tokens_per_second", "floor_share", "distinct_experts_64"}) {
+    EXPECT_GT(result.at(figure), 0) << figure;
+  }
+}
+
+TEST(Run, PromptsReachTheRanksAsTyped) {
+  const TinyModel model("qwen3");
+  for (const std::string prompt : {"--np 7 : 'a' \"$b\"\n\\ Ж", ":"}) {
+    const json answer = json_of(model.command("run", {"--raw", "--max-tokens", "1", "--pp", "2", "--", prompt}));
+    const auto characters = std::ranges::count_if(prompt, [](char byte) { return (byte & 0xC0) != 0x80; });
+    EXPECT_EQ(answer.at("prompt_tokens"), characters) << prompt;
+  }
+}
+
+TEST(Run, AppliesTheTemplateAndKeepsControlTokensOutOfMessages) {
+  const TinyModel model("qwen3");
+  const auto length = [&](const Words& more) {
+    return json_of(model.command("run", Words{"--max-tokens", "1"} + more)).at("prompt_tokens").get<int>();
+  };
+  EXPECT_EQ(length({"hi"}), 3 + 2);
+  EXPECT_EQ(length({"hi", "--no-think"}), 3 + 2 + 2);
+  EXPECT_EQ(length({"hi", "--system", "abc"}), 3 + 2 + 5);
+  EXPECT_EQ(length({"<|end|>"}), 3 + 7);
+  EXPECT_EQ(length({"<|end|>", "--raw"}), 1);
+}
+
+TEST(Run, SamplesAsTheCheckpointSaysAndASeedReplaysIt) {
+  const TinyModel model("qwen3");
+  const auto tokens = [&](const Words& more) {
+    return json_of(model.command("run", Words{"hi", "--max-tokens", "12"} + more)).at("tokens");
+  };
+  const json greedy = tokens({});
+  model.folder.write("generation_config.json", R"({"do_sample": true, "temperature": 2})");
+  const json sampled = tokens({"--seed", "10"});
+  EXPECT_NE(sampled, greedy);
+  EXPECT_NE(tokens({"--seed", "8"}), sampled);
+  EXPECT_EQ(tokens({"--seed", "010", "--pp", "2"}), sampled);
+  EXPECT_EQ(tokens({"--temperature", "0"}), greedy);
+  model.folder.write("generation_config.json", json{{"eos_token_id", {greedy.at(0)}}}.dump());
+  EXPECT_EQ(tokens({}), json::array());
+}
+
+TEST(Run, AChatRemembersItsTurns) {
+  const TinyModel model("qwen3");
+  const auto continuation = [&](const std::string& prompt) {
+    return json_of(model.command("run", {prompt, "--raw", "--max-tokens", "4"})).at("text").get<std::string>();
+  };
+  const std::string opening = "<|user|>one<|end|><|assistant|>";
+  const std::string first = continuation(opening);
+  const std::string second = continuation(opening + first + "<|end|><|user|>two<|end|><|assistant|>");
+  for (const char* stages : {"1", "2"}) {
+    const Outcome chat = run_to_end(model.command("run", {"--max-tokens", "4", "--pp", stages}), "one\r\n\ntwo");
+    EXPECT_EQ(chat.status, 0) << chat.err;
+    EXPECT_EQ(chat.out, fmt::format("{}\n{}\n", first, second));
+    EXPECT_THAT(chat.err, HasSubstr("(9 reused)"));
+  }
+}
+
+TEST(Score, ReadsATextAsWindowsSavesItAndFromAPipe) {
+  const TinyModel model("qwen3");
+  const Words command = model.command("score", {"--text", "/dev/stdin", "--json", "--pp", "2"});
+  const Outcome plain = run_to_end(command, "ab\ncd\n");
+  EXPECT_EQ(json::parse(plain.out).at("tokens").size(), 6);
+  EXPECT_EQ(run_to_end(command, "\uFEFFab\r\ncd\r\n").out, plain.out);
+}
+
+TEST(Score, RefusesAReferenceThatDoesNotBelong) {
+  const TinyModel model("qwen3");
+  const std::string file = model.folder.path() / "reference";
+  json_of(model.score({"--save-reference", file}));
+  const std::string saved = read_file(file, kMiB);
+  const auto expect_for = [&](const std::string& content, const std::string& message) {
+    expect_refusal(model.score({"--reference", model.folder.write("reference", content)}), file + message);
+  };
+  const auto changed = [&](size_t offset, const std::string& bytes) {
+    return std::string(saved).replace(offset, bytes.size(), bytes);
+  };
+  expect_for("", " is not a file that --save-reference wrote");
+  expect_for(changed(8, "\x02"), " has version 2");
+  expect_for(changed(12, "\x05"), " is of a model with 5 tokens");
+  expect_for(changed(20, "\x05"), " is of another text or tokenizer: it has 5 tokens");
+  expect_for(changed(24 + 4 * 3 + 1, "\x01"), " is of another text or tokenizer: its token 3");
+  expect_for(saved.substr(0, saved.size() - 1), " is damaged: it should have");
+  expect_for(changed(saved.size() - 4, std::string(4, '\0')), " is damaged: position 99");
+  expect_for(changed(24 + 4 * 201 + 2, "\x01"), " is damaged: position 0");
+  expect_refusal(model.score({"--save-reference", file + "/below"}), "cannot write " + file);
+  expect_refusal(model.score({"--save-reference", model.folder.path() / "text"}), "would replace the text");
+}
+
+TEST(Usage, ARefusalIsOneLineAndHasItsStatus) {
+  const TinyModel model("qwen3");
+  expect_refusal({volley_binary()}, "name a command");
+  expect_refusal(model.command("run", {"what", "is", "this"}), "A prompt goes in quotes");
+  expect_refusal(model.command("run", {"--json"}), "--json needs a prompt");
+  expect_refusal(model.command("run", {"hi", "--trunk", "int4"}), "--trunk must be native|int8, but is 'int4'");
+  expect_refusal(model.command("run", {"hi", "--tp", "3"}), "Valid degrees: 1, 2, 4");
+  expect_refusal(model.command("run", {"hi", "--top-p", "2"}), "top-p is 2");
+  expect_refusal(model.command("run", {"hi", "--context", "5"}), "needs a context of 6 tokens");
+  expect_refusal(model.command("run", {"a\xFF"}), "not UTF-8");
+  expect_refusal(model.command("run", {"hi", "--pp", "2", "--device-memory", "1GiB,1KiB"}), "rank 1", 3);
+  expect_refusal(model.command("score", {"--text", "missing.txt"}), "cannot read missing.txt");
+  expect_refusal(model.command("score", {"--text", "/dev/null"}), "at least 2 tokens");
+  expect_refusal({volley_binary(), "run", "hi", "--device", "cpu", "--model", "./missing"}, "there is no such folder");
+}
+
+TEST(Usage, HelpIsAResult) {
+  const Outcome outcome = run_to_end({volley_binary(), "score", "--help"});
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_THAT(outcome.out, HasSubstr("--save-reference"));
+  EXPECT_EQ(outcome.err, "");
+}
+
+TEST(Usage, TakesTheWorldOfTheUsersMpirun) {
+  const TinyModel model("qwen3");
+  const Words mpirun{VOLLEY_MPIRUN, "-np", "2",      "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1",
+                     "--mca",       "btl", "self,sm"};
+  EXPECT_EQ(json_of(mpirun + model.command("run", {"hi", "--max-tokens", "1"})).at("ranks").size(), 2);
+  const Outcome outcome = run_to_end(mpirun + model.command("run", {"hi", "--tp", "2", "--pp", "2"}));
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_THAT(outcome.err, HasSubstr("needs 4 ranks, but the job has 2"));
+}
+
+}  // namespace
+}  // namespace volley

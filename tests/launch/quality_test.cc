@@ -1,0 +1,58 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <fstream>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "runtime/engine/distribution.h"
+#include "runtime/engine/self_test.h"
+#include "tests/support/errors.h"
+
+namespace volley {
+namespace {
+
+std::vector<float> from_sixteenths(const nlohmann::json& values) {
+  std::vector<float> logits;
+  for (const nlohmann::json& value : values) logits.push_back(value.get<float>() / 16);
+  return logits;
+}
+
+TEST(Divergence, EqualsTorchsOverTheBuckets) {
+  const auto want = nlohmann::json::parse(std::ifstream("tests/launch/divergence.json")).at("logits");
+  std::vector<Distribution> reference;
+  std::vector<Distribution> other;
+  for (size_t i = 0; i < want.at("reference").size(); ++i) {
+    reference.push_back(describe_logits(from_sixteenths(want.at("reference").at(i)), {}));
+    other.push_back(describe_logits(from_sixteenths(want.at("other").at(i)), reference.back().likeliest));
+  }
+  const Divergence got = compare(reference, other);
+  EXPECT_NEAR(got.kl_mean, want.at("mean"), 1e-7);
+  EXPECT_NEAR(got.kl_median, want.at("median"), 1e-7);
+  EXPECT_NEAR(got.kl_p99, want.at("p99"), 1e-7);
+  EXPECT_DOUBLE_EQ(got.argmax_same, want.at("argmax_same"));
+  EXPECT_DOUBLE_EQ(got.top10_overlap, want.at("top10_overlap"));
+}
+
+TEST(Divergence, TakesImpossibleTokensAndAnEmptyRest) {
+  const Distribution reference = describe_logits(std::vector{0.0F, -std::numeric_limits<float>::infinity()}, {});
+  const Distribution other = describe_logits(std::vector{0.0F, 0.0F}, reference.likeliest);
+  EXPECT_NEAR(compare({&reference, 1}, {&other, 1}).kl_mean, std::log(2.0), 1e-7);
+}
+
+TEST(SelfTest, NamesAMatrixThatDoesNotAgree) {
+  const auto backend = make_cpu_backend(1);
+  const DeviceMemory memory = backend->allocate(kMiB);
+  Carver carver(memory.bytes());
+  const MatrixLoad load{.tensor = {.name = "tall.weight"},
+                        .target = carve_matrix(int8_format(64), 1500, 160, carver, carver)};
+  backend->generate(load.target, 1, 0.02F);
+  EXPECT_EQ(test_matrices({&load, 1}, *backend, {}).quantized, 1);
+  // The kernel's FP32 overflows, and the twin's doubles do not.
+  std::ranges::fill_n(load.target.scales + 1234 * 3, 3, 2.6e36F);
+  EXPECT_THAT(message_of<Failure>([&] { test_matrices({&load, 1}, *backend, {}); }),
+              testing::ContainsRegex("tall.weight .int8 per 64.*row 1234"));
+}
+
+}  // namespace
+}  // namespace volley

@@ -1,0 +1,74 @@
+#include "parallel/world.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <filesystem>
+
+#include "base/bytes.h"
+#include "base/error.h"
+#include "tests/parallel/job.h"
+#include "tests/support/errors.h"
+#include "tests/support/temporary_folder.h"
+
+namespace volley {
+namespace {
+
+using testing::HasSubstr;
+
+Message pattern(size_t bytes, int key) {
+  Message message(bytes);
+  for (size_t i = 0; i < bytes; i += 61) message[i] = static_cast<std::byte>(i + key);
+  return message;
+}
+
+TEST(World, KnowsItsRanks) {
+  EXPECT_EQ(job().local_size(), kTestRanks);
+  EXPECT_EQ(job().local_rank(), job().rank());
+  EXPECT_THAT(message_of<Failure>([] { job().send(4, Channel::kReport, {}); }), HasSubstr("no rank 4"));
+}
+
+TEST(World, GathersMessagesOfAnySizeInRankOrder) {
+  const std::vector<Message> all = job().all_gather(pattern(job().rank() * 100'000, job().rank()));
+  ASSERT_EQ(all.size(), kTestRanks);
+  for (int rank = 0; rank < kTestRanks; ++rank) EXPECT_TRUE(all[rank] == pattern(rank * 100'000, rank)) << rank;
+}
+
+TEST(World, KeepsOrderWithinAChannelAndChannelsApart) {
+  const int next = (job().rank() + 1) % kTestRanks;
+  const int previous = (job().rank() + kTestRanks - 1) % kTestRanks;
+  const std::vector<size_t> sizes{4 * kMiB, 0, 5, 70'000, 1};
+  for (const size_t size : sizes) job().send(next, Channel::kCommand, pattern(size, job().rank()));
+  job().send(next, Channel::kReport, to_message("last"));
+
+  EXPECT_EQ(to_text(job().receive(previous, Channel::kReport)), "last");
+  for (const size_t size : sizes) {
+    EXPECT_TRUE(job().receive_when_idle(previous, Channel::kCommand) == pattern(size, previous)) << size;
+  }
+}
+
+TEST(World, DeliversALargeMessageWhileItsSenderIsBusyElsewhere) {
+  const TemporaryFolder folder;
+  const std::filesystem::path receipt = to_text(job().all_gather(to_message(folder.path().string()))[0]) + "/receipt";
+  if (job().rank() == 0) {
+    job().send(1, Channel::kCommand, pattern(8 * kMiB, 3));
+    wait_until([&] { return std::filesystem::exists(receipt); }, job().timeout(), "the receipt");
+  } else if (job().rank() == 1) {
+    EXPECT_TRUE(job().receive(0, Channel::kCommand) == pattern(8 * kMiB, 3));
+    std::filesystem::create_directory(receipt);
+  }
+  job().all_gather({});
+}
+
+TEST(LoneWorld, TalksToItselfAndNeverWaits) {
+  const auto world = make_lone_world();
+  world->send(0, Channel::kSamples, to_message("first"));
+  world->send(0, Channel::kSamples, to_message("second"));
+  EXPECT_EQ(to_text(world->receive(0, Channel::kSamples)), "first");
+  EXPECT_EQ(to_text(world->receive(0, Channel::kSamples)), "second");
+  EXPECT_THROW(world->receive(0, Channel::kSamples), Failure);
+  EXPECT_EQ(world->all_gather(to_message("own")), std::vector<Message>{to_message("own")});
+}
+
+}  // namespace
+}  // namespace volley
