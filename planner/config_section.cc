@@ -43,6 +43,12 @@ bool ConfigSection::is_null(std::string_view field) const { return object_->cont
 
 bool ConfigSection::empty() const { return object_->empty(); }
 
+std::vector<std::string> ConfigSection::fields() const {
+  std::vector<std::string> names;
+  for (const auto& entry : object_->items()) names.push_back(entry.key());
+  return names;
+}
+
 ConfigSection ConfigSection::section(std::string_view field) const {
   const json* value = find(field);
   if (value != nullptr && !value->is_object()) refuse(field, "must be an object, but is " + shown(*value));

@@ -24,6 +24,8 @@ class ConfigSection {
   // For the few fields where transformers tells null from absent.
   bool is_null(std::string_view field) const;
   bool empty() const;
+  // In the order of their names.
+  std::vector<std::string> fields() const;
 
   // Empty if it is absent.
   ConfigSection section(std::string_view field) const;

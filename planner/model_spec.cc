@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "planner/config_section.h"
+#include "planner/quantization_config.h"
 #include "planner/rope_config.h"
 
 namespace volley {
@@ -245,19 +246,12 @@ MatrixEncoding read_native_encoding(const ConfigSection& root, const ConfigSecti
   return MatrixEncoding::kF16;
 }
 
-ExpertFormat read_expert_format(const ConfigSection& holder, const ModelSpec& model) {
-  const ConfigSection quantization = holder.section("quantization_config");
-  if (quantization.empty()) return {model.native == MatrixEncoding::kF32 ? ExpertEncoding::kF32 : ExpertEncoding::kF16};
-  quantization.choice("quant_method", {"awq"});
-  if (model.mixture.experts == 0) {
-    quantization.refuse("quant_method", "is awq, which Volley runs only for routed experts; this model has none");
+ExpertFormat read_expert_format(const ConfigSection& root, const ModelSpec& model) {
+  const std::optional<StoredFormat> stored = read_quantization_config(root).format;
+  if (!stored || model.mixture.experts == 0) {
+    return {model.native == MatrixEncoding::kF32 ? ExpertEncoding::kF32 : ExpertEncoding::kF16};
   }
-  quantization.choice("version", {"gemm"}, "gemm");
-  quantization.integer("bits", 4, 4, 4);
-  require_flag(quantization, "zero_point", true);
-  const int group = quantization.size("group_size", kMaxHidden, 128);
-  require_multiple(quantization, "group_size", group, AwqMatrix::kTile, "the AWQ tile");
-  return {ExpertEncoding::kAwq, group, 3};
+  return expert_format({*stored, *stored, *stored}, model.mixture.hidden, model.mixture.width);
 }
 
 ModelSpec read_model(const ConfigSection& root) {
@@ -287,7 +281,7 @@ ModelSpec read_model(const ConfigSection& root) {
   } else {
     model.feed_forward_width = text.size("intermediate_size", kMaxWidth, family.feed_forward_width);
   }
-  const ExpertFormat experts = read_expert_format(root.has("quantization_config") ? root : text, model);
+  const ExpertFormat experts = read_expert_format(root, model);
   for (LayerSpec& layer : model.layers) layer.experts = experts;
   return model;
 }

@@ -175,11 +175,11 @@ class Fetch {
   ModelSpec describe_remote(const HubListing& listing) {
     const fs::path snapshot = cache_.snapshot(listing.commit);
     download(listing, describing_files(id_.repository, listing), "downloading the config");
-    ModelSpec config = read_model_spec(snapshot / "config.json");
+    read_model_spec(snapshot / "config.json");
     const Names weights = weight_files(snapshot);
     require(listing, weights);
     const HubFiles files(settings_, id_.repository, listing.commit, snapshot, weights, progress_);
-    return open_safetensors(std::move(config), files)->model();
+    return open_safetensors(snapshot / "config.json", files)->model();
   }
 
   ModelSpec describe_gguf(const HubListing& listing, const std::string& gguf) {

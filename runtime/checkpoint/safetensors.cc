@@ -26,8 +26,8 @@ constexpr auto kDtypes = std::to_array<Dtype>({
     {"F8_E4M3", 8, Scalar::kFp8},
     {"I32", 32, Scalar::kI32},
     {"I64", 64, Scalar::kI64},
+    {"U8", 8, Scalar::kU8},
     {"BOOL", 8},
-    {"U8", 8},
     {"I8", 8},
     {"U16", 16},
     {"I16", 16},
@@ -63,6 +63,9 @@ class HeaderReader {
   void read() {
     uint64_t length = 0;
     file_.read(0, std::as_writable_bytes(std::span(&length, 1)));
+    if (std::string_view(reinterpret_cast<const char*>(&length), sizeof(length)) == "version ") {
+      throw BadInput("{} is only a Git LFS pointer: run `git lfs pull` in its folder", file_.name());
+    }
     if (length > file_.size() - sizeof(length)) {
       throw BadInput("{} is cut short or is not a safetensors file: its header claims {} bytes, but the file has {}",
                      file_.name(), length, file_.size());
@@ -167,6 +170,13 @@ bool StoredTensor::is_float() const {
   return dtype->scalar == Scalar::kBf16 || dtype->scalar == Scalar::kF16 || dtype->scalar == Scalar::kF32;
 }
 
+void StoredTensor::read(uint64_t first_byte, std::span<std::byte> target) const {
+  if (first_byte + target.size() > bytes) {
+    throw Failure("{} has {} bytes, but was read up to byte {}", where(), bytes, first_byte + target.size());
+  }
+  file->read(offset + first_byte, target);
+}
+
 void StoredTensor::require_shape(const std::vector<int64_t>& needed) const {
   if (shape != needed) throw BadInput("{} has the shape {}, but the model needs {}", where(), shape, needed);
 }
@@ -179,6 +189,11 @@ void StoredTensor::require_type(Scalar needed) const {
 
 void StoredTensor::require_float() const {
   if (!is_float()) throw BadInput("{} is {}, but must be BF16, F16 or F32", where(), dtype->name);
+}
+
+void StoredTensor::require_one_float() const {
+  require_float();
+  if (!holds_one_value()) require_shape({1});
 }
 
 Safetensors::Safetensors(const FileSet& files) {

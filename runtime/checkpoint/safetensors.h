@@ -37,10 +37,14 @@ struct StoredTensor {
   std::string where() const;
   // BF16, F16 or F32: a type that needs no scale.
   bool is_float() const;
+  bool holds_one_value() const { return bytes * 8 == static_cast<uint64_t>(dtype->bits); }
+  // From `first_byte` of its own.
+  void read(uint64_t first_byte, std::span<std::byte> target) const;
   // BadInput unless it is so.
   void require_shape(const std::vector<int64_t>& needed) const;
   void require_type(Scalar needed) const;
   void require_float() const;
+  void require_one_float() const;
 };
 
 // The headers of a checkpoint's safetensors files, which it keeps open.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <memory>
 
 #include "runtime/checkpoint/byte_source.h"
@@ -7,7 +8,7 @@
 
 namespace volley {
 
-// As open_checkpoint, for the model that a config describes. Only files on this machine can give n-gram tables.
-std::unique_ptr<WeightSource> open_safetensors(ModelSpec config, const FileSet& files);
+// As open_checkpoint, with the weights in `files`. Only files on this machine can give n-gram tables.
+std::unique_ptr<WeightSource> open_safetensors(const std::filesystem::path& config, const FileSet& files);
 
 }  // namespace volley

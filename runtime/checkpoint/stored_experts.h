@@ -1,29 +1,33 @@
 #pragma once
 
-#include <memory>
+#include <array>
 #include <span>
 #include <string>
+#include <vector>
 
-#include "runtime/checkpoint/safetensors.h"
-#include "runtime/checkpoint/weight_reader.h"
+#include "runtime/checkpoint/matrix_finder.h"
 
 namespace volley {
 
-// One layer's routed experts in a safetensors checkpoint. There is an implementation for each way of storing them.
+// One layer's routed experts in a safetensors checkpoint, fused or each on its own.
 class StoredExperts {
  public:
-  virtual ~StoredExperts() = default;
+  // Checks all the tensors under `prefix`, and refers to them. The experts of a layer share their slots' layout, so
+  // BadInput names one that is quantized differently from the first.
+  StoredExperts(const MatrixFinder& finder, const std::string& prefix, const MixtureShape& shape);
 
-  virtual ExpertFormat format() const = 0;
+  ExpertFormat format() const;
   // As WeightReader's locate_expert and read_expert.
-  virtual Extent locate(int expert, Range channels) const = 0;
-  virtual void read(int expert, Range channels, const ExpertLayout& layout, ReadBuffers& buffers,
-                    std::span<std::byte> slot) const = 0;
-};
+  Extent locate(const ExpertLoad& load, int expert) const;
+  void read(const ExpertLoad& load, int expert, ReadBuffers& buffers, std::span<std::byte> slot) const;
 
-// Tells the format of the experts under `prefix` from names and types, and checks all their tensors.
-// The result refers to `tensors`.
-std::unique_ptr<StoredExperts> find_experts(const Safetensors& tensors, const std::string& prefix,
-                                            const MixtureShape& shape);
+ private:
+  void find_fused(const MatrixFinder& finder, const std::string& prefix);
+  void find_separate(const MatrixFinder& finder, const std::string& prefix);
+
+  int hidden_;
+  int width_;
+  std::vector<std::array<StoredMatrix, 3>> experts_;  // by ExpertPart
+};
 
 }  // namespace volley

@@ -1,27 +1,57 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
-#include <vector>
 
-#include "runtime/checkpoint/safetensors.h"
+#include "kernels/formats/stored.h"
+#include "runtime/checkpoint/tensor_window.h"
 #include "runtime/checkpoint/weight_reader.h"
 
 namespace volley {
 
-// The unquantized tensor `name`. BadInput if it has another shape, is missing, or is there in a quantized format, which
-// the message names.
-const StoredTensor& find_unquantized(const Safetensors& tensors, const std::string& name,
-                                     const std::vector<int64_t>& shape);
+inline constexpr int kAwqWordCodes = 8;
+inline constexpr int kNvfp4Group = 16;
 
-// An unquantized tensor, or a part of one, seen as rows of `cols` values.
-struct StoredMatrix {
-  const StoredTensor* tensor = nullptr;
-  int64_t first_row = 0;
-  int64_t cols = 0;
+// The codes, the scales and the zero points of a part of a matrix.
+struct MatrixWindows {
+  std::array<TensorWindow, 3> windows;
 
-  Extent locate(Range rows) const;
-  void read(Range rows, ReadBuffers& buffers, const RowSink& sink) const;
+  Extent extent() const;
+  // The results lie in `buffers`.
+  std::array<Rows<const std::byte>, 3> read(ReadBuffers& buffers) const;
 };
+
+// A matrix of any format in a safetensors checkpoint. Its tensors have the types and shapes that StoredRows describes.
+struct StoredMatrix {
+  StoredFormat format;
+  int64_t height = 0;  // the rows in its tensors, which may stack many matrices
+  int cols = 0;
+  int64_t first_row = 0;
+  const StoredTensor* codes = nullptr;
+  const StoredTensor* scales = nullptr;
+  const StoredTensor* zeros = nullptr;
+  int64_t scale_rows = 1;                      // FP8: the rows that share a row of scales
+  const StoredTensor* global_scale = nullptr;  // NVFP4
+  bool global_scale_divides = false;
+
+  // To start an error about its weights with: the file and the tensors.
+  std::string where() const;
+  Extent locate(Range rows) const { return windows(first_row + rows.first, rows.count).extent(); }
+  // As WeightReader's.
+  void read_stored(Range rows, ReadBuffers& buffers, const StoredSink& sink) const;
+  void read_rows(Range rows, ReadBuffers& buffers, const RowSink& sink) const;
+  // AWQ: the words of `outputs`, which are whole words, for `inputs` and their groups.
+  MatrixWindows awq_windows(Range outputs, Range inputs) const;
+
+ private:
+  void read_pieces(Range rows, ReadBuffers& buffers, const StoredSink& sink) const;
+  int rows_in_word() const;
+  MatrixWindows windows(int64_t first, int count) const;
+  float read_global_scale() const;
+};
+
+// The one value of a tensor. BadInput unless it is a positive floating-point number.
+float read_scale(const StoredTensor& tensor);
 
 }  // namespace volley

@@ -12,7 +12,9 @@ namespace volley {
 // One PLE layer's table in a safetensors checkpoint. Every row that the hash can give is in it.
 struct StoredNgrams {
   NgramHash hash;
-  std::vector<const StoredTensor*> shards;  // of one type and height, except that the last may be shorter
+  std::vector<const StoredTensor*> shards;        // of one type and height, except that the last may be shorter
+  std::vector<const StoredTensor*> group_scales;  // NVFP4: for each shard
+  int width = 0;
   float scale = 1;
 };
 

@@ -128,7 +128,7 @@ TEST(ModelSpec, RefusesFieldsByName) {
       {R"("quantization_config": {"quant_method": "gptq"})", "quantization_config.quant_method is \"gptq\""},
       {R"("quantization_config": {"quant_method": "awq", "bits": 8})", "quantization_config.bits must be 4"},
       {R"("quantization_config": {"quant_method": "awq", "version": "gemv"})", "quantization_config.version"},
-      {R"("quantization_config": {"quant_method": "awq", "group_size": 16})", "quantization_config.group_size"},
+      {R"("quantization_config": {"quant_method": "awq", "group_size": -2})", "quantization_config.group_size"},
   };
   for (const auto& [fields, message] : cases) {
     EXPECT_THAT(refusal(changed(fields)), HasSubstr("config.json: text_config." + message));
@@ -141,8 +141,6 @@ TEST(ModelSpec, RefusesOtherModels) {
   EXPECT_THAT(refusal(R"({"model_type": "llama", "hidden_size": 8})"), HasSubstr("head_dim"));
   EXPECT_THAT(refusal(R"({"model_type": "llama", "partial_rotary_factor": 0.5})"), HasSubstr("whole heads"));
   EXPECT_THAT(refusal(R"({"model_type": "qwen3", "use_sliding_window": true})"), HasSubstr("use_sliding_window"));
-  EXPECT_THAT(refusal(R"({"model_type": "qwen3", "quantization_config": {"quant_method": "awq"}})"),
-              HasSubstr("only for routed experts"));
 }
 
 TEST(ModelSpec, RefusesWhatIsNoConfig) {
