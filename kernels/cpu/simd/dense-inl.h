@@ -97,15 +97,19 @@ void dot_tile(const Decoder<Code>& weights, Range rows, Rows<const float> x, Row
   VOLLEY_UNROLL for (int i = 0; i < kInputs; ++i) store_sums(kFloats, sums[i], rows.count, out[i] + rows.first);
 }
 
+template <class Code>
+void dot_rows(const Decoder<Code>& weights, Rows<const float> x, Rows<float> out) {
+  for (int first = 0; first < out.cols; first += 4) {
+    const Range rows{first, std::min(4, out.cols - first)};
+    for_each_tile<2 * kRegisterScale>(x.rows, [&]<int kInputs>(int input) HWY_ATTR {
+      dot_tile<kInputs>(weights, rows, x.slice(input, kInputs), out.slice(input, kInputs));
+    });
+  }
+}
+
 inline void multiply_rows(const Matrix& weights, Rows<const float> x, Rows<float> out) {
-  with_decoder(weights, [&](const auto& decoder) HWY_ATTR {
-    for (int first = 0; first < weights.rows; first += 4) {
-      const Range rows{first, std::min(4, weights.rows - first)};
-      for_each_tile<2 * kRegisterScale>(x.rows, [&]<int kInputs>(int input) HWY_ATTR {
-        dot_tile<kInputs>(decoder, rows, x.slice(input, kInputs), out.slice(input, kInputs));
-      });
-    }
-  });
+  with_decoder(weights,
+               [&](const auto& decoder) HWY_ATTR { dot_rows(decoder, x, out.first(x.rows).columns(0, weights.rows)); });
 }
 
 // Many rows: outer products. A strip of decoded weights stays in the first cache while the input panels pass by.
@@ -136,7 +140,7 @@ void decode_strip(const Decoder<Code>& weights, Range rows, Range columns, Strip
 }
 
 inline void decode_strip(const PackedDecoder& weights, Range rows, Range columns, Strip& strip) {
-  static_assert(kStripDepth == kPieceChunks * kChunkWeights && Simd::kWeightRowsStep % kBandRows == 0);
+  static_assert(kStripDepth <= kPieceChunks * kChunkWeights && Simd::kWeightRowsStep % kBandRows == 0);
   const Range chunks{columns.first / kChunkWeights, columns.count / kChunkWeights};
   BandPiece piece;
   for (int w = 0, band = -1; w < kStripRows; ++w) {

@@ -19,7 +19,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace volley::cpu::HWY_NAMESPACE {
 
-inline constexpr int kPieceChunks = 16;
+inline constexpr int kPieceChunks = 64;
 inline constexpr int kBandChunkBytes = kBandRows * kChunkWeights;
 
 struct BandPiece {
@@ -29,7 +29,7 @@ struct BandPiece {
 
   // Weights k to k + kLanes - 1 of a chunk.
   template <bool kE4m3>
-  HWY_INLINE Vector weights(int chunk, int row, int k) const {
+  HWY_INLINE Vector weights(int64_t chunk, int row, int k) const {
     const auto bytes = hn::LoadU(hn::Rebind<int8_t, Floats>(), reinterpret_cast<const int8_t*>(&levels[chunk][row][k]));
     const Vector slope = hn::Set(kFloats, slopes[chunk][row]);
     if constexpr (kE4m3) {
@@ -74,10 +74,10 @@ struct FieldShuffle {
 // The fields of kBits bits that become bytes `at` and on of a piece, moved to bit kTo. It loads 16 bytes, which a
 // band's last plane always leaves room for.
 template <int kBits, int kTo>
-HWY_INLINE ByteVector fields(const uint8_t* records, int at) {
+HWY_INLINE ByteVector fields(const uint8_t* records, size_t at) {
   static constexpr FieldShuffle<kBits> kShuffle;
   const ByteVector placed =
-      hn::TableLookupBytes(hn::LoadDup128(kBytes, records + at * kBits / 8), hn::LoadU(kBytes, kShuffle.bytes));
+      hn::TableLookupBytes(hn::LoadDup128(kBytes, records + at / (8 / kBits)), hn::LoadU(kBytes, kShuffle.bytes));
   const auto raised = hn::Mul(hn::BitCast(Shorts(), placed), hn::LoadU(Shorts(), kShuffle.multipliers));
   return hn::And(hn::BitCast(kBytes, hn::ShiftRight<8 - kBits - kTo>(raised)),
                  hn::Set(kBytes, ((1 << kBits) - 1) << kTo));
@@ -114,18 +114,44 @@ inline void expand_table(PieceCodes piece, LevelTable table) {
   }
 }
 
-// `factors` are those of the first chunk; only grids with a factor for each chunk have index bits there.
+// grid_word for each of a piece's index bytes. `factors` are those of its first chunk.
+template <CodeType kCode>
+HWY_INLINE void find_grid_words(PieceCodes piece, const uint8_t* factors, uint16_t* words) {
+  constexpr int kLanesOfShorts = kByteLanes / 2;
+  // Lane 4r + i takes bits of factor r to bit 8; in IQ2_S only the first two of four are indices.
+  static constexpr uint8_t kFactorOfLane[] = {0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1,
+                                              2, 2, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 3, 3, 3, 3};
+  static constexpr uint16_t kRaise[] = {16, kCode == CodeType::kIq2S ? 4 : 8, 4, 2,
+                                        16, kCode == CodeType::kIq2S ? 4 : 8, 4, 2};
+  const auto top_bits = hn::Set(Shorts(), kCode == CodeType::kIq2S ? 0x300 : 0x100);
+  for (int at = 0; at < piece.bytes / 4; at += kLanesOfShorts) {
+    auto index = hn::PromoteTo(Shorts(), hn::LoadU(hn::Half<Bytes>(), piece.codes + at));
+    if constexpr (kCode != CodeType::kIq3Xxs) {
+      const auto bytes =
+          hn::TableLookupBytes(hn::LoadDup128(kBytes, factors + at / 4), hn::LoadU(kBytes, kFactorOfLane));
+      const auto factor = hn::ShiftRight<8>(hn::BitCast(Shorts(), bytes));
+      index = hn::OrAnd(index, hn::Mul(factor, hn::LoadDup128(Shorts(), kRaise)), top_bits);
+    }
+    if constexpr (kCode == CodeType::kIq2S) index = hn::Add(index, index);
+    hn::StoreU(hn::Add(index, hn::Set(Shorts(), grid_word(kCode, 0, 0, 0))), Shorts(), words + at);
+  }
+}
+
 template <CodeType kCode>
 void expand_grid(PieceCodes piece, const uint8_t* factors) {
+  constexpr int kEntries = kCode == CodeType::kIq2S ? 2 : 4;  // in a chunk
+  constexpr int kEntryBytes = kChunkWeights / kEntries;
+  uint16_t words[kPieceChunks * kBandRows * 4];
+  find_grid_words<kCode>(piece, factors, words);
   uint16_t signs[kPieceChunks * kBandRows + 8];
-  for (int record = 0; record < piece.bytes / kChunkWeights; ++record) {
-    uint32_t indices;
-    std::memcpy(&indices, piece.codes + 4 * record, sizeof(indices));
-    const uint32_t factor = kCode == CodeType::kIq3Xxs ? 0 : factors[record];
-    VOLLEY_UNROLL for (int i = 0; i < 4; ++i) {
-      std::memcpy(piece.levels + record * kChunkWeights + 4 * i, &kGridWords[grid_word(kCode, indices, factor, i)], 4);
+  for (int64_t record = 0; record < piece.bytes / kChunkWeights; ++record) {
+    VOLLEY_UNROLL for (int i = 0; i < kEntries; ++i) {
+      std::memcpy(piece.levels + record * kChunkWeights + i * kEntryBytes, &kGridWords[words[4 * record + i]],
+                  kEntryBytes);
+      // Otherwise the compiler assembles vectors from the entries, which is slower than storing each.
+      asm volatile("" ::: "memory");
     }
-    if constexpr (kCode == CodeType::kIq2S) signs[record] = static_cast<uint16_t>(indices >> 16);
+    if constexpr (kCode == CodeType::kIq2S) std::memcpy(&signs[record], piece.codes + 4 * record + 2, 2);
   }
   const uint8_t* sign_records = kCode == CodeType::kIq2S ? reinterpret_cast<const uint8_t*>(signs) : piece.extras;
   for (int at = 0; at < piece.bytes; at += kByteLanes) {
@@ -203,12 +229,16 @@ class PackedDecoder {
 
   int chunks() const { return chunks_; }
   bool e4m3() const { return packing_.code == CodeType::kE4m3; }
+  int chunk_bytes() const { return chunk_bytes_; }
+
+  // What to prefetch at a chunk. The planes are four short streams, so the bands to come are fetched as one.
+  const uint8_t* ahead(int band_index, int chunk) const {
+    return base_ + int64_t{band_index} * layout_.bytes + std::max(layout_.bytes, kLeastPrefetchBytes) +
+           chunk * chunk_bytes_;
+  }
 
   HWY_NOINLINE void expand(int band_index, Range chunks, BandPiece& piece) const {
     const uint8_t* band = base_ + int64_t{band_index} * layout_.bytes;
-    // The planes are four short streams, so the bands to come are fetched as one.
-    const uint8_t* ahead = band + std::max(layout_.bytes, kLeastPrefetchBytes) + chunks.first * chunk_bytes_;
-    for (int byte = 0; byte < chunks.count * chunk_bytes_; byte += kCacheLine) hwy::Prefetch(ahead + byte);
     expand_levels(band, chunks, piece);
     expand_maps(band, chunks, piece);
   }
@@ -278,35 +308,48 @@ class PackedDecoder {
   int chunk_bytes_;  // of a band, over all its planes
 };
 
-// As dot_tile, for the band that starts at rows.first.
+// Adds a piece's part of the products to `totals`. It also fetches `step` bytes from `ahead` for each chunk.
 template <int kInputs, bool kE4m3>
-void dot_band(const PackedDecoder& weights, Range rows, Rows<const float> x, Rows<float> out) {
+void dot_piece(const BandPiece& piece, Rows<const float> x, const uint8_t* ahead, int step, Rows<float> totals) {
   Vector sums[kInputs][kBandRows];
   VOLLEY_UNROLL for (int i = 0; i < kInputs; ++i) {
     VOLLEY_UNROLL for (int w = 0; w < kBandRows; ++w) sums[i][w] = hn::Zero(kFloats);
   }
-  BandPiece piece;
-  for (int first = 0; first < weights.chunks(); first += kPieceChunks) {
-    const int count = std::min(kPieceChunks, weights.chunks() - first);
-    weights.expand(rows.first / kBandRows, {first, count}, piece);
-    for (int chunk = 0; chunk < count; ++chunk) {
-      for (int k = 0; k < kChunkWeights; k += kLanes) {
-        const int col = (first + chunk) * kChunkWeights + k;
-        VOLLEY_UNROLL for (int w = 0; w < kBandRows; ++w) {
-          const Vector decoded = piece.weights<kE4m3>(chunk, w, k);
-          VOLLEY_UNROLL for (int i = 0; i < kInputs; ++i) {
-            sums[i][w] = hn::MulAdd(decoded, hn::LoadU(kFloats, x[i] + col), sums[i][w]);
-          }
+  for (int64_t chunk = 0; chunk < x.cols / kChunkWeights; ++chunk, ahead += step) {
+    hwy::Prefetch(ahead);
+    VOLLEY_UNROLL for (int w = 0; w < kBandRows; ++w) {
+      VOLLEY_UNROLL for (int k = 0; k < kChunkWeights; k += kLanes) {
+        const Vector decoded = piece.weights<kE4m3>(chunk, w, k);
+        VOLLEY_UNROLL for (int i = 0; i < kInputs; ++i) {
+          sums[i][w] = hn::MulAdd(decoded, hn::LoadU(kFloats, x[i] + chunk * kChunkWeights + k), sums[i][w]);
         }
       }
     }
   }
-  VOLLEY_UNROLL for (int i = 0; i < kInputs; ++i) store_sums(kFloats, sums[i], rows.count, out[i] + rows.first);
+  VOLLEY_UNROLL for (int i = 0; i < kInputs; ++i) {
+    float part[kBandRows];
+    store_sums(kFloats, sums[i], kBandRows, part);
+    for (int w = 0; w < totals.cols; ++w) totals[i][w] += part[w];
+  }
 }
 
-template <int kInputs>
-void dot_tile(const PackedDecoder& weights, Range rows, Rows<const float> x, Rows<float> out) {
-  (weights.e4m3() ? dot_band<kInputs, true> : dot_band<kInputs, false>)(weights, rows, x, out);
+// Few rows: each piece is expanded once, for all of them.
+inline void dot_rows(const PackedDecoder& weights, Rows<const float> x, Rows<float> out) {
+  for (int row = 0; row < out.rows; ++row) std::ranges::fill(out.row(row), 0.0F);
+  BandPiece piece;
+  for (int output = 0; output < out.cols; output += kBandRows) {
+    const Rows<float> totals = out.columns(output, std::min(kBandRows, out.cols - output));
+    for (int first = 0; first < weights.chunks(); first += kPieceChunks) {
+      const Range chunks{first, std::min(kPieceChunks, weights.chunks() - first)};
+      weights.expand(output / kBandRows, chunks, piece);
+      const Rows<const float> inputs = x.columns(first * kChunkWeights, chunks.count * kChunkWeights);
+      const uint8_t* ahead = weights.ahead(output / kBandRows, first);
+      for_each_tile<2 * kRegisterScale>(x.rows, [&]<int kInputs>(int input) HWY_ATTR {
+        const auto dot = weights.e4m3() ? dot_piece<kInputs, true> : dot_piece<kInputs, false>;
+        dot(piece, inputs.slice(input, kInputs), ahead, weights.chunk_bytes(), totals.slice(input, kInputs));
+      });
+    }
+  }
 }
 
 }  // namespace volley::cpu::HWY_NAMESPACE
