@@ -1,0 +1,1 @@
+volley_tests(stage_loader_test LIBRARIES volley_checkpoint)
