@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads) score_row(AttentionStep step, int fi
   const BatchRow at = step.batch.rows[row];
   const int blocks = competing_blocks(indexer, at.position + 1);
   int first = blockIdx.x * kRoundKeys;
-  if (first >= blocks) return await_earlier_kernels();
+  if (first >= blocks) return leave_idle_block();
   const int line_start = threadIdx.x % 4 * 64;
   if (const int block = first + threadIdx.x / 4; block < blocks && line_start < indexer.dim) {
     prefetch_to_l2(step.block_key(at.segment, block) + line_start);

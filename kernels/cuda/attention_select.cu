@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(kThreads) select_row(AttentionStep step, int f
   const int row = first_row + blockIdx.x;
   const BatchRow at = step.batch.rows[row];
   const Keys keys{step.scratch.scores[blockIdx.x], competing_blocks(indexer, at.position + 1)};
-  if (keys.blocks == 0) return await_earlier_kernels();
+  if (keys.blocks <= step.ranked_blocks) return await_earlier_kernels();
   const int wanted = indexer.budget / indexer.ratio;
   const int tokens = visible_tokens(indexer, at.position + 1);
   reinterpret_cast<int4*>(shared.histogram)[threadIdx.x] = {};

@@ -30,12 +30,6 @@ constexpr int kTokens = tile_tokens(kVoltaCode);
 constexpr int kTokenSquares = kTokens / kSquare;
 constexpr int kMaskWords = kTokens / kMaskBits;
 
-// exp2f() without its care for subnormal results.
-__device__ float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 struct Query {
   int row;
   int position;

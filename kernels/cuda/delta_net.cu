@@ -11,49 +11,63 @@ constexpr int kMaxRows = 8;
 // Smaller heads are padded with zeros.
 constexpr int kDim = 128;
 
-// Each kDim threads prepare one of these inputs, and hold one slice of the keys of every column of the state.
+// Each kDim threads prepare one of these inputs; those of the gate also make the output.
 enum Part { kQuery, kKey, kValue, kGate, kParts };
 constexpr int kThreads = kParts * kDim;
-constexpr int kSliceKeys = kDim / kParts;
-constexpr int kLineFloats = 32;
+// A warp holds a slice of the state's keys, and a lane four of its columns.
+constexpr int kSlices = kThreads / kWarp;
+constexpr int kSliceKeys = kDim / kSlices;
 
 struct Shared {
-  alignas(16) float inputs[kGate][kDim];  // convolved, not normalised
-  float2 recalled[kParts][kDim];          // each slice's share of S'q and S'k
-  float squares[kDim / kWarp];
-  DeltaGates gates;
+  alignas(16) float inputs[kGate][kDim];         // convolved, not normalised
+  alignas(16) float recalled[2][kSlices][kDim];  // each slice's share of S'q and S'k
+  alignas(16) float deltas[kDim];
+  alignas(16) float squares[kDim / kWarp];
+  float decay;
 };
 
-// A thread's kSliceKeys keys of one column of the state.
-struct StateSlice {
-  float values[kSliceKeys];
+__device__ float4& own_columns(float* row) { return reinterpret_cast<float4*>(row)[lane_index()]; }
 
-  __device__ void load(const float* first, int keys, int stride) {
+struct StateSlice {
+  float4 rows[kSliceKeys];
+  float4* first;
+  int stride;
+  int keys;
+
+  __device__ StateSlice(const DeltaNet& op, const Segment& segment, int head)
+      : first(&own_columns(state_matrix(op, segment.slot, head) + warp_index() * kSliceKeys * op.shape.value_dim)),
+        stride(op.shape.value_dim / 4),
+        keys(lane_index() < stride ? op.shape.key_dim - warp_index() * kSliceKeys : 0) {
 #pragma unroll
-    for (int i = 0; i < kSliceKeys; ++i) values[i] = i < keys ? first[i * stride] : 0.0F;
+    for (int i = 0; i < kSliceKeys; ++i)
+      rows[i] = i < keys && segment.first_position != 0 ? first[i * stride] : float4{};
   }
 
-  __device__ void store(float* first, int keys, int stride) const {
+  __device__ void store() const {
+    float4* target = first;
 #pragma unroll
-    for (int i = 0; i < kSliceKeys; ++i) {
-      if (i < keys) first[i * stride] = values[i];
+    for (int i = 0; i < kSliceKeys; ++i, target += stride) {
+      if (i < keys) *target = rows[i];
     }
   }
 
-  __device__ float dot(const float* vector) const {
+  __device__ float4 dot(const float* vector) const {
     float4 sum = {};
 #pragma unroll
-    for (int i = 0; i < kSliceKeys; i += 4) {
-      const float4 x = *reinterpret_cast<const float4*>(vector + i);
-      sum = {sum.x + values[i] * x.x, sum.y + values[i + 1] * x.y, sum.z + values[i + 2] * x.z,
-             sum.w + values[i + 3] * x.w};
+    for (int i = 0; i < kSliceKeys; ++i) {
+      const float x = vector[warp_index() * kSliceKeys + i];
+      sum = {sum.x + rows[i].x * x, sum.y + rows[i].y * x, sum.z + rows[i].z * x, sum.w + rows[i].w * x};
     }
-    return (sum.x + sum.y) + (sum.z + sum.w);
+    return sum;
   }
 
-  __device__ void update(float decay, const float* key, float delta) {
+  __device__ void update(float decay, const float* key, float4 delta) {
 #pragma unroll
-    for (int i = 0; i < kSliceKeys; ++i) values[i] = decay * values[i] + key[i] * delta;
+    for (int i = 0; i < kSliceKeys; ++i) {
+      const float x = key[warp_index() * kSliceKeys + i];
+      rows[i] = {decay * rows[i].x + x * delta.x, decay * rows[i].y + x * delta.y, decay * rows[i].z + x * delta.z,
+                 decay * rows[i].w + x * delta.w};
+    }
   }
 };
 
@@ -64,47 +78,33 @@ struct Scales {
   float overlap;
 };
 
-__device__ Scales find_scales(const Shared& shared, int key_dim) {
+__device__ Scales find_scales(const Shared& shared, float query_length) {
   const float4 q = reinterpret_cast<const float4*>(shared.inputs[kQuery])[lane_index()];
   const float4 k = reinterpret_cast<const float4*>(shared.inputs[kKey])[lane_index()];
   const auto dot = [](float4 a, float4 b) { return warp_sum(a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w); };
-  const float query = inverse_length(dot(q, q)) * rsqrtf(key_dim);
+  const float query = inverse_length(dot(q, q)) * query_length;
   const float key = inverse_length(dot(k, k));
   return {query, key, dot(q, k) * query * key};
 }
 
-// Applies the token in `shared` and returns this column's output. Reading the query from the state before its update,
-// and adding the update's share, saves a round through shared memory.
-__device__ float apply_delta_rule(Shared& shared, StateSlice& state, int key_dim) {
-  const int part = threadIdx.x / kDim;
+// Leaves the token's update in `shared` and returns the column's output. Reading the query from the state before its
+// update, and adding the update's share, saves a round through shared memory.
+__device__ float find_delta(Shared& shared, DeltaGates gates, Scales scales) {
   const int column = threadIdx.x % kDim;
-  const float* key = shared.inputs[kKey] + part * kSliceKeys;
-  shared.recalled[part][column] = {state.dot(shared.inputs[kQuery] + part * kSliceKeys), state.dot(key)};
-  const Scales scales = find_scales(shared, key_dim);
-  __syncthreads();
-
   float by_query = 0;
   float by_key = 0;
 #pragma unroll
-  for (const auto& slice : shared.recalled) {
-    by_query += slice[column].x;
-    by_key += slice[column].y;
+  for (int slice = 0; slice < kSlices; ++slice) {
+    by_query += shared.recalled[kQuery][slice][column];
+    by_key += shared.recalled[kKey][slice][column];
   }
-  const DeltaGates gates = shared.gates;
   const float delta = gates.beta * (shared.inputs[kValue][column] - gates.decay * scales.key * by_key);
-  state.update(gates.decay, key, delta * scales.key);
+  shared.deltas[column] = delta * scales.key;
+  if (column == 0) shared.decay = gates.decay;
   return gates.decay * scales.query * by_query + scales.overlap * delta;
 }
 
-// The value heads of a key head all read its history. Where the new entries replace some that they read, the last
-// block to finish writes them.
-__device__ bool writes_key_history(const DeltaNet& op, const Segment& segment, int* tickets) {
-  const int group = op.shape.value_heads / op.shape.key_heads;
-  if (segment.rows + op.shape.taps - 1 <= op.state.conv.length) return blockIdx.x % group == 0;
-  return arrives_last(tickets + blockIdx.y * op.shape.key_heads + blockIdx.x / group, group);
-}
-
-// Grid: (value head, segment).
+// Grid: (value head, segment). All that earlier steps left is in registers before the wait.
 __global__ void __launch_bounds__(kThreads) step_delta_net(Batch batch, DeltaNet op, int* tickets) {
   __shared__ Shared shared;
   release_next_kernel();
@@ -113,69 +113,81 @@ __global__ void __launch_bounds__(kThreads) step_delta_net(Batch batch, DeltaNet
 
   const DeltaNetShape& shape = op.shape;
   const int head = blockIdx.x;
+  const int group = shape.value_heads / shape.key_heads;
   const int part = threadIdx.x / kDim;
   const int column = threadIdx.x % kDim;
   const int out_column = head * shape.value_dim + column;
-  const int key_column = head / (shape.value_heads / shape.key_heads) * shape.key_dim + column;
-  const int channel = part * shape.key_width() + (part < kValue ? key_column : out_column);
+  const int channel = part * shape.key_width() + (part < kValue ? head / group * shape.key_dim + column : out_column);
   const bool has_input = column < (part < kValue ? shape.key_dim : shape.value_dim);
   const bool convolves = has_input && part != kGate;
 
-  float* matrix = state_matrix(op, segment.slot, head);
-  if (threadIdx.x * kLineFloats < shape.key_dim * shape.value_dim) prefetch_to_l2(matrix + threadIdx.x * kLineFloats);
+  StateSlice state(op, segment, head);
   Convolution convolution;
-  if (convolves) {
-    convolution.load_weights(op, channel);
-    Convolution::visit_history(op, segment, channel, [](int, const float* input) { prefetch_to_l2(input); });
-  }
+  if (convolves) convolution.start(op, segment, 0, channel);
   const float norm = column < shape.value_dim ? op.parameters.norm[column] : 0.0F;
   const float rate = expf(op.parameters.a_log[head]);
   const float bias = op.parameters.dt_bias[head];
+  const float query_length = rsqrtf(shape.key_dim);
+  const float share = __fdividef(1.0F, shape.value_dim);
+  // The value heads of a key head all read its history. Where new entries would replace some that they read, the last
+  // block to finish writes them.
+  const History& history = op.state.conv;
+  const bool overwrites = segment.rows + shape.taps - 1 > history.length;
+  const bool keeps_at_once = !overwrites && convolves && (part == kValue || head % group == 0);
+  float* entry = history.at(segment.slot, segment.first_position) + channel;
+  const float* input = part == kGate ? op.z[segment.first_row] + out_column : op.qkv[segment.first_row] + channel;
+  const int64_t input_stride = part == kGate ? op.z.stride : op.qkv.stride;
   await_earlier_kernels();
 
   // This thread's input, and the head's a and b.
-  const auto fetch = [&](int row) -> float3 {
-    const float* input = part == kGate ? op.z[row] + out_column : op.qkv[row] + channel;
-    return {has_input ? *input : 0.0F, op.a[row][head], op.b[row][head]};
-  };
+  const auto fetch = [&](int row) -> float3 { return {has_input ? *input : 0.0F, op.a[row][head], op.b[row][head]}; };
   float3 next = fetch(segment.first_row);
-  if (convolves) {
-    Convolution::visit_history(op, segment, channel,
-                               [&](int i, const float* input) { convolution.window[i] = *input; });
-  }
-  float* slice = matrix + part * kSliceKeys * shape.value_dim + column;
-  const int keys = column < shape.value_dim ? shape.key_dim - part * kSliceKeys : 0;
-  StateSlice state;
-  state.load(slice, segment.first_position == 0 ? 0 : keys, shape.value_dim);
-
-  const int end = segment.first_row + segment.rows;
 #pragma unroll 1
-  for (int row = segment.first_row; row < end; ++row) {
+  for (int offset = 0;; ++offset) {
+    const int row = segment.first_row + offset;
+    const bool last = offset + 1 == segment.rows;
     const float3 now = next;
-    if (row + 1 < end) next = fetch(row + 1);
+    input += input_stride;
+    if (!last) next = fetch(row + 1);
     if (part != kGate) shared.inputs[part][column] = convolution.advance(now.x);
-    if (threadIdx.x == kGate * kDim) shared.gates = delta_gates(rate, now.y + bias, now.z);
+    if (keeps_at_once) *entry = now.x;
+    DeltaGates gates{};
+    if (part == kGate) gates = delta_gates(rate, now.y + bias, now.z);
     __syncthreads();
 
-    const float output = apply_delta_rule(shared, state, shape.key_dim);
-    const float squares = warp_sum(output * output);
-    if (part == kGate && lane_index() == 0) shared.squares[column / kWarp] = squares;
+    own_columns(shared.recalled[kQuery][warp_index()]) = state.dot(shared.inputs[kQuery]);
+    own_columns(shared.recalled[kKey][warp_index()]) = state.dot(shared.inputs[kKey]);
+    Scales scales{};
+    if (part == kGate) scales = find_scales(shared, query_length);
+    __syncthreads();
+
+    float output = 0;
+    if (part == kGate) output = find_delta(shared, gates, scales);
+    __syncthreads();
+
+    state.update(shared.decay, shared.inputs[kKey], own_columns(shared.deltas));
+    if (last) state.store();
+    if (part == kGate) {
+      const float squares = warp_sum(output * output);
+      if (lane_index() == 0) shared.squares[column / kWarp] = squares;
+    }
     __syncthreads();
 
     if (part == kGate && has_input) {
       const float total = (shared.squares[0] + shared.squares[1]) + (shared.squares[2] + shared.squares[3]);
-      const float scale = rsqrtf(__fdividef(total, shape.value_dim) + shape.epsilon);
-      op.out[row][out_column] = output * scale * norm * output_gate(shape.gate, now.x);
+      op.out[row][out_column] = output * rsqrtf(total * share + shape.epsilon) * norm * output_gate(shape.gate, now.x);
     }
+    if (last) break;
+    entry = history.at(segment.slot, segment.first_position + offset + 1) + channel;
   }
 
-  state.store(slice, keys, shape.value_dim);
-  const bool keeps_keys = writes_key_history(op, segment, tickets);
-  if (convolves && (part == kValue || keeps_keys)) keep_column(op.state.conv, segment, op.qkv, channel);
+  if (!overwrites) return;
+  const bool keeps_keys = arrives_last(tickets + blockIdx.y * shape.key_heads + head / group, group);
+  if (convolves && (part == kValue || keeps_keys)) keep_column(history, segment, op.qkv, channel);
 }
 
 bool fits_one_launch(const Batch& batch, const DeltaNetShape& shape) {
-  return batch.size() <= kMaxRows && shape.key_dim <= kDim && shape.value_dim <= kDim &&
+  return batch.size() <= kMaxRows && shape.key_dim <= kDim && shape.value_dim <= kDim && shape.value_dim % 4 == 0 &&
          shape.taps <= Convolution::kTaps && batch.segments.size() * shape.key_heads <= kTickets;
 }
 

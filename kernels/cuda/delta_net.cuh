@@ -30,22 +30,17 @@ struct Convolution {
   float weights[kTaps] = {};
   float window[kTaps] = {};
 
-  __device__ void load_weights(const DeltaNet& op, int channel) {
+  // For the token `offset` after the segment's first.
+  __device__ void start(const DeltaNet& op, const Segment& segment, int offset, int channel) {
+    const int taps = op.shape.taps;
 #pragma unroll
     for (int back = 0; back < kTaps; ++back) {
-      if (back < op.shape.taps)
-        weights[kTaps - 1 - back] = op.parameters.conv[(channel + 1) * op.shape.taps - 1 - back];
+      if (back < taps) weights[kTaps - 1 - back] = op.parameters.conv[(channel + 1) * taps - 1 - back];
     }
-  }
-
-  // Calls visit(place in the window, address) for each input that precedes the segment.
-  template <class Visit>
-  __device__ static void visit_history(const DeltaNet& op, const Segment& segment, int channel, Visit visit) {
 #pragma unroll
     for (int back = 1; back < kTaps; ++back) {
-      const int position = segment.first_position - back;
-      if (back < op.shape.taps && position >= 0)
-        visit(kTaps - back, op.state.conv.at(segment.slot, position) + channel);
+      const float* inputs = back < taps ? values_at(op.state.conv, segment, op.qkv, offset - back) : nullptr;
+      if (inputs != nullptr) window[kTaps - back] = inputs[channel];
     }
   }
 

@@ -33,13 +33,7 @@ struct Chunk {
 // One channel of the chunk's tokens; zeros after the last.
 __device__ void convolve_channel(const DeltaNet& op, const Chunk& chunk, int channel, float (&values)[kTokens]) {
   Convolution convolution;
-  convolution.load_weights(op, channel);
-#pragma unroll
-  for (int back = 1; back < Convolution::kTaps; ++back) {
-    const float* inputs =
-        back < op.shape.taps ? values_at(op.state.conv, chunk.segment, op.qkv, chunk.offset - back) : nullptr;
-    if (inputs != nullptr) convolution.window[Convolution::kTaps - back] = inputs[channel];
-  }
+  convolution.start(op, chunk.segment, chunk.offset, channel);
 #pragma unroll
   for (int i = 0; i < kTokens; ++i) values[i] = i < chunk.count ? op.qkv[chunk.first_row() + i][channel] : 0.0F;
 #pragma unroll

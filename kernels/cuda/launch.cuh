@@ -9,8 +9,9 @@ namespace volley::cuda {
 
 // Launches overlap on Hopper and later, which hides their latency and lets a kernel fetch its weights early.
 // Every kernel therefore keeps three rules:
-//  1. It calls release_next_kernel() first, and every thread calls await_earlier_kernels() before it returns.
-//  2. Before that wait it writes nothing, and reads only what no kernel writes: weights and the Batch.
+//  1. It calls release_next_kernel() first, and every thread with work calls await_earlier_kernels(); some block must.
+//  2. Before that wait it writes nothing, and reads only what no kernel of this step writes before it: weights, the
+//     Batch, and its own state from earlier steps. A step begins with a copy, which nothing overlaps.
 //  3. It reads what kernels write without __ldg or __restrict__, which would let a load move above the wait.
 __device__ inline void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
