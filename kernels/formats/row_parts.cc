@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <limits>
 
 #include "base/error.h"
 #include "kernels/formats/grids.h"
@@ -27,9 +28,12 @@ uint32_t factor_at(const RowParts& parts, int col) {
 
 uint32_t scale_at(const RowParts& parts, int col) { return parts.scales[record_of(col, parts.format.group)]; }
 
+// A constant expression may not compute with the two NaNs.
 constexpr auto kE4m3Values = [] {
   std::array<float, 256> values{};
-  for (uint32_t byte = 0; byte < values.size(); ++byte) values[byte] = e4m3_to_float(byte);
+  for (uint32_t byte = 0; byte < values.size(); ++byte) {
+    values[byte] = byte % 128 == 127 ? std::numeric_limits<float>::quiet_NaN() : e4m3_to_float(byte);
+  }
   return values;
 }();
 

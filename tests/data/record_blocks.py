@@ -32,7 +32,7 @@ def case(name: str, weights: Any, *arrays: Any, group: int = 0, scale_rows: int 
     raw = [tensor.view(torch.uint8).numpy() for tensor in tensors] + [np.zeros((0, 0), np.uint8)] * (3 - len(tensors))
     values = np.asarray(weights, np.float32)
     fields = [name, *values.shape, group, scale_type, scale_rows, global_scale, *(n for a in raw for n in a.shape)]
-    return (" ".join(map(str, fields)) + "\n").encode() + b"".join(a.tobytes() for a in raw) + values.tobytes()
+    return b"".join([(" ".join(map(str, fields)) + "\n").encode(), *(a.tobytes() for a in [*raw, values])])
 
 
 def random_bytes(*shape: int) -> Any:
@@ -54,7 +54,8 @@ def ggml_case(name: str, block_weights: int, block_bytes: int, decode: Any) -> b
 
 def gguf_case(name: str) -> bytes:
     kind = gguf.GGMLQuantizationType[name]
-    return ggml_case(name, *gguf.GGML_QUANT_SIZES[kind], lambda blocks: gguf.dequantize(blocks, kind))
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    return ggml_case(name, block_weights, block_bytes, lambda blocks: gguf.dequantize(blocks, kind))
 
 
 def q2_0_case(ggml: ctypes.CDLL) -> bytes:

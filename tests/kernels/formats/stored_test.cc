@@ -42,8 +42,8 @@ struct Sample {
 };
 
 std::vector<StoredType> all_types() {
-  std::vector<StoredType> types;
-  for (int index = 0; index < kStoredTypes; ++index) types.push_back(static_cast<StoredType>(index));
+  std::vector<StoredType> types(kStoredTypes);
+  for (int index = 0; index < kStoredTypes; ++index) types[index] = static_cast<StoredType>(index);
   return types;
 }
 
