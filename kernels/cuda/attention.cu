@@ -67,7 +67,7 @@ struct Assignment {
   }
 };
 
-// A thread's share of the keys or values of a tile, in flight while the block computes. Columns past the head's
+// A thread's share of the keys or values of a tile. Columns past the head's
 // repeat others: they meet zeros in the queries, and make sums that nobody reads.
 template <int kDim, KvEncoding kEncoding>
 struct Staged {
@@ -188,7 +188,8 @@ __device__ void write_result(const Attention& op, const Assignment& work, Square
 
 // For heads of up to kDim values. Grid: (row * splits + split, head tile).
 template <int kDim, KvEncoding kEncoding>
-__global__ void __launch_bounds__(kThreads) attend_tiles(AttentionStep step, int splits) {
+__global__ void __launch_bounds__(kThreads, kEncoding == KvEncoding::kF16 ? kBlocksSideBySide : 1)
+    attend_tiles(AttentionStep step, int splits) {
   extern __shared__ uint4 tile_memory[];
   auto& shared = *reinterpret_cast<Shared<kDim>*>(tile_memory);
   release_next_kernel();
@@ -204,28 +205,24 @@ __global__ void __launch_bounds__(kThreads) attend_tiles(AttentionStep step, int
   int slot = work.locate(step, work.first_token);
   const uint4 chunk =
       warp_index() < work.heads.count && column < dim ? *reinterpret_cast<const uint4*>(query) : uint4{};
-  Staged<kDim, kEncoding> keys;
-  Staged<kDim, kEncoding> values;
-  keys.fetch(cache.keys, step.cache_row(slot, work.kv_head));
-  values.fetch(cache.values, step.cache_row(slot, work.kv_head));
   if (column < kDim) *reinterpret_cast<uint4*>(&shared.queries[warp_index()][column]) = chunk;
-  if (work.first_token + kTileTokens < work.end_token) slot = work.locate(step, work.first_token + kTileTokens);
 
   Softmax softmax;
   SquareSums sums;
+#pragma unroll 1
   for (int first = work.first_token;; first += kTileTokens) {
     const bool last = first + kTileTokens >= work.end_token;
+    Staged<kDim, kEncoding> keys;
+    Staged<kDim, kEncoding> values;
+    keys.fetch(cache.keys, step.cache_row(slot, work.kv_head));
+    values.fetch(cache.values, step.cache_row(slot, work.kv_head));
+    if (!last) slot = work.locate(step, first + kTileTokens);
     keys.store(shared);
-    if (!last) keys.fetch(cache.keys, step.cache_row(slot, work.kv_head));
     __syncthreads();
     score_tile(shared);
     __syncthreads();
-    softmax.advance(shared, work.end_token - first, scale);
     values.store(shared);
-    if (!last) {
-      values.fetch(cache.values, step.cache_row(slot, work.kv_head));
-      slot = work.locate(step, first + 2 * kTileTokens);
-    }
+    softmax.advance(shared, work.end_token - first, scale);
     __syncthreads();
     add_values(shared, sums);
     if (last) break;

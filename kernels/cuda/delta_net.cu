@@ -18,37 +18,41 @@ constexpr int kThreads = kParts * kDim;
 constexpr int kSlices = kThreads / kWarp;
 constexpr int kSliceKeys = kDim / kSlices;
 
+struct alignas(16) Token {
+  float inputs[kParts][kDim];  // convolved, not normalised; the gate includes the norm's weight
+  DeltaGates gates;
+};
+
 struct Shared {
-  alignas(16) float inputs[kGate][kDim];         // convolved, not normalised
+  Token tokens[kMaxRows];
   alignas(16) float recalled[2][kSlices][kDim];  // each slice's share of S'q and S'k
   alignas(16) float deltas[kDim];
   alignas(16) float squares[kDim / kWarp];
-  float decay;
 };
 
 __device__ float4& own_columns(float* row) { return reinterpret_cast<float4*>(row)[lane_index()]; }
 
 struct StateSlice {
   float4 rows[kSliceKeys];
-  float4* first;
-  int stride;
-  int keys;
 
-  __device__ StateSlice(const DeltaNet& op, const Segment& segment, int head)
-      : first(&own_columns(state_matrix(op, segment.slot, head) + warp_index() * kSliceKeys * op.shape.value_dim)),
-        stride(op.shape.value_dim / 4),
-        keys(lane_index() < stride ? op.shape.key_dim - warp_index() * kSliceKeys : 0) {
+  // Calls visit(i, its place in memory) for the rows that exist.
+  template <class Visit>
+  __device__ static void visit_rows(const DeltaNet& op, const Segment& segment, Visit visit) {
+    const int dim = op.shape.value_dim;
+    const int keys = 4 * lane_index() < dim ? op.shape.key_dim - warp_index() * kSliceKeys : 0;
+    float* row = state_matrix(op, segment.slot, blockIdx.x) + warp_index() * kSliceKeys * dim;
 #pragma unroll
-    for (int i = 0; i < kSliceKeys; ++i)
-      rows[i] = i < keys && segment.first_position != 0 ? first[i * stride] : float4{};
+    for (int i = 0; i < kSliceKeys; ++i, row += dim) {
+      if (i < keys) visit(i, own_columns(row));
+    }
   }
 
-  __device__ void store() const {
-    float4* target = first;
-#pragma unroll
-    for (int i = 0; i < kSliceKeys; ++i, target += stride) {
-      if (i < keys) *target = rows[i];
-    }
+  __device__ StateSlice(const DeltaNet& op, const Segment& segment) : rows{} {
+    if (segment.first_position != 0) visit_rows(op, segment, [&](int i, const float4& kept) { rows[i] = kept; });
+  }
+
+  __device__ void store(const DeltaNet& op, const Segment& segment) const {
+    visit_rows(op, segment, [&](int i, float4& kept) { kept = rows[i]; });
   }
 
   __device__ float4 dot(const float* vector) const {
@@ -78,18 +82,19 @@ struct Scales {
   float overlap;
 };
 
-__device__ Scales find_scales(const Shared& shared, float query_length) {
-  const float4 q = reinterpret_cast<const float4*>(shared.inputs[kQuery])[lane_index()];
-  const float4 k = reinterpret_cast<const float4*>(shared.inputs[kKey])[lane_index()];
+__device__ Scales find_scales(const Token& token, int key_dim) {
+  const float4 q = reinterpret_cast<const float4*>(token.inputs[kQuery])[lane_index()];
+  const float4 k = reinterpret_cast<const float4*>(token.inputs[kKey])[lane_index()];
   const auto dot = [](float4 a, float4 b) { return warp_sum(a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w); };
-  const float query = inverse_length(dot(q, q)) * query_length;
+  const float query = inverse_length(dot(q, q)) * rsqrtf(key_dim);
   const float key = inverse_length(dot(k, k));
   return {query, key, dot(q, k) * query * key};
 }
 
 // Leaves the token's update in `shared` and returns the column's output. Reading the query from the state before its
 // update, and adding the update's share, saves a round through shared memory.
-__device__ float find_delta(Shared& shared, DeltaGates gates, Scales scales) {
+__device__ float find_delta(Shared& shared, const Token& token, Scales scales) {
+  const DeltaGates gates = token.gates;
   const int column = threadIdx.x % kDim;
   float by_query = 0;
   float by_key = 0;
@@ -98,20 +103,22 @@ __device__ float find_delta(Shared& shared, DeltaGates gates, Scales scales) {
     by_query += shared.recalled[kQuery][slice][column];
     by_key += shared.recalled[kKey][slice][column];
   }
-  const float delta = gates.beta * (shared.inputs[kValue][column] - gates.decay * scales.key * by_key);
+  const float delta = gates.beta * (token.inputs[kValue][column] - gates.decay * scales.key * by_key);
   shared.deltas[column] = delta * scales.key;
-  if (column == 0) shared.decay = gates.decay;
   return gates.decay * scales.query * by_query + scales.overlap * delta;
 }
 
-// Grid: (value head, segment). All that earlier steps left is in registers before the wait.
-__global__ void __launch_bounds__(kThreads) step_delta_net(Batch batch, DeltaNet op, int* tickets) {
-  __shared__ Shared shared;
-  release_next_kernel();
-  const Segment segment = batch.segments[blockIdx.y];
-  if (segment.rows == 0) return await_earlier_kernels();
+// The value heads of a key head all read its history. Where the new entries replace some that they read, the last
+// block to have read writes them.
+__device__ bool writes_key_history(const DeltaNet& op, const Segment& segment, int* tickets, int group, bool first) {
+  if (segment.rows + op.shape.taps - 1 <= op.state.conv.length) return first;
+  return arrives_last(tickets + blockIdx.y * op.shape.key_heads + blockIdx.x / group, group);
+}
 
+// Waits for earlier kernels, fills shared.tokens and brings the history up to date.
+__device__ void prepare_tokens(const DeltaNet& op, const Segment& segment, int* tickets, Shared& shared) {
   const DeltaNetShape& shape = op.shape;
+  const History& history = op.state.conv;
   const int head = blockIdx.x;
   const int group = shape.value_heads / shape.key_heads;
   const int part = threadIdx.x / kDim;
@@ -120,70 +127,78 @@ __global__ void __launch_bounds__(kThreads) step_delta_net(Batch batch, DeltaNet
   const int channel = part * shape.key_width() + (part < kValue ? head / group * shape.key_dim + column : out_column);
   const bool has_input = column < (part < kValue ? shape.key_dim : shape.value_dim);
   const bool convolves = has_input && part != kGate;
+  const bool first_of_group = head % group == 0;
+  const int gated_row = threadIdx.x - kGate * kDim;
+  const bool makes_gates = gated_row >= 0 && gated_row < segment.rows;
 
-  StateSlice state(op, segment, head);
   Convolution convolution;
   if (convolves) convolution.start(op, segment, 0, channel);
-  const float norm = column < shape.value_dim ? op.parameters.norm[column] : 0.0F;
+  const float norm = part == kGate && has_input ? op.parameters.norm[column] : 0.0F;
   const float rate = expf(op.parameters.a_log[head]);
   const float bias = op.parameters.dt_bias[head];
-  const float query_length = rsqrtf(shape.key_dim);
-  const float share = __fdividef(1.0F, shape.value_dim);
-  // The value heads of a key head all read its history. Where new entries would replace some that they read, the last
-  // block to finish writes them.
-  const History& history = op.state.conv;
-  const bool overwrites = segment.rows + shape.taps - 1 > history.length;
-  const bool keeps_at_once = !overwrites && convolves && (part == kValue || head % group == 0);
-  float* entry = history.at(segment.slot, segment.first_position) + channel;
-  const float* input = part == kGate ? op.z[segment.first_row] + out_column : op.qkv[segment.first_row] + channel;
-  const int64_t input_stride = part == kGate ? op.z.stride : op.qkv.stride;
+  int entry = segment.first_position % history.length;
+  const Rows<const float> source = part == kGate ? op.z : op.qkv;
+  const float* inputs = source[segment.first_row] + (part == kGate ? out_column : channel);
   await_earlier_kernels();
 
-  // This thread's input, and the head's a and b.
-  const auto fetch = [&](int row) -> float3 { return {has_input ? *input : 0.0F, op.a[row][head], op.b[row][head]}; };
-  float3 next = fetch(segment.first_row);
+  float next = has_input ? *inputs : 0.0F;
+  if (makes_gates) {
+    const int row = segment.first_row + gated_row;
+    shared.tokens[gated_row].gates = delta_gates(rate, op.a[row][head] + bias, op.b[row][head]);
+  }
+  const bool keeps_keys = writes_key_history(op, segment, tickets, group, first_of_group);
+  const bool keeps = convolves && (part == kValue || keeps_keys);
 #pragma unroll 1
-  for (int offset = 0;; ++offset) {
-    const int row = segment.first_row + offset;
-    const bool last = offset + 1 == segment.rows;
-    const float3 now = next;
-    input += input_stride;
-    if (!last) next = fetch(row + 1);
-    if (part != kGate) shared.inputs[part][column] = convolution.advance(now.x);
-    if (keeps_at_once) *entry = now.x;
-    DeltaGates gates{};
-    if (part == kGate) gates = delta_gates(rate, now.y + bias, now.z);
-    __syncthreads();
+  for (int offset = 0; offset < segment.rows; ++offset) {
+    const float input = next;
+    inputs += source.stride;
+    if (has_input && offset + 1 < segment.rows) next = *inputs;
+    shared.tokens[offset].inputs[part][column] =
+        part == kGate ? norm * output_gate(shape.gate, input) : convolution.advance(input);
+    if (keeps) history.data[(int64_t{segment.slot} * history.length + entry) * history.width + channel] = input;
+    entry = entry + 1 == history.length ? 0 : entry + 1;
+  }
+  __syncthreads();
+}
 
-    own_columns(shared.recalled[kQuery][warp_index()]) = state.dot(shared.inputs[kQuery]);
-    own_columns(shared.recalled[kKey][warp_index()]) = state.dot(shared.inputs[kKey]);
-    Scales scales{};
-    if (part == kGate) scales = find_scales(shared, query_length);
+// Grid: (value head, segment). What earlier steps left is in registers before the wait; with only half of a
+// multiprocessor's, a block can get that far beside the kernel before it.
+__global__ void __launch_bounds__(kThreads, kBlocksSideBySide) step_delta_net(Batch batch, DeltaNet op, int* tickets) {
+  __shared__ Shared shared;
+  release_next_kernel();
+  const Segment segment = batch.segments[blockIdx.y];
+  if (segment.rows == 0) return await_earlier_kernels();
+  StateSlice state(op, segment);
+  prepare_tokens(op, segment, tickets, shared);
+
+  const DeltaNetShape& shape = op.shape;
+  const int column = threadIdx.x - kGate * kDim;
+  const bool outputs = column >= 0;
+#pragma unroll 1
+  for (int offset = 0; offset < segment.rows; ++offset) {
+    const Token& token = shared.tokens[offset];
+    own_columns(shared.recalled[kQuery][warp_index()]) = state.dot(token.inputs[kQuery]);
+    own_columns(shared.recalled[kKey][warp_index()]) = state.dot(token.inputs[kKey]);
+    const Scales scales = outputs ? find_scales(token, shape.key_dim) : Scales{};
     __syncthreads();
 
     float output = 0;
-    if (part == kGate) output = find_delta(shared, gates, scales);
-    __syncthreads();
-
-    state.update(shared.decay, shared.inputs[kKey], own_columns(shared.deltas));
-    if (last) state.store();
-    if (part == kGate) {
+    if (outputs) {
+      output = find_delta(shared, token, scales);
       const float squares = warp_sum(output * output);
       if (lane_index() == 0) shared.squares[column / kWarp] = squares;
     }
     __syncthreads();
 
-    if (part == kGate && has_input) {
+    state.update(token.gates.decay, token.inputs[kKey], own_columns(shared.deltas));
+    if (outputs && column < shape.value_dim) {
       const float total = (shared.squares[0] + shared.squares[1]) + (shared.squares[2] + shared.squares[3]);
-      op.out[row][out_column] = output * rsqrtf(total * share + shape.epsilon) * norm * output_gate(shape.gate, now.x);
+      const float scale = rsqrtf(__fdividef(total, shape.value_dim) + shape.epsilon);
+      op.out[segment.first_row + offset][blockIdx.x * shape.value_dim + column] =
+          output * scale * token.inputs[kGate][column];
     }
-    if (last) break;
-    entry = history.at(segment.slot, segment.first_position + offset + 1) + channel;
   }
-
-  if (!overwrites) return;
-  const bool keeps_keys = arrives_last(tickets + blockIdx.y * shape.key_heads + head / group, group);
-  if (convolves && (part == kValue || keeps_keys)) keep_column(history, segment, op.qkv, channel);
+  state.store(op, segment);
 }
 
 bool fits_one_launch(const Batch& batch, const DeltaNetShape& shape) {

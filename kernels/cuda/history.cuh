@@ -14,15 +14,6 @@ __device__ inline const float* values_at(const History& history, const Segment& 
   return position < 0 ? nullptr : history.at(segment.slot, position);
 }
 
-// Overwrites old entries, so every read of this column must be over.
-__device__ inline void keep_column(const History& history, const Segment& segment, Rows<const float> values,
-                                   int column) {
-#pragma unroll 1
-  for (int offset = max(segment.rows - history.length, 0); offset < segment.rows; ++offset) {
-    history.at(segment.slot, segment.first_position + offset)[column] = values[segment.first_row + offset][column];
-  }
-}
-
 // Leaves the last positions of each segment in `history`.
 void keep_history(const Queue& queue, const Batch& batch, Rows<const float> values, const History& history);
 

@@ -25,6 +25,14 @@ __device__ inline void await_earlier_kernels() {
 #endif
 }
 
+// For __launch_bounds__: where launches overlap, a block that leaves half of the registers can start beside another.
+// Blackwell's code would spill within that half.
+#if __CUDA_ARCH__ == 900
+inline constexpr int kBlocksSideBySide = 2;
+#else
+inline constexpr int kBlocksSideBySide = 1;
+#endif
+
 // For a kernel with nothing to fetch early.
 __device__ inline void enter_kernel() {
   release_next_kernel();
