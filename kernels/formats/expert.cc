@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "kernels/formats/stored.h"
 
 namespace volley {
 namespace {
@@ -159,9 +160,9 @@ void check_awq_shape(ExpertFormat stored, int hidden, int width, int shards) {
     throw BadInput("AWQ groups of {} must divide the hidden size, {}, and the experts' width, {}", stored.group, hidden,
                    width);
   }
-  if (width / shards % kTile != 0) {
+  if (width / shards % kChunkWeights != 0) {
     throw BadInput("a shard of an AWQ expert must be a multiple of {} channels wide, but {} over {} ranks gives {}",
-                   kTile, width, shards, width / shards);
+                   kChunkWeights, width, shards, width / shards);
   }
 }
 
@@ -187,6 +188,12 @@ ExpertLayout expert_shard_layout(ExpertFormat stored, int hidden, int width, int
   if (stored.encoding == ExpertEncoding::kAwq) {
     check_awq_shape(stored, hidden, width, shards);
     layout.format.group = std::gcd(stored.group, layout.width);
+    if (layout.width % AwqMatrix::kTile != 0) {
+      // A shard that is not whole tiles takes the layout of the other formats.
+      const MatrixFormat whole = resident_format({StoredType::kAwq, stored.group, ScaleType::kHalf, true}, hidden);
+      layout.format = {
+          .encoding = ExpertEncoding::kPacked, .gate_up = whole, .down = column_slice_format(whole, layout.width)};
+    }
   } else if (stored.encoding == ExpertEncoding::kPacked && shards > 1) {
     layout.format.down = column_slice_format(stored.down, layout.width);
     if (!layout.format.down.packed()) layout.format = {ExpertEncoding::kF32};

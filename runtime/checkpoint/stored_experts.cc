@@ -32,19 +32,33 @@ Rows<const T> view_as(Rows<const std::byte> bytes) {
   return {reinterpret_cast<const T*>(bytes.data), bytes.rows, bytes.cols / kSize, bytes.stride / kSize};
 }
 
+// AWQ's tiles hold F16 scales, whatever the file has. The result lies in `stored` or in `narrowed`.
+Rows<const Half> half_scales(const StoredMatrix& matrix, Rows<const std::byte> stored, std::vector<Half>& narrowed) {
+  if (matrix.format.scale == ScaleType::kHalf) return view_as<Half>(stored);
+  const int outputs = stored.cols * 8 / matrix.scales->dtype->bits;
+  std::vector<float> wide(outputs);
+  for (int group = 0; group < stored.rows; ++group) {
+    decode_floats(matrix.scales->dtype->scalar, stored.row(group), wide);
+    for (const float scale : wide) narrowed.push_back(to_half(scale));
+  }
+  return {narrowed.data(), stored.rows, outputs, outputs};
+}
+
+// Shards too narrow for tiles get the scales that tiles would, so that these do not depend on the TP degree.
+StoredRows with_half_scales(const StoredMatrix& matrix, StoredRows rows, std::vector<Half>& narrowed) {
+  const int row_bytes = rows.rows.end() * matrix.scales->dtype->bits / 8;
+  const Rows<const Half> scales =
+      half_scales(matrix, {rows.scales.data, rows.cols / rows.format.group, row_bytes, rows.scales.stride}, narrowed);
+  rows.format.scale = ScaleType::kHalf;
+  rows.scales = {reinterpret_cast<const std::byte*>(scales.data), scales.stride * int64_t{sizeof(Half)}};
+  return rows;
+}
+
 void read_awq_part(const StoredMatrix& matrix, Shard shard, const ExpertLayout& layout, ExpertPart part,
                    ReadBuffers& buffers, std::span<std::byte> slot) {
   const auto [codes, stored_scales, zeros] = matrix.awq_windows(shard.outputs, shard.inputs).read(buffers);
-  Rows<const Half> scales = view_as<Half>(stored_scales);
   std::vector<Half> narrowed;
-  if (matrix.format.scale != ScaleType::kHalf) {
-    buffers.row.resize(shard.outputs.count);
-    for (int group = 0; group < stored_scales.rows; ++group) {
-      decode_floats(matrix.scales->dtype->scalar, stored_scales.row(group), buffers.row);
-      for (const float scale : buffers.row) narrowed.push_back(to_half(scale));
-    }
-    scales = {narrowed.data(), stored_scales.rows, shard.outputs.count, shard.outputs.count};
-  }
+  const Rows<const Half> scales = half_scales(matrix, stored_scales, narrowed);
   const int group = matrix.format.group;
   try {
     pack_awq_expert_part(
@@ -86,6 +100,7 @@ Extent StoredExperts::locate(const ExpertLoad& load, int expert) const {
 
 void StoredExperts::read(const ExpertLoad& load, int expert, ReadBuffers& buffers, std::span<std::byte> slot) const {
   const ExpertLayout& layout = load.pool.layout;
+  const bool suits_tiles = format().encoding == ExpertEncoding::kAwq;
   for (const ExpertPart part : kParts) {
     const StoredMatrix& matrix = experts_[expert][static_cast<size_t>(part)];
     const Shard shard = shard_of(part, hidden_, load.channels);
@@ -94,7 +109,9 @@ void StoredExperts::read(const ExpertLoad& load, int expert, ReadBuffers& buffer
       continue;
     }
     matrix.read_stored(shard.outputs, buffers, [&](int first_row, const StoredRows& rows) {
-      transcode_expert_rows(rows, shard.inputs, layout, part, first_row, slot);
+      std::vector<Half> narrowed;
+      transcode_expert_rows(suits_tiles ? with_half_scales(matrix, rows, narrowed) : rows, shard.inputs, layout, part,
+                            first_row, slot);
     });
   }
 }

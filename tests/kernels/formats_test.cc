@@ -268,7 +268,7 @@ TEST(ExpertFormat, RefusesShapesThatItCannotTile) {
         [=] { expert_shard_layout({ExpertEncoding::kAwq, group, metadata_bytes}, hidden, 640, shards); });
   };
   EXPECT_THAT(refusal(32, 3, 2560, 3), HasSubstr("3 equal shards"));
-  EXPECT_THAT(refusal(32, 3, 2560, 8), HasSubstr("640 over 8 ranks gives 80"));
+  EXPECT_THAT(refusal(32, 3, 2560, 16), HasSubstr("640 over 16 ranks gives 40"));
   EXPECT_THAT(refusal(32, 3, 100, 1), HasSubstr("hidden size, 100"));
   EXPECT_THAT(refusal(16, 3, 2560, 1), HasSubstr("multiple of 32, not 16"));
   EXPECT_THAT(refusal(32, 5, 2560, 1), HasSubstr("3 or 4 bytes, not 5"));

@@ -35,7 +35,7 @@ size_t need_on_one_device(const ModelSpec& model, const Settings& settings) {
 
 TEST(Settings, ValidDegreesFollowShapesAndFormats) {
   EXPECT_THAT(valid_tp_degrees(real_model({}), {}), ElementsAre(1, 2, 4, 8));
-  EXPECT_THAT(valid_tp_degrees(real_model(), kInt8Trunk), ElementsAre(1, 2, 4));
+  EXPECT_THAT(valid_tp_degrees(real_model(), kInt8Trunk), ElementsAre(1, 2, 4, 8));
   ModelSpec model = tiny_model("llama");
   model.attention.heads = 12;
   model.attention.kv_heads = 3;
@@ -49,9 +49,9 @@ TEST(Settings, RefusalsSayWhatWouldBeValid) {
   const auto refusal = [&](const Settings& settings) {
     return message_of<BadInput>([&] { check_settings(model, settings); });
   };
-  EXPECT_THAT(refusal({.tp = 3}), AllOf(HasSubstr("2 KV heads"), EndsWith("Valid degrees: 1, 2, 4")));
-  for (const int tp : {-1, 0, 8, std::numeric_limits<int>::max()}) {
-    EXPECT_THAT(refusal({.tp = tp}), EndsWith("Valid degrees: 1, 2, 4"));
+  EXPECT_THAT(refusal({.tp = 3}), AllOf(HasSubstr("2 KV heads"), EndsWith("Valid degrees: 1, 2, 4, 8")));
+  for (const int tp : {-1, 0, 16, std::numeric_limits<int>::max()}) {
+    EXPECT_THAT(refusal({.tp = tp}), EndsWith("Valid degrees: 1, 2, 4, 8"));
   }
   EXPECT_THAT(refusal({.pp = 49}), HasSubstr("--pp must be from 1 to 48"));
   EXPECT_THAT(refusal({.context = 262145}), HasSubstr("--context must be from 1 to 262144"));
@@ -84,7 +84,7 @@ TEST(Plan, ChoosesTheGrid) {
     const Plan plan = make_plan(model, settings, devices);
     return std::pair(plan.tp, plan.pp);
   };
-  EXPECT_EQ(grid({}, equal_devices(8, 31 * kGiB)), std::pair(4, 2));
+  EXPECT_EQ(grid({}, equal_devices(8, 31 * kGiB)), std::pair(8, 1));
   EXPECT_EQ(grid({}, equal_devices(4, 31 * kGiB, 2)), std::pair(2, 2));
   EXPECT_EQ(grid({}, equal_devices(3, 31 * kGiB)), std::pair(1, 3));
   EXPECT_EQ(grid({}, devices_of({70 * kGiB, 15 * kGiB})), std::pair(1, 2));

@@ -175,6 +175,34 @@ TEST(Loading, ReadsAQuantizedMatrixInManyPieces) {
   }
 }
 
+// Halves the width of AWQ experts.
+void narrow_expert(const std::string& name, RawTensor& tensor) {
+  const bool down = name.find("down_proj") != std::string::npos;
+  const size_t run = down ? tensor.bytes.size() : tensor.bytes.size() / tensor.shape[0];
+  std::string kept;
+  for (size_t start = 0; start < tensor.bytes.size(); start += run) kept.append(tensor.bytes, start, run / 2);
+  tensor.bytes = kept;
+  tensor.shape[down ? 0 : 1] /= 2;
+}
+
+TEST(Loading, AwqExpertsTakeShardsNarrowerThanATileAndAnyTypeOfScale) {
+  EditedCheckpoint edited("qwen4_exp_awq");
+  edited.patch_config(R"({"text_config": {"moe_intermediate_size": 64}})");
+  for (auto& [name, tensor] : edited.tensors) {
+    if (name.find(".experts.") != std::string::npos) narrow_expert(name, tensor);
+  }
+  const Weights whole = load_all(edited.write());
+  EXPECT_EQ(first_difference(load_all(*open_checkpoint(edited.write()), 4), whole), "");
+  for (auto& [name, tensor] : edited.tensors) {
+    if (!name.ends_with(".scales")) continue;
+    const std::vector<float> scales = values_of(tensor);
+    tensor.dtype = "F32";
+    for (size_t i = 0; i < scales.size(); ++i) tensor.set(i, scales[i]);
+  }
+  const auto source = open_checkpoint(edited.write());
+  for (const int tp : {1, 2, 4}) EXPECT_EQ(first_difference(load_all(*source, tp), whole), "") << tp;
+}
+
 TEST(Loading, LooksUpNgramsIn16BitAndFp8Tables) {
   for (const std::string name : {"qwen4_exp", "qwen4_exp_awq"}) {
     EditedCheckpoint edited(name);
