@@ -3,16 +3,13 @@
 #include <cstdint>
 
 #include "kernels/cuda/arithmetic.cuh"
-#include "kernels/formats/matrix.h"
+#include "kernels/cuda/chunk.cuh"
+#include "kernels/cuda/packed.cuh"
+#include "kernels/formats/records.h"
 
 // A decoder turns one chunk of a matrix row into FP16 tensor-core operands. Fetching and decoding are apart, so that
 // a kernel can keep several fetches in flight. Decode and prefill share the decoders, and so use the same weights.
 namespace volley::cuda {
-
-// kChunkWeights consecutive FP16 values.
-struct Chunk {
-  uint32_t pairs[kChunkWeights / 2];
-};
 
 struct F16Decoder {
   static constexpr int kFetchRegisters = 8;
@@ -64,10 +61,8 @@ struct Int8Decoder {
   __device__ Int8Decoder(const Matrix& matrix, int row)
       : row_(reinterpret_cast<const uint4*>(matrix.codes + row * matrix.row_bytes())),
         scales_(matrix.scales + int64_t{row} * matrix.scales_per_row()),
-        groups_per_half_chunk_(matrix.format.group == 0 ? 0 : (1U << 31) / (matrix.format.group / kChunkWeights) + 1) {}
-  __device__ Raw fetch(int chunk) const {
-    return {load_streaming(row_ + chunk), __ldg(scales_ + __umulhi(2 * chunk, groups_per_half_chunk_))};
-  }
+        group_of_(matrix.format.group) {}
+  __device__ Raw fetch(int chunk) const { return {load_streaming(row_ + chunk), __ldg(scales_ + group_of_(chunk))}; }
   // The weight is (code / 128) * h(128 * scale): that factor is about the group's largest weight, so it is a normal
   // FP16 number where the scale itself would be subnormal.
   __device__ static Chunk decode(const Raw& raw) {
@@ -87,7 +82,105 @@ struct Int8Decoder {
  private:
   const uint4* row_;
   const float* scales_;
-  uint32_t groups_per_half_chunk_;  // in units of 2^-32
+  GroupOfChunk group_of_;
+};
+
+// Every packing is fetched by the same four loads, of the aligned words that hold the row's records.
+class PackedDecoder {
+ public:
+  static constexpr int kFetchRegisters = 8;  // with a share of those that address the planes
+  struct Raw {
+    uint2 codes;
+    uint2 more;  // the rest of the codes, or the extras
+    uint32_t factors;
+    uint32_t scales;
+  };
+
+  __device__ PackedDecoder(const PackedMatrix& matrix, int row)
+      : band_(matrix.band_of(row)),
+        packing_(matrix.packing),
+        gains_(matrix.gains),
+        row_(row % kBandRows),
+        codes_(0, packing_.code_bytes(), row_, sizeof(uint2)),
+        more_(packing_.code_bytes() == 16 ? Plane(sizeof(uint2), 16, row_, sizeof(uint2))
+                                          : Plane(matrix.band.extras, packing_.extra_bytes(), row_, sizeof(uint2))),
+        factors_(matrix.band.factors, packing_.factor_bytes(), row_, sizeof(uint32_t)),
+        scales_(matrix.band.scales, packing_.scale_bytes(), row_, sizeof(uint32_t)),
+        factor_of_(matrix.factor_of),
+        scale_of_(matrix.scale_of) {}
+
+  __device__ Raw fetch(int chunk) const {
+    return {load<uint2>(codes_, chunk), load<uint2>(more_, chunk), load<uint32_t>(factors_, factor_of_(chunk)),
+            load<uint32_t>(scales_, scale_of_(chunk))};
+  }
+  __device__ __forceinline__ Chunk decode(const Raw& raw) const {
+    Chunk result[] = {levels(raw)};
+    __half2 map[1];
+    decode_maps(packing_, gains_, records(raw), map);
+    apply_maps(map, result);
+    return result[0];
+  }
+
+  // For a reader that wants the exact weights.
+  __device__ __forceinline__ Chunk levels(const Raw& raw) const {
+    Chunk result[1];
+    if (codes_.stride == kBandRows * 16) {
+      decode_levels<4>(packing_, nullptr, records(raw), result);
+    } else if (codes_.stride == kBandRows * 8) {
+      decode_levels<2>(packing_, nullptr, records(raw), result);
+    } else {
+      decode_levels<1>(packing_, global_grid(packing_.code), records(raw), result);
+    }
+    return result[0];
+  }
+  __device__ Affine exact_map(const Raw& raw) const {
+    return weight_map(packing_, records(raw).scale(0), records(raw).factor(0));
+  }
+
+ private:
+  // One that has no records reads the start of the next.
+  struct Plane {
+    uint32_t offset;
+    uint32_t stride;
+
+    __device__ Plane(int start, int record_bytes, int row, int load_bytes)
+        : offset(start + (row * record_bytes & -load_bytes)), stride(kBandRows * record_bytes) {}
+  };
+
+  struct Records {
+    Raw raw;
+    int row;
+    uint32_t factor_selector;
+    uint32_t scale_selector;
+
+    template <int kWords>
+    __device__ uint32_t code(int /*chunk*/, int word) const {
+      if (kWords == 1) return row % 2 == 0 ? raw.codes.x : raw.codes.y;
+      return word == 0 ? raw.codes.x : word == 1 ? raw.codes.y : word == 2 ? raw.more.x : raw.more.y;
+    }
+    __device__ uint32_t short_extra(int /*chunk*/) const {
+      return __byte_perm(raw.more.x, raw.more.y, 0x10 + 0x22 * row);
+    }
+    __device__ uint32_t word_extra(int /*chunk*/) const { return row % 2 == 0 ? raw.more.x : raw.more.y; }
+    __device__ uint32_t factor(int /*chunk*/) const { return __byte_perm(raw.factors, 0, factor_selector); }
+    __device__ uint32_t scale(int /*chunk*/) const { return __byte_perm(raw.scales, 0, scale_selector); }
+  };
+
+  template <class T>
+  __device__ T load(Plane plane, uint32_t record) const {
+    return __ldg(reinterpret_cast<const T*>(band_ + (plane.offset + record * plane.stride)));
+  }
+  __device__ Records records(const Raw& raw) const {
+    return {raw, row_, 0x10U + 0x11U * (row_ * packing_.factor_bytes() % 4),
+            packing_.scale_bytes() == 4 ? 0x3210U : 0x1010U + 0x2222U * (row_ % 2)};
+  }
+
+  const std::byte* band_;
+  Packing packing_;
+  uint32_t gains_;
+  int row_;  // within the band
+  Plane codes_, more_, factors_, scales_;
+  GroupOfChunk factor_of_, scale_of_;
 };
 
 template <class Decoder>
@@ -107,11 +200,7 @@ __host__ __device__ __forceinline__ void with_decoder(MatrixFormat format, Visit
     case MatrixEncoding::kInt8:
       return visit(DecoderTag<Int8Decoder>{});
     case MatrixEncoding::kPacked:
-#ifdef __CUDA_ARCH__
-      __trap();
-#else
-      throw BadInput("weights in {} do not run on a GPU", describe(format));
-#endif
+      return visit(DecoderTag<PackedDecoder>{});
   }
 }
 

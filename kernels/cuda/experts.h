@@ -7,7 +7,12 @@
 // The two ways to finish a mixture once the router's logits and the shared expert's first products are in `scratch`.
 namespace volley::cuda {
 
-// Two launches, which also apply the shared expert's down matrix.
+// Whether mix_ungrouped applies a shared expert's down matrix in `format`. If not, `op.out` holds that result already.
+constexpr bool fuses_shared_down(MatrixFormat format) {
+  return format.encoding == MatrixEncoding::kF16 || format.encoding == MatrixEncoding::kInt8;
+}
+
+// Two launches.
 void mix_ungrouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
 
 // Reads scratch.operands. If there is a shared expert, `op.out` holds its result already.

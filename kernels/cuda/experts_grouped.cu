@@ -19,11 +19,10 @@ constexpr int kSortWarps = 16;
 constexpr int kSumThreads = 128;
 
 // A block is one warp and routes one row.
-__global__ void route_kernel(Router router, int top_k, int32_t* experts) {
-  __shared__ RoutingRoom room;
+__global__ void route_kernel(Router router, int32_t* experts) {
   enter_kernel();
-  const int expert = router.choose(blockIdx.x, room);
-  if (expert >= 0) experts[blockIdx.x * top_k + lane_index()] = expert;
+  const int expert = router.choose(blockIdx.x, router.top_k());
+  if (expert >= 0) experts[blockIdx.x * router.top_k() + lane_index()] = expert;
   router.record(blockIdx.x, expert);
 }
 
@@ -110,6 +109,7 @@ __device__ __forceinline__ void multiply_batch(const Bank& bank, const MixtureSc
   __shared__ int pairs[Tile::kRows];
   const ExpertBatch batch = scratch.batches.data()[blockIdx.y];
   if (batch.count == 0) return;
+  bank.prepare();
   if (threadIdx.x < batch.count) pairs[threadIdx.x] = scratch.order.data()[batch.first + threadIdx.x];
   __syncthreads();
   const int first_output = blockIdx.x * Tile::kOutputs;
@@ -173,15 +173,16 @@ __global__ void sum_kernel(MixtureScratch scratch, int top_k, bool holds_shared,
 void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch) {
   const MixtureShape& shape = op.shape;
   const Router router(op, scratch);
-  launch<route_kernel>(queue, "experts_route", {dim3(op.x.rows), dim3(kWarp)}, router, shape.top_k,
-                       scratch.experts.data());
+  launch<route_kernel>(queue, "experts_route", {dim3(op.x.rows), dim3(kWarp)}, router, scratch.experts.data());
   launch<sort_kernel>(queue, "experts_sort", {dim3(shape.experts), dim3(kSortWarps * kWarp)}, scratch, router.map());
   const auto tiles = [&](int outputs) {
     return LaunchShape{dim3(ceil_div(outputs, Tile::kOutputs), scratch.batches.size()), dim3(Tile::kThreads),
                        Tile::shared_bytes(queue.architecture)};
   };
-  with_banks(op.weights.pool, [&]<class Bank>(const Bank& gate_up, const Bank& down) {
+  with_bank(op.weights.pool, ExpertMatrix::kGateUp, [&]<class Bank>(const Bank& gate_up) {
     launch<gate_up_kernel<Bank>>(queue, "experts_grouped_w13", tiles(gate_up.outputs()), gate_up, scratch, shape.top_k);
+  });
+  with_bank(op.weights.pool, ExpertMatrix::kDown, [&]<class Bank>(const Bank& down) {
     launch<down_kernel<Bank>>(queue, "experts_grouped_w2", tiles(down.outputs()), down, scratch);
   });
   launch<sum_kernel>(queue, "experts_sum",

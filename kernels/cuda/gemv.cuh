@@ -82,7 +82,7 @@ class TileStream {
       for (int i = 0; i < kDepth; ++i) {
         const int step = first + i;
         if (step >= slice_.steps.count) break;
-        const Chunk weights = Decoder::decode(pending_[i]);
+        const Chunk weights = decoder_.decode(pending_[i]);
         if (step + kDepth < slice_.steps.count) pending_[i] = fetch_next();
         // A lane without an input row feeds sums that nobody reads.
         const uint4* x = operands.chunk(has_input ? lane_row() : 0, chunk_of(step));

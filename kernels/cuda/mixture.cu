@@ -22,17 +22,16 @@ void mix_experts(const Queue& queue, const Mixture& op, Carver scratch) {
                                     {weights.shared.up, buffers.shared_up},
                                     {weights.shared_gate, buffers.shared_logit}}};
   const auto products = std::span(all).first(shared ? all.size() : 1);
-  if (op.x.rows <= kMaxUngroupedRows) {
+  const bool grouped = op.x.rows > kMaxUngroupedRows;
+  if (grouped) {
+    round_operands(queue, op.x, buffers.operands);
+    for (const Product& product : products) {
+      project_tiled(queue, {.x = buffers.operands, .weights = product.weights, .out = product.out});
+    }
+  } else {
     project(queue, op.x, products, scratch);
-    mix_ungrouped(queue, op, buffers);
-    return;
   }
-
-  round_operands(queue, op.x, buffers.operands);
-  for (const Product& product : products) {
-    project_tiled(queue, {.x = buffers.operands, .weights = product.weights, .out = product.out});
-  }
-  if (shared) {
+  if (shared && (grouped || !fuses_shared_down(weights.shared.down.format))) {
     project_gated(queue,
                   {.gate = buffers.shared_gate,
                    .up = buffers.shared_up,
@@ -41,7 +40,7 @@ void mix_experts(const Queue& queue, const Mixture& op, Carver scratch) {
                    .out = op.out},
                   scratch);
   }
-  mix_grouped(queue, op, buffers);
+  grouped ? mix_grouped(queue, op, buffers) : mix_ungrouped(queue, op, buffers);
 }
 
 }  // namespace volley::cuda

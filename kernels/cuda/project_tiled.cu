@@ -39,13 +39,13 @@ __device__ __forceinline__ void store_quad(const TiledProduct& op, bool aligned,
 }
 
 // Neighbouring blocks have the same weights, so that those come from memory once.
-template <class Shape, class Decoder>
-__global__ void __launch_bounds__(Shape::kThreads) tiled_kernel(TiledProduct op, bool aligned) {
+template <class Shape, class Quad>
+__global__ void __launch_bounds__(Shape::kThreads) tiled_kernel(TiledProduct op, QuadMatrix weights, bool aligned) {
   enter_kernel();
   const int first_row = blockIdx.x * Shape::kRows;
   const int first_output = blockIdx.y * Shape::kOutputs;
   multiply_tile<Shape>(
-      MatrixQuad<Decoder>(op.weights, first_output + Shape::quad_output()), op.weights.cols, op.x,
+      Quad(weights, first_output + Shape::quad_output()), op.weights.cols, op.x,
       min(op.x.rows - first_row, Shape::kRows), [&](int row) { return first_row + row; },
       [&](int row, int output, float4 sums) { store_quad(op, aligned, first_row + row, first_output + output, sums); });
 }
@@ -61,13 +61,13 @@ int64_t blocks_of(const TiledProduct& op) {
   return int64_t{grid.x} * grid.y;
 }
 
-template <class Shape, class Decoder>
+template <class Shape, class Quad>
 void launch_tiles(const Queue& queue, const TiledProduct& op) {
   const bool aligned = reinterpret_cast<uintptr_t>(op.out.data) % sizeof(float4) == 0 && op.out.stride % kQuad == 0 &&
                        op.weights.rows % kQuad == 0;
-  launch<tiled_kernel<Shape, Decoder>>(
+  launch<tiled_kernel<Shape, Quad>>(
       queue, "project_tiled", {grid_of<Shape>(op), dim3(Shape::kThreads), Shape::shared_bytes(queue.architecture)}, op,
-      aligned);
+      QuadMatrix(op.weights), aligned);
 }
 
 // Large tiles run one to a multiprocessor, so they pay only where their waves are well filled with real outputs.
@@ -76,16 +76,16 @@ bool large_tiles_pay(const TiledProduct& op, int multiprocessors) {
   return 10 * int64_t{op.x.rows} * op.weights.rows >= 7 * covered;
 }
 
-template <class Decoder>
+template <class Quad>
 void choose_and_launch(const Queue& queue, const TiledProduct& op) {
   const int multiprocessors = queue.architecture.multiprocessors;
   // Too few outputs to occupy the card: split the inputs instead.
-  if (blocks_of<DeepTile>(op) <= 5 * multiprocessors / 2) return launch_tiles<DeepTile, Decoder>(queue, op);
+  if (blocks_of<DeepTile>(op) <= 5 * multiprocessors / 2) return launch_tiles<DeepTile, Quad>(queue, op);
   // Converting FP32 weights takes registers that a large tile does not leave.
-  if constexpr (!std::is_same_v<Decoder, F32Decoder>) {
-    if (large_tiles_pay(op, multiprocessors)) return launch_tiles<LargeTile, Decoder>(queue, op);
+  if constexpr (!std::is_same_v<Quad, MatrixQuad<F32Decoder>>) {
+    if (large_tiles_pay(op, multiprocessors)) return launch_tiles<LargeTile, Quad>(queue, op);
   }
-  launch_tiles<SmallTile, Decoder>(queue, op);
+  launch_tiles<SmallTile, Quad>(queue, op);
 }
 
 }  // namespace
@@ -96,7 +96,7 @@ void round_operands(const Queue& queue, Rows<const float> x, Rows<Half> operands
 }
 
 void project_tiled(const Queue& queue, const TiledProduct& op) {
-  with_decoder(op.weights.format, [&](auto tag) { choose_and_launch<typename decltype(tag)::Type>(queue, op); });
+  with_quad(op.weights.format, [&](auto tag) { choose_and_launch<typename decltype(tag)::type>(queue, op); });
 }
 
 }  // namespace volley::cuda

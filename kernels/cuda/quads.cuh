@@ -20,15 +20,12 @@ struct QuadChunk {
   Chunk outputs[kQuad];
 };
 
-// Divides a chunk's number by the chunks in a group, with one multiplication.
-class GroupOfChunk {
- public:
-  // With `group` 0 there is only one.
-  constexpr explicit GroupOfChunk(int group) : factor_(group == 0 ? 0 : (1U << 31) / (group / kChunkWeights) + 1) {}
-  __device__ uint32_t operator()(int chunk) const { return __umulhi(2 * chunk, factor_); }
+// A matrix with its packed description made ready on the host, where it costs a kernel no registers.
+struct QuadMatrix {
+  Matrix plain;
+  PackedMatrix packed;
 
- private:
-  uint32_t factor_;
+  constexpr QuadMatrix(const Matrix& matrix = {}) : plain(matrix), packed(matrix) {}
 };
 
 // Keeps 32-bit positions in the whole matrix, since a decoder for each output would take twice the registers.
@@ -40,8 +37,9 @@ class MatrixQuad {
     typename Decoder::Raw outputs[kQuad];
   };
 
+  __device__ MatrixQuad(const QuadMatrix& matrix, int first_output) : MatrixQuad(matrix.plain, first_output, false) {}
   // If `interleaved`, outputs alternate between the two halves of the matrix.
-  __device__ MatrixQuad(const Matrix& matrix, int first_output, bool interleaved = false)
+  __device__ MatrixQuad(const Matrix& matrix, int first_output, bool interleaved)
       : matrix_(matrix),
         row_chunks_(ceil_div(matrix.cols, kChunkWeights)),
         row_scales_(matrix.scales_per_row()),
@@ -81,6 +79,116 @@ class MatrixQuad {
   GroupOfChunk group_of_;
   uint32_t rows_[kQuad];
 };
+
+// A band, whose code records have kWords words.
+template <int kWords>
+class PackedQuad {
+ public:
+  static_assert(kQuad == kBandRows);
+  static constexpr int kChunks = 1;
+  struct Raw {
+    uint4 codes[kWords];
+    uint2 extras[2];
+    uint32_t factors[2];
+    uint2 scales[2];
+  };
+
+  // `grid` has the code's grid_words, if it has any.
+  __device__ PackedQuad(const PackedMatrix& matrix, int first_output, const uint32_t* grid)
+      : matrix_(matrix), band_(matrix.band_of(first_output)), grid_(grid) {}
+  __device__ PackedQuad(const QuadMatrix& matrix, int first_output)
+      : PackedQuad(matrix.packed, first_output, global_grid(matrix.packed.packing.code)) {}
+
+  __device__ Raw fetch(int chunk) const {
+    Raw raw{};
+    // Through L1 if the loads share sectors.
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      raw.codes[i] = kWords == 1 ? load_streaming(codes(chunk)) : __ldg(codes(chunk) + i);
+    load(extras(chunk), extra_stride(), raw.extras);
+    load(factors(chunk), matrix_.factor_stride, raw.factors);
+    load(scales(chunk), matrix_.scale_stride, raw.scales);
+    return raw;
+  }
+
+  __device__ __forceinline__ QuadChunk decode(const Raw& raw, int /*chunk*/) const {
+    const Records records{raw, matrix_};
+    __half2 maps[kQuad];
+    decode_maps(matrix_.packing, matrix_.gains, records, maps);
+    QuadChunk result;
+    decode_levels<kWords>(matrix_.packing, grid_, records, result.outputs);
+    apply_maps(maps, result.outputs);
+    return result;
+  }
+
+ private:
+  struct Records {
+    const Raw& raw;
+    const PackedMatrix& matrix;
+
+    __device__ static uint32_t at(const uint2 (&words)[2], int i) {
+      return i % 2 == 0 ? words[i / 2].x : words[i / 2].y;
+    }
+
+    template <int>
+    __device__ uint32_t code(int output, int word) const {
+      const int i = kWords * output + word;
+      const uint4 four = raw.codes[i / 4];
+      return i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
+    }
+    __device__ uint32_t short_extra(int output) const { return at(raw.extras, output / 2) >> (output % 2 * 16); }
+    __device__ uint32_t word_extra(int output) const { return at(raw.extras, output); }
+    __device__ uint32_t factor(int output) const {
+      return levels::permute(raw.factors[0], raw.factors[1], 0x10 + 0x11 * output * (matrix.factor_stride / kQuad));
+    }
+    __device__ uint32_t scale(int output) const {
+      const uint32_t selector = matrix.scale_stride == 4 * kQuad ? 0x7654 : output % 2 == 0 ? 0x1010 : 0x3232;
+      return levels::permute(at(raw.scales, output / 2), at(raw.scales, output), selector);
+    }
+  };
+
+  // The four records fill none, one or both of `parts`.
+  template <class T>
+  __device__ static void load(const std::byte* records, uint32_t bytes, T (&parts)[2]) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (bytes > i * sizeof(T)) parts[i] = __ldg(reinterpret_cast<const T*>(records) + i);
+    }
+  }
+
+  __device__ uint32_t extra_stride() const { return kWords == 4 ? 0 : matrix_.extra_stride; }
+  __device__ const uint4* codes(uint32_t chunk) const { return reinterpret_cast<const uint4*>(band_) + kWords * chunk; }
+  __device__ const std::byte* extras(uint32_t chunk) const {
+    return band_ + (matrix_.band.extras + chunk * extra_stride());
+  }
+  __device__ const std::byte* factors(int chunk) const {
+    return band_ + (matrix_.band.factors + matrix_.factor_of(chunk) * matrix_.factor_stride);
+  }
+  __device__ const std::byte* scales(int chunk) const {
+    return band_ + (matrix_.band.scales + matrix_.scale_of(chunk) * matrix_.scale_stride);
+  }
+
+  PackedMatrix matrix_;
+  const std::byte* band_;
+  const uint32_t* grid_;
+};
+
+// Calls `visit` with the tag of the quad that is made from a QuadMatrix in `format` and its first output.
+template <class Visitor>
+void with_quad(MatrixFormat format, Visitor&& visit) {
+  switch (format.encoding) {
+    case MatrixEncoding::kF16:
+      return visit(std::type_identity<MatrixQuad<F16Decoder>>{});
+    case MatrixEncoding::kF32:
+      return visit(std::type_identity<MatrixQuad<F32Decoder>>{});
+    case MatrixEncoding::kInt8:
+      return visit(std::type_identity<MatrixQuad<Int8Decoder>>{});
+    case MatrixEncoding::kPacked:
+      if (format.packing.code_bytes() == 4) return visit(std::type_identity<PackedQuad<1>>{});
+      if (format.packing.code_bytes() == 8) return visit(std::type_identity<PackedQuad<2>>{});
+      return visit(std::type_identity<PackedQuad<4>>{});
+  }
+}
 
 // One or two chunks, aligned to their size, so that they lie in one group.
 template <int kChunkCount>
@@ -133,9 +241,7 @@ class AwqQuad {
 
   template <uint32_t kMask, uint32_t kBase>
   __device__ static __half2 code_pair(uint32_t word) {
-    uint32_t biased;  // (word & kMask) | kBase, which the compiler would make two instructions
-    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(biased) : "r"(word), "n"(kMask), "n"(kBase));
-    return __hsub2(as_half2(biased), as_half2(kBase));
+    return __hsub2(as_half2(insert_field<kMask>(word, kBase)), as_half2(kBase));
   }
 
   __device__ Chunk decode_output(uint32_t low, uint32_t high, uint32_t record) const {

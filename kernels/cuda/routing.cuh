@@ -10,13 +10,6 @@
 // One warp routes one row. Logits are compared as integer keys, so even NaNs give distinct, valid experts.
 namespace volley::cuda {
 
-// Shared memory for one warp.
-struct RoutingRoom {
-  uint64_t candidates[MixtureShape::kMaxExperts];  // the key, then the inverted id: the greater is the better
-  int count;
-  int chosen[MixtureShape::kMaxTopK];
-};
-
 class Router {
  public:
   Router(const Mixture& op, const MixtureScratch& scratch)
@@ -27,30 +20,35 @@ class Router {
         slots_(scratch.slots.data()),
         weights_(scratch.route_weights.data()) {}
 
+  constexpr int top_k() const { return shape_.top_k; }
   constexpr const SlotMap& map() const { return map_; }
 
-  // Gives lane r the expert of route r, and lanes past the last route -1.
-  __device__ int choose(int row, RoutingRoom& room) const {
+  // Gives lane r the expert of route r for the first `routes` routes, and other lanes -1. A lane keeps the best key of
+  // its own run of experts; for each route the whole warp searches the winning run, and finds its next best.
+  __device__ int choose(int row, int routes) const {
     const float* logits = logits_[row];
-    if (lane_index() == 0) room.count = 0;
-    uint32_t best = 0;
-    for_own_keys(logits, [&](int, uint32_t key) { best = max(best, key); });
-    // At least top_k keys reach this bar, and seldom many more.
-    const uint32_t bar = kth_greatest(best);
-    uint32_t reached = 0;
-    for_own_keys(logits, [&](int index, uint32_t key) { reached |= key >= bar ? 1U << index : 0; });
-    __syncwarp();
-    for (; reached != 0; reached &= reached - 1) {
-      const uint32_t expert = (__ffs(reached) - 1) * kWarp + lane_index();
-      room.candidates[atomicAdd(&room.count, 1)] = uint64_t{ordered_key(logits[expert])} << 32 | ~expert;
+    const int lane = lane_index();
+    const int run = ceil_div(shape_.experts, kWarp);
+    uint32_t best = best_key(logits, lane * run, run);
+    uint32_t taken = 0;  // bit i: expert `lane` of run i
+    int expert = -1;
+#pragma unroll 1
+    for (int route = 0; route < routes; ++route) {
+      const uint32_t top = greatest_key(best);
+      const int owner = first_lane_where(best == top);
+      const int own = owner * run + lane;
+      const bool open = lane < run && own < shape_.experts && (taken >> owner & 1) == 0;
+      const uint32_t key = open ? ordered_key(logits[own]) : kNoKey;
+      const int winner = first_lane_where(key == top);
+      if (lane == route) expert = owner * run + winner;
+      if (lane == winner) taken |= 1U << owner;
+      const uint32_t next = greatest_key(lane == winner ? kNoKey : key);
+      if (lane == owner) best = next;
     }
-    __syncwarp();
-    rank_candidates(room);
-    __syncwarp();
-    return lane_index() < shape_.top_k ? room.chosen[lane_index()] : -1;
+    return expert;
   }
 
-  // Writes the slots and weights of the routes that choose() gave, and counts them. Once for each row.
+  // Writes the slots and weights of all routes, as choose() gave them, and counts them. Once for each row.
   __device__ void record(int row, int expert) const {
     const float* logits = logits_[row];
     const float logit = expert >= 0 ? logits[expert] : 0;
@@ -58,6 +56,7 @@ class Router {
     const float share = expert >= 0 ? expf(logit - greatest) : 0;
     float total = shape_.renormalize ? share : 0;
     if (!shape_.renormalize) {
+#pragma unroll 1
       for (int other = lane_index(); other < shape_.experts; other += kWarp) total += expf(logits[other] - greatest);
     }
     total = warp_sum(total);
@@ -72,48 +71,40 @@ class Router {
 
  private:
   static_assert(MixtureShape::kMaxExperts <= 32 * kWarp && MixtureShape::kMaxTopK <= kWarp);
+  static constexpr uint32_t kNoKey = 0;  // below every logit's
 
   __device__ static void count(uint64_t* counter) { atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1); }
 
-  // A lane's expert number `index` is index * kWarp + lane. Past the last expert the key is 0, below every logit's.
-  template <class Visitor>
-  __device__ void for_own_keys(const float* logits, Visitor visit) const {
+  __device__ static int first_lane_where(bool holds) { return __ffs(__ballot_sync(kAllLanes, holds)) - 1; }
+
+  __device__ static uint32_t greatest_key(uint32_t key) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(kAllLanes, key);
+#else
+#pragma unroll
+    for (int offset = kWarp / 2; offset > 0; offset /= 2) key = max(key, __shfl_xor_sync(kAllLanes, key, offset));
+    return key;
+#endif
+  }
+
+  __device__ uint32_t best_key(const float* logits, int first, int count) const {
     constexpr int kAtOnce = 16;
+    uint32_t best = kNoKey;
+    if (shape_.experts % (kWarp * kAtOnce) != 0) {
+#pragma unroll 4
+      for (int i = first; i < min(first + count, shape_.experts); ++i) best = max(best, ordered_key(logits[i]));
+      return best;
+    }
 #pragma unroll 1
-    for (int first = 0; first * kWarp < shape_.experts; first += kAtOnce) {
-      float values[kAtOnce];
+    for (int start = first; start < first + count; start += kAtOnce) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) values[i] = logits[min((first + i) * kWarp + lane_index(), shape_.experts - 1)];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        visit(first + i, (first + i) * kWarp + lane_index() < shape_.experts ? ordered_key(values[i]) : 0);
+      for (int i = 0; i < kAtOnce; i += 4) {
+        const float4 four = *reinterpret_cast<const float4*>(logits + start + i);
+        best = max(best,
+                   max(max(ordered_key(four.x), ordered_key(four.y)), max(ordered_key(four.z), ordered_key(four.w))));
       }
     }
-  }
-
-  __device__ uint32_t kth_greatest(uint32_t key) const {
-    int greater = 0;
-#pragma unroll
-    for (int lane = 0; lane < kWarp; ++lane) greater += __shfl_sync(kAllLanes, key, lane) > key;
-    uint32_t least = greater < shape_.top_k ? key : UINT32_MAX;
-#pragma unroll
-    for (int offset = kWarp / 2; offset > 0; offset /= 2) least = min(least, __shfl_xor_sync(kAllLanes, least, offset));
-    return least;
-  }
-
-  // Candidates are distinct, so their ranks do not depend on the order in which they were listed.
-  __device__ void rank_candidates(RoutingRoom& room) const {
-    constexpr int kAtOnce = 16;
-    const int count = room.count;
-    for (int own = lane_index(); own < count; own += kWarp) {
-      const uint64_t candidate = room.candidates[own];
-      int rank = 0;
-      for (int first = 0; first < count && rank < shape_.top_k; first += kAtOnce) {
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) rank += first + i < count && room.candidates[first + i] > candidate;
-      }
-      if (rank < shape_.top_k) room.chosen[rank] = static_cast<int>(~static_cast<uint32_t>(candidate));
-    }
+    return best;
   }
 
   MixtureShape shape_;

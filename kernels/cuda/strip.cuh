@@ -64,49 +64,39 @@ constexpr int strip_steps(int inputs, int chunks_per_slab) {
   return ceil_div(inputs, kLanesPerQuad * chunks_per_slab * kChunkWeights);
 }
 
-// Stores in `sums` the 32 products over steps `part`, `part + parts` and so on, with kInFlight steps fetched ahead.
-// `weights` starts at output kQuad * Strip::quad() of the strip.
-template <int kInFlight, class Quad, class Row>
+// Stores in `sums` the 32 products over steps `part`, `part + parts` and so on. `weights` starts at output
+// kQuad * Strip::quad() of the strip. await_x() is called once the first weights are on their way.
+template <class Quad, class Row, class Await>
 __device__ __forceinline__ void multiply_strip(const Quad& weights, const Row& x, int inputs, int part, int parts,
-                                               float* sums) {
+                                               float* sums, Await await_x) {
   constexpr int kSlab = Quad::kChunks * kChunkWeights;
-  const int steps = strip_steps(inputs, Quad::kChunks);
-  const int last_slab = (inputs - 1) / kSlab;
-
-  typename Quad::Raw raw_weights[kInFlight] = {};
-  typename Row::Raw raw_x[kInFlight] = {};
-  // The lanes of a slab fetch four of its activations each. Past the end, zeros meet a repeat of the last weights.
-  const auto fetch = [&](int buffer, int step) {
-    if (step >= steps) return;
-    const int slab = step * kLanesPerQuad + Strip::slab();
-    raw_weights[buffer] = weights.fetch(min(slab, last_slab) * Quad::kChunks);
-    raw_x[buffer] = x.fetch(slab * kSlab + 4 * Strip::quad() % kSlab);
+  const int slabs = ceil_div(inputs, kSlab);
+  // Past the end, zeros meet a repeat of the last weights.
+  const auto fetch = [&](int first_slab) {
+    return weights.fetch(min(first_slab + Strip::slab(), slabs - 1) * Quad::kChunks);
   };
 
   Strip strip;
-  const auto multiply = [&](int buffer) {
-    const uint2 own = Row::pack(raw_x[buffer]);
+  int first_slab = part * kLanesPerQuad;
+  typename Quad::Raw raw = fetch(first_slab);
+  await_x();
+#pragma unroll 1
+  while (true) {
+    // The lanes of a slab fetch four of its activations each.
+    const typename Row::Raw raw_x = x.fetch((first_slab + Strip::slab()) * kSlab + 4 * Strip::quad() % kSlab);
 #pragma unroll
     for (int chunk = 0; chunk < Quad::kChunks; ++chunk) {
-      const QuadChunk decoded = weights.decode(raw_weights[buffer], chunk);
+      const QuadChunk decoded = weights.decode(raw, chunk);
+      const uint2 own = Row::pack(raw_x);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int peer = Strip::peer(4 * chunk + i);
         strip.add(decoded, 2 * i, {__shfl_sync(kAllLanes, own.x, peer), __shfl_sync(kAllLanes, own.y, peer)});
       }
     }
-  };
-
-#pragma unroll
-  for (int buffer = 0; buffer < kInFlight; ++buffer) fetch(buffer, part + buffer * parts);
-#pragma unroll 1
-  for (int first = part; first < steps; first += kInFlight * parts) {
-#pragma unroll
-    for (int buffer = 0; buffer < kInFlight; ++buffer) {
-      const int step = first + buffer * parts;
-      if (step < steps) multiply(buffer);
-      fetch(buffer, step + kInFlight * parts);
-    }
+    first_slab += parts * kLanesPerQuad;
+    if (first_slab >= slabs) break;
+    raw = fetch(first_slab);
   }
   const float4 totals{strip.total(0), strip.total(1), strip.total(2), strip.total(3)};
   if (Strip::slab() == 0) reinterpret_cast<float4*>(sums)[Strip::quad()] = totals;

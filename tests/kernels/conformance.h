@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 
+#include "kernels/formats/stored.h"
 #include "kernels/scratch/workspace.h"
 #include "tests/kernels/twin.h"
 
@@ -45,7 +46,16 @@ constexpr MatrixFormat int8_per(int group) { return {MatrixEncoding::kInt8, grou
 inline constexpr std::array kMatrixFormats{kF16,         kF32,         int8_per(0), int8_per(16),
                                            int8_per(32), int8_per(48), int8_per(64)};
 
+// The resident format of every stored type, and some with cut groups. They take rows of any number of whole chunks.
+std::vector<MatrixFormat> packed_formats();
+
 // In a product on a GPU: the input, and at most an int8 scale and the weight made from it.
 inline constexpr int kProductRoundings = 3;
+
+// A packed weight with an offset is the sum of two rounded terms, each up to twice its size, so each counts as four.
+constexpr int product_roundings(MatrixFormat format) {
+  const bool offset = format.packing.scale == ScaleType::kHalfPair || format.packing.factor == FactorType::kBytePair;
+  return format.packed() && offset ? 2 + 2 * 4 : kProductRoundings;
+}
 
 }  // namespace volley

@@ -37,19 +37,44 @@ void check_project(Twin& twin, const std::vector<Matrix>& matrices, Rows<float> 
 }
 
 // The outputs have deviation 1, which a short row need not show.
-Tolerance product_tolerance(const Twin& twin) { return {twin.noise(kProductRoundings), 1}; }
+Tolerance product_tolerance(const Twin& twin, int roundings = kProductRoundings) { return {twin.noise(roundings), 1}; }
 
 void check_shapes(Twin& twin, const std::vector<MatrixShape>& shapes, int cols, const std::vector<int>& row_counts,
                   bool skewed = false) {
   twin.start_case(skewed);
   const std::vector<Matrix> matrices = make_matrices(twin, shapes, cols);
-  for (const int rows : row_counts) check_project(twin, matrices, twin.input("x", rows, cols), product_tolerance(twin));
+  int roundings = 0;
+  for (const MatrixShape& shape : shapes) roundings = std::max(roundings, product_roundings(shape.format));
+  for (const int rows : row_counts)
+    check_project(twin, matrices, twin.input("x", rows, cols), product_tolerance(twin, roundings));
 }
 
 TEST_P(Conformance, ProjectEveryFormat) {
   for (const MatrixFormat format : kMatrixFormats) {
     check_shapes(twin(), {{format, 96}}, 256, kRowCounts);
     check_shapes(twin(), {{format, 150}}, 1200, {1, 8, 37});
+  }
+}
+
+TEST_P(Conformance, ProjectPackedFormats) {
+  for (const MatrixFormat format : packed_formats()) {
+    check_shapes(twin(), {{format, 70}}, 1200, {1, 8, 37});
+    check_shapes(twin(), {{format, 1}, {kF16, 5}, {format, 35}}, 16, {2, 9});
+    check_shapes(twin(), {{format, 33}}, 160, {3, 130}, true);
+  }
+}
+
+// Enough outputs for each of a GPU's larger tiles.
+TEST_P(Conformance, ProjectManyRowsAndOutputs) {
+  std::vector<MatrixFormat> formats{kF16, kF32, int8_per(32)};
+  for (const int code_bytes : {4, 8, 16}) {
+    const std::vector<MatrixFormat> all = packed_formats();
+    formats.push_back(
+        *std::ranges::find(all, code_bytes, [](MatrixFormat format) { return format.packing.code_bytes(); }));
+  }
+  for (const MatrixFormat format : formats) {
+    check_shapes(twin(), {{format, 6001}}, 144, {70});
+    check_shapes(twin(), {{format, 13100}}, 144, {250});
   }
 }
 
@@ -155,7 +180,7 @@ void check_feed_forward(Twin& twin, MatrixFormat format, int hidden, int width, 
     // Three products, of which SiLU about doubles the variance of one.
     expect_agreement(twin, text("feed_forward, {} rows, {} x {} in {}", rows, hidden, width, describe(format)),
                      feed_forward_scratch_bytes(hidden, width, rows),
-                     {{"out", {twin.noise(4 * kProductRoundings), 0.5}}},
+                     {{"out", {twin.noise(4 * product_roundings(format)), 0.5}}},
                      [=](const Twin::Side& on) { on->feed_forward(on(x), on(weights), on(out)); });
   }
 }
@@ -165,6 +190,10 @@ TEST_P(Conformance, FeedForward) {
   check_feed_forward(twin(), int8_per(0), 40, 100, kRowCounts);
   check_feed_forward(twin(), kF16, 1024, 3584, {1, 9});
   check_feed_forward(twin(), int8_per(32), 2560, 160, {1, 8, 9});
+}
+
+TEST_P(Conformance, FeedForwardPackedFormats) {
+  for (const MatrixFormat format : packed_formats()) check_feed_forward(twin(), format, 128, 352, {1, 9});
 }
 
 TEST_P(Conformance, FeedForwardOddStrides) { check_feed_forward(twin(), kF16, 100, 33, kRowCounts, true); }
@@ -192,6 +221,10 @@ TEST_P(Conformance, Embed) {
   check_embed(twin(), kF32, 9, 2, true);
 }
 
+TEST_P(Conformance, EmbedPackedFormatsExactly) {
+  for (const MatrixFormat format : packed_formats()) check_embed(twin(), format, 272, 1, false);
+}
+
 TEST_P(Conformance, GatherRows) {
   for (const int cols : {10240, 5, 100}) {
     twin().start_case(cols < 1000);
@@ -215,6 +248,20 @@ TEST_P(Conformance, GenerateMatrices) {
       expect_agreement(twin(), text("generate, 33 x {} in {}", cols, describe(format)), 0, {},
                        [=](const Twin::Side& on) { on->generate(on(matrix), 7, 0.02F); });
     }
+  }
+}
+
+TEST_P(Conformance, GeneratePackedMatricesAndExperts) {
+  for (const MatrixFormat format : packed_formats()) {
+    twin().start_case();
+    Matrix matrix{format, 33, 272};
+    matrix.codes = twin().table<std::byte>("codes", 1, static_cast<int>(matrix.code_bytes())).data;
+    const ExpertLayout layout{{.encoding = ExpertEncoding::kPacked, .gate_up = format, .down = format}, 64, 48};
+    const ExpertPool pool{layout, twin().table<std::byte>("slots", 3, static_cast<int>(layout.slot_bytes())).data, 3};
+    expect_agreement(twin(), "generate, " + describe(format), 0, {}, [=](const Twin::Side& on) {
+      on->generate(on(matrix), 7, 0.02F);
+      on->generate(on(pool), 7, {0.02F, 0.1F});
+    });
   }
 }
 

@@ -12,6 +12,10 @@ constexpr ExpertFormat kF16Experts{ExpertEncoding::kF16};
 constexpr ExpertFormat kF32Experts{ExpertEncoding::kF32};
 constexpr ExpertFormat awq(int group, int metadata_bytes) { return {ExpertEncoding::kAwq, group, metadata_bytes}; }
 
+constexpr ExpertFormat packed(MatrixFormat gate_up, MatrixFormat down) {
+  return {.encoding = ExpertEncoding::kPacked, .gate_up = gate_up, .down = down};
+}
+
 constexpr MixtureShape kTiny{128, 16, 4, 128, 128};
 
 struct MixtureCase {
@@ -57,7 +61,7 @@ std::span<int32_t> shuffle_slots(Twin& twin, const MixtureCase& test, int pool_s
 
 // Rows for which no rounding can change the choice of experts.
 Rows<float> make_clear_inputs(Twin& twin, const Mixture& op, int rows) {
-  constexpr float kMargin = 0.01F;  // twenty deviations of the difference of two logits on a GPU
+  constexpr float kMargin = 0.01F;  // over ten deviations of the difference of two logits on a GPU
   const Rows<float> x = twin.input("x", rows, op.shape.hidden);
   std::vector<float> logits(op.shape.experts);
   const Product product{op.weights.router, {logits.data(), 1, op.shape.experts, op.shape.experts}};
@@ -77,7 +81,9 @@ void check_step(Twin& twin, const MixtureCase& test, const Mixture& op, Toleranc
       text("mix_experts, {} rows of {}, top {} of {} of width {} in {}, shared {} in {}", op.x.rows, shape.hidden,
            shape.top_k, shape.experts, shape.width, describe(test.experts), shape.shared_width, describe(test.trunk));
   // The router's product, an expert's three with the gate's counted twice, and up to five results kept in FP16.
-  const Tolerance tolerance{twin.noise(5 * kProductRoundings + 5)};
+  const int roundings = std::max(
+      {product_roundings(test.trunk), product_roundings(test.experts.gate_up), product_roundings(test.experts.down)});
+  const Tolerance tolerance{twin.noise(5 * roundings + 5)};
   expect_agreement(
       twin, what, mixture_scratch_bytes(shape, op.x.rows), {{"out", tolerance}, {"uses", counts}},
       [=](const Twin::Side& on) {
@@ -116,6 +122,26 @@ TEST_P(Conformance, MixAwqExperts) {
   check_mixture(twin(), {kTiny, awq(32, 4)});
   check_mixture(twin(), {kTiny, awq(64, 3), int8_per(0)});
   check_mixture(twin(), {{256, 8, 2, 128, 0}, awq(128, 4)});
+}
+
+// Each format serves as gate and up, as down, and as the router and shared expert.
+TEST_P(Conformance, MixPackedExperts) {
+  const std::vector<MatrixFormat> formats = packed_formats();
+  const auto format = [&](size_t i) { return formats[i % formats.size()]; };
+  for (size_t i = 0; i < formats.size(); ++i) {
+    check_mixture(twin(), {{336, 6, 3, 80, 48}, packed(format(i), format(i + 5)), format(i + 11), {1, 3, 37}});
+  }
+  check_mixture(twin(), {{16, 4, 2, 16, 16}, packed(formats[0], formats[1])});
+  check_mixture(twin(), {kTiny, awq(32, 3), formats[5], {1, 9}});
+}
+
+TEST_P(Conformance, MixPackedRealShapes) {
+  for (const auto& [name, shards] : {std::pair{"q2_0", 4}, {"nvfp4", 4}, {"fp8", 4}, {"q4_k", 1}, {"iq3_s", 1}}) {
+    const ExpertFormat whole = expert_format(named_expert_formats(name, 2560, 640), 2560, 640);
+    const ExpertLayout layout = expert_shard_layout(whole, 2560, 640, shards);
+    const std::vector<int> row_counts = shards == 1 ? std::vector{1} : std::vector{1, 9};
+    check_mixture(twin(), {{2560, 16, 10, layout.width, 160}, layout.format, int8_per(32), row_counts, 3});
+  }
 }
 
 TEST_P(Conformance, MixAwkwardShapes) {

@@ -83,9 +83,10 @@ void check_read(Twin& twin, ReadCase test) {
   twin.start_case(test.skewed);
   if (test.replayed) twin.replay_first_run();
   const ResidualReadWeights weights = make_read_weights(twin, test);
-  const std::vector<Output> outputs{{"residual", {kSingleNoise}, stream_axes(shape)},
-                                    {"out", {twin.noise(shape.streams == 1 ? 0 : 2 * kProductRoundings)}},
-                                    {"gains", {twin.noise(kProductRoundings) / 2, 1}}};  // 2 sigmoid has slope 1/2
+  const std::vector<Output> outputs{
+      {"residual", {kSingleNoise}, stream_axes(shape)},
+      {"out", {twin.noise(shape.streams == 1 ? 0 : 2 * product_roundings(test.format))}},
+      {"gains", {twin.noise(product_roundings(test.format)) / 2, 1}}};  // 2 sigmoid has slope 1/2
   for (const int rows : test.row_counts) {
     const Rows<float> residual = make_residual(twin, shape, rows);
     const ResidualWrite pending = make_write(twin, shape, rows, test.pending);
@@ -114,6 +115,10 @@ TEST_P(Conformance, ReadOneStream) {
 
 TEST_P(Conformance, ReadHyperConnectionsEveryFormat) {
   for (const MatrixFormat format : kMatrixFormats) check_read(twin(), {{128, 4, 32}, format});
+}
+
+TEST_P(Conformance, ReadHyperConnectionsPackedFormats) {
+  for (const MatrixFormat format : packed_formats()) check_read(twin(), {{144, 4, 48}, format, {1, 3, 9}});
 }
 
 TEST_P(Conformance, ReadHyperConnectionsWithoutInjectOrWrite) {

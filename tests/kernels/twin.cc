@@ -99,7 +99,8 @@ Matrix Twin::matrix(const std::string& name, MatrixFormat format, int rows, int 
   Matrix result{format, rows, cols};
   const int row_bytes = static_cast<int>(result.row_bytes());
   const int scales = result.scales_per_row();
-  result.codes = add(name, {Element::kByte, rows, row_bytes, row_bytes}, true);
+  result.codes =
+      add(name, {Element::kByte, format.packed() ? round_up(rows, kBandRows) : rows, row_bytes, row_bytes}, true);
   result.scales = reinterpret_cast<float*>(add(name + " scales", {Element::kFloat, rows, scales, scales}, true));
   reference_->generate(result, next_key(), deviation_for(gain, cols));
   return result;
