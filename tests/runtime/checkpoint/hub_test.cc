@@ -269,5 +269,54 @@ TEST_F(HubTest, DescribingNeedsRangesAndWholeFiles) {
               AllOf(HasSubstr("owner/model/model.safetensors"), HasSubstr("cut short")));
 }
 
+class GgufHubTest : public HubTest {
+ protected:
+  GgufHubTest() {
+    for (const auto& [name, bytes] : files_of("qwen4_exp_mixed_gguf")) {
+      if (name.ends_with(".gguf")) ggufs["UD-Q2_0/m-UD-Q2_0" + name.substr(name.find('-'))] = bytes;
+    }
+  }
+
+  MockHub::Files ggufs{
+      {"config.json", "{}"}, {"mmproj-F16.gguf", "unused"}, {"m-F16.gguf", files_of("llama_gguf").at("model.gguf")}};
+};
+
+TEST_F(GgufHubTest, FetchesOnlyTheChosenQuantization) {
+  const fs::path snapshot = cached() / "snapshots" / hub.publish("main", ggufs);
+  EXPECT_THAT(refusal(), AllOf(HasSubstr("several GGUF models"), HasSubstr("names: UD-Q2_0, F16")));
+  EXPECT_THAT(refusal(kId + ":Q8_0"), AllOf(HasSubstr("no GGUF models named Q8_0"), HasSubstr("UD-Q2_0, F16")));
+  EXPECT_EQ(describe_from_hub(kId + ":F16", {}).family, "llama");
+  const fs::path first = fetch(kId + ":q2_0@main");
+  EXPECT_EQ(first, snapshot / "UD-Q2_0/m-UD-Q2_0-00001-of-00003.gguf");
+  EXPECT_EQ(open_checkpoint(first)->model().family, "qwen4_exp");
+  EXPECT_FALSE(exists(snapshot / "m-F16.gguf"));
+
+  set("HF_HUB_OFFLINE", "1");
+  EXPECT_EQ(fetch(kId + "@main:Q2_0"), first);
+  EXPECT_THAT(refusal(kId + ":F16"), HasSubstr("no complete copy"));
+}
+
+TEST_F(GgufHubTest, ALoneModelNeedsNoChoiceAndSafetensorsComeFirst) {
+  EXPECT_THAT(refusal(kId + ":F16"), HasSubstr("has no GGUF files"));
+  files["m-F16.gguf"] = ggufs["m-F16.gguf"];
+  hub.publish("main", files);
+  EXPECT_TRUE(has_weights(fetch()));
+  EXPECT_EQ(fetch(kId + ":F16").filename(), "m-F16.gguf");
+  files.erase(kWeights);
+  hub.publish("main", files);
+  EXPECT_EQ(fetch().filename(), "m-F16.gguf");
+}
+
+TEST_F(GgufHubTest, RefusesABadModelBeforeItsWeightsComeDown) {
+  ggufs["m-F16.gguf"].pop_back();
+  ggufs.erase("UD-Q2_0/m-UD-Q2_0-00002-of-00003.gguf");
+  ggufs["../m-Q8_0.gguf"] = "outside";
+  hub.publish("main", ggufs);
+  EXPECT_THAT(refusal(kId + ":F16"), AllOf(HasSubstr("owner/model/m-F16.gguf"), HasSubstr("cut short")));
+  EXPECT_THAT(refusal(kId + ":Q2_0"), HasSubstr("has no UD-Q2_0/m-UD-Q2_0-00002-of-00003.gguf"));
+  EXPECT_THAT(refusal<Failure>(kId + ":Q8_0"), HasSubstr("not a path inside the repository"));
+  EXPECT_FALSE(exists(cached() / "blobs"));
+}
+
 }  // namespace
 }  // namespace volley

@@ -1,0 +1,1 @@
+volley_tests(gguf_test LIBRARIES volley_checkpoint nlohmann_json::nlohmann_json)
