@@ -17,7 +17,6 @@ import numpy as np
 from conversion.base import TextModel
 from conversion.qwen4exp import Qwen4ExpTextModel
 
-
 _set_parameters = Qwen4ExpTextModel.set_gguf_parameters
 
 

@@ -1,4 +1,4 @@
-"""Records tests/data/models/*_gguf: the tiny models with fewer layers, as llama.cpp converts, quantizes and scores them.
+"""Records tests/data/models/*_gguf: the tiny models in two layers, converted, quantized and scored by llama.cpp.
 
 Needs what record_models.py and llama_cpp_tools.py do. Between them the files have each of the converter's transforms,
 merged and separate tensors, and shards.
