@@ -21,7 +21,8 @@ std::optional<std::string> read_question(bool at_terminal) {
   for (std::string line;;) {
     if (at_terminal) std::fputs("> ", stderr);
     if (!std::getline(std::cin, line)) break;
-    line = clean_text(line + '\n');
+    line += '\n';
+    line = clean_text(line);
     line.pop_back();
     if (line.find_first_not_of(" \t") != std::string::npos) return line;
   }

@@ -57,7 +57,9 @@ void Stage::enqueue(const Step& step) {
   if (recorded) {
     static_assert(kRecordedRows <= kLogitRows);
     recordings_[rows - 1].replay();
-    if (observe) observe(0, memory_.head->logits.first(static_cast<int>(step.requests.size())));
+    if (const std::optional<Head>& head = memory_.head; head && observe) {
+      observe(0, head->logits.first(static_cast<int>(step.requests.size())).columns(0, head->vocabulary));
+    }
   } else {
     const int max_length = std::ranges::max(step.rows, {}, &BatchRow::position).position + 1;
     forward(memory_, *backend_, *links_, batch(static_cast<int>(rows), max_length),
@@ -107,10 +109,9 @@ void Stage::upload_requests(const Step& step, const Head& head, size_t count) {
 }
 
 void Stage::describe_outputs(const Step& step, int first, Rows<float> logits) {
-  const int vocabulary = memory_.head->vocabulary;
-  const size_t buckets = step.buckets.empty() ? 0 : bucket_tokens(vocabulary);
+  const size_t buckets = step.buckets.empty() ? 0 : bucket_tokens(logits.cols);
   for (int row = 0; row < logits.rows; ++row) {
-    distributions_.push_back(describe_logits(backend_->download(std::span(logits[row], vocabulary)),
+    distributions_.push_back(describe_logits(backend_->download(std::span(logits[row], logits.cols)),
                                              std::span(step.buckets).subspan((first + row) * buckets, buckets)));
   }
 }

@@ -100,7 +100,7 @@ class ForwardPass {
       links_.all_gather_columns(logits);
       ops_.sample({logits.columns(0, head.vocabulary), head.requests.subspan(first, count), head.seen,
                    head.samples.subspan(first, count)});
-      if (observe) observe(first, logits);
+      if (observe) observe(first, logits.columns(0, head.vocabulary));
     }
   }
 
