@@ -40,14 +40,16 @@ __device__ __forceinline__ void store_quad(const TiledProduct& op, bool aligned,
 
 // Neighbouring blocks have the same weights, so that those come from memory once.
 template <class Shape, class Quad>
-__global__ void __launch_bounds__(Shape::kThreads) tiled_kernel(TiledProduct op, QuadMatrix weights, bool aligned) {
+__global__ void __launch_bounds__(Shape::kThreads)
+    tiled_kernel(TiledProduct op, QuadMatrix weights, bool aligned, int ahead) {
   enter_kernel();
   const int first_row = blockIdx.x * Shape::kRows;
   const int first_output = blockIdx.y * Shape::kOutputs;
   multiply_tile<Shape>(
       Quad(weights, first_output + Shape::quad_output()), op.weights.cols, op.x,
       min(op.x.rows - first_row, Shape::kRows), [&](int row) { return first_row + row; },
-      [&](int row, int output, float4 sums) { store_quad(op, aligned, first_row + row, first_output + output, sums); });
+      [&](int row, int output, float4 sums) { store_quad(op, aligned, first_row + row, first_output + output, sums); },
+      ahead);
 }
 
 template <class Shape>
@@ -67,7 +69,7 @@ void launch_tiles(const Queue& queue, const TiledProduct& op) {
                        op.weights.rows % kQuad == 0;
   launch<tiled_kernel<Shape, Quad>>(
       queue, "project_tiled", {grid_of<Shape>(op), dim3(Shape::kThreads), Shape::shared_bytes(queue.architecture)}, op,
-      QuadMatrix(op.weights), aligned);
+      QuadMatrix(op.weights), aligned, knob("TILE_AHEAD", 2));
 }
 
 // Large tiles run one to a multiprocessor, so they pay only where their waves are well filled with real outputs.

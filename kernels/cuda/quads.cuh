@@ -8,7 +8,8 @@
 #include "kernels/ops/awq_m1.h"
 
 // A quad reads four adjacent outputs of a weight matrix, kChunks chunks of inputs at a time. It is all that the
-// products in strip.cuh and tile.cuh know of a format. Outputs past the matrix repeat valid ones.
+// products in strip.cuh and tile.cuh know of a format. Outputs past the matrix repeat valid ones. prefetch(chunk)
+// asks L2 for a later fetch, when all lanes of a warp call it.
 namespace volley::cuda {
 
 inline constexpr int kQuad = 4;
@@ -65,6 +66,18 @@ class MatrixQuad {
     }
     return raw;
   }
+  __device__ void prefetch(int chunk) const {
+    constexpr int kChunkBytes = std::is_same_v<Decoder, Int8Decoder>  ? 16
+                                : std::is_same_v<Decoder, F16Decoder> ? 32
+                                                                      : 64;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      prefetch_to_l2(matrix_.codes + size_t{rows_[i] * row_chunks_ + chunk} * kChunkBytes);
+      if (std::is_same_v<Decoder, Int8Decoder> && i == lane_index() % kQuad) {
+        prefetch_to_l2(matrix_.scales + (rows_[i] * row_scales_ + group_of_(chunk)));
+      }
+    }
+  }
   __device__ QuadChunk decode(const Raw& raw, int /*chunk*/) const {
     QuadChunk result;
 #pragma unroll
@@ -109,6 +122,14 @@ class PackedQuad {
     load(factors(chunk), matrix_.factor_stride, raw.factors);
     load(scales(chunk), matrix_.scale_stride, raw.scales);
     return raw;
+  }
+
+  __device__ void prefetch(int chunk) const {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 2) prefetch_to_l2(codes(chunk) + i);
+    // The lanes of a quad share the planes. One without records is the start of the next.
+    const int plane = lane_index() % kLanesPerQuad;
+    prefetch_to_l2(plane == 0 ? scales(chunk) : plane == 1 ? factors(chunk) : extras(chunk));
   }
 
   __device__ __forceinline__ QuadChunk decode(const Raw& raw, int /*chunk*/) const {
@@ -219,6 +240,12 @@ class AwqQuad {
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) raw.records[i] = i == 3 && packed_ ? 0 : __ldg(records + i);
     return raw;
+  }
+
+  // Two quads share a sector in each of a chunk's two rows of words.
+  __device__ void prefetch(int chunk) const {
+    prefetch_to_l2(codes_ + (2 * chunk + lane_index() / kLanesPerQuad % 2) * AwqMatrix::kTile);
+    prefetch_to_l2(records_ + group_of_(chunk) * group_words_);
   }
 
   __device__ QuadChunk decode(const Raw& raw, int chunk) const {

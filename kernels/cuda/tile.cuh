@@ -220,7 +220,7 @@ __device__ __forceinline__ void emit_team_sums(const WarpTile<Shape::kRows>& til
 // emit(r, output, sums) gets each quad of each row once; `output` counts from the tile's first and may be past the end.
 template <class Shape, class Quad, class RowAt, class Emit>
 __device__ __forceinline__ void multiply_tile(const Quad& weights, int inputs, Rows<const Half> x, int rows,
-                                              RowAt row_at, Emit emit) {
+                                              RowAt row_at, Emit emit, int ahead) {
   static_assert(Quad::kChunks == 1);
   extern __shared__ uint4 tile_memory[];
   const int chunks = ceil_div(inputs, kChunkWeights);
@@ -231,12 +231,20 @@ __device__ __forceinline__ void multiply_tile(const Quad& weights, int inputs, R
   RowCarrier<Shape> carrier(x, row_at, rows, 2 * chunks);
   typename Quad::Raw raw;
   // Past the end, zeros meet a repeat of the last weights.
+  const auto chunk_of = [&](int step) { return min(step * kLanesPerQuad + lane_index() % kLanesPerQuad, chunks - 1); };
   const auto fetch = [&](int step) {
-    raw = weights.fetch(min(step * kLanesPerQuad + lane_index() % kLanesPerQuad, chunks - 1));
+    raw = weights.fetch(chunk_of(step));
     carrier.fetch(step);
   };
 
+  // A step is quicker than the memory's latency. Large tiles have longer steps, and no registers to spare.
+  const auto prefetch = [&](int step) {
+    if (!std::is_same_v<Shape, LargeTile> && ahead > 0 && step < steps) weights.prefetch(chunk_of(step));
+  };
+
   fetch(team);
+#pragma unroll 1
+  for (int i = 1; i <= ahead; ++i) prefetch(team + i * Shape::kTeams);
 #pragma unroll 1
   for (int step = team; step < steps; step += Shape::kTeams) {
     // With two buffers one barrier a step is enough: this one's last readers have all passed the previous barrier.
@@ -245,6 +253,7 @@ __device__ __forceinline__ void multiply_tile(const Quad& weights, int inputs, R
     carrier.store(buffer);
     tile.take(weights.decode(raw, 0));
     if (step + Shape::kTeams < steps) fetch(step + Shape::kTeams);
+    prefetch(step + (1 + ahead) * Shape::kTeams);
     Shape::kTeams == 1 ? __syncthreads() : __syncwarp();
     tile.multiply(buffer, rows);
   }
