@@ -12,6 +12,7 @@ dependencies:
   - openmpi=5.0
   - libhwy=1.4
   - nlohmann_json=3.12
+  - tomlplusplus=3.3
   - cli11=2.7
   - fmt=12.1
   - pcre2=10.47

@@ -6,9 +6,6 @@
 namespace volley {
 namespace {
 
-// Qwen3.8-Flash-Next's own defaults, so that sampling costs what it does in use.
-constexpr SamplingSettings kSampling{.temperature = 1, .top_k = 20, .top_p = 0.95F};
-
 class BenchCommand final : public Command {
  public:
   explicit BenchCommand(const Options& options) : json_(options.json), options_(options.bench) {
@@ -20,8 +17,17 @@ class BenchCommand final : public Command {
   }
 
   void drive(Engine& engine, const Output& output) override {
-    const BenchmarkResult result = benchmark(engine, {.runs = options_.runs, .sampling = kSampling});
-    output.write(json_ ? bench_json(result, engine.plan(), options_) : bench_table(result, engine.plan(), options_));
+    const Plan& plan = engine.plan();
+    const RankDevice& device = plan.ranks.front().device;
+    // Ranks that share a GPU would see each other's use.
+    const bool watched = device.spec.gpu() && (plan.ranks.size() == 1 || plan.ranks[1].device.index != device.index);
+    const auto outside_arena = [&] {
+      return static_cast<int64_t>(device.free_bytes - plan.ranks.front().ledger.total() - free_gpu_bytes(device.index));
+    };
+    std::optional<ReserveUse> reserve = watched ? std::optional(ReserveUse{outside_arena()}) : std::nullopt;
+    const BenchmarkResult result = benchmark(engine, {.runs = options_.runs, .sampling = kBenchSampling});
+    if (reserve) reserve->at_end = outside_arena();
+    output.write((json_ ? bench_json : bench_table)(result, reserve, plan, options_));
   }
 
  private:

@@ -11,6 +11,9 @@
 
 namespace volley {
 
+// Qwen3.8-Flash-Next's own defaults, so that sampling costs what it does in use.
+inline constexpr SamplingSettings kBenchSampling{.temperature = 1, .top_k = 20, .top_p = 0.95F};
+
 // Rank 0's part of a job. Making one checks all its input, before any weight is loaded.
 class Command {
  public:

@@ -61,6 +61,10 @@ void add_placement_flags(CLI::App& command, Options& options) {
       command, "--device-memory", [&](const std::string& text) { options.device_memory = parse_sizes(text); },
       "Caps each rank's memory, like 12GiB; one size for all ranks, or one for each")
       ->type_name("SIZE[,SIZE...]");
+  command.add_option("--expert-slots", options.settings.expert_slots, "Most experts resident on each rank");
+  command.add_option("--device-file", options.device_files, "Adds kinds of device, or their measured constants")
+      ->type_name("FILE")
+      ->allow_extra_args(false);
   command.add_option("--threads", options.threads, "Threads of each rank. Default: its share of the cores")
       ->check(CLI::Range(1, 1024).description(""));
   add_text(
@@ -78,7 +82,8 @@ void add_placement_flags(CLI::App& command, Options& options) {
       ->type_name("SECONDS");
 }
 
-void add_weight_flags(CLI::App& command, WeightSettings& weights) {
+void add_weight_flags(CLI::App& command, Settings& settings) {
+  WeightSettings& weights = settings.weights;
   command.option_defaults()->group("Weights");
   const Choices<Precision> precisions{{"native", Precision::kNative}, {"int8", Precision::kInt8}};
   add_choice(command, "--trunk", weights.trunk, precisions, "Matrices outside the routed experts. Default: native");
@@ -87,10 +92,34 @@ void add_weight_flags(CLI::App& command, WeightSettings& weights) {
   add_choice(command, "--kv", weights.kv, precisions, "The KV cache; int8 has a scale per 32. Default: native");
   command.add_option("--awq-metadata", weights.awq_metadata_bytes, "Bytes for each group of AWQ weights. Default: 3")
       ->type_name("3|4");
+  const auto take_qpn8 = [&](const std::string& text) {
+    if (text != "off" && text != "on" && text != "auto")
+      throw BadInput("--qpn8 must be off|on|auto, but is '{}'", text);
+    weights.qpn8 = text == "on";
+    settings.qpn8_where_free = text == "auto";
+  };
+  add_text(command, "--qpn8", take_qpn8,
+           "Doubles Q2_0 slots with a copy for Volta's tensor cores. Default: auto, on if every expert still fits")
+      ->type_name("off|on|auto");
   const auto take_draft = [](int tokens) {
     if (tokens != 0) throw BadInput("--draft {}: this version has no speculative decoding; use --draft 0", tokens);
   };
   command.add_option_function<int>("--draft", take_draft, "Drafted tokens a round; only 0 in this version");
+}
+
+CLI::Option* add_file(CLI::App& command, const std::string& name, std::optional<std::string>& target,
+                      const std::string& help) {
+  return add_text(command, name, [&](const std::string& text) { target = text; }, help)->type_name("FILE");
+}
+
+// A plan has made all these choices.
+void add_plan_file_flag(CLI::App& command, Options& options) {
+  CLI::Option* plan = add_file(command, "--plan", options.plan_file, "Run what volley plan --out wrote, unchanged");
+  plan->group("Placement");
+  for (const char* flag : {"--tp", "--pp", "--context", "--chunk", "--expert-slots", "--trunk", "--trunk-group", "--hc",
+                           "--kv", "--awq-metadata", "--qpn8"}) {
+    plan->excludes(command.get_option(flag));
+  }
 }
 
 CLI::App& add_command(CLI::App& app, Options& options, CommandKind kind, const std::string& name,
@@ -134,6 +163,7 @@ void add_run(CLI::App& app, Options& options) {
   command.add_flag("--raw", run.raw, "Continue the prompt as it is, with no chat template")->excludes(system, no_think);
   command.add_option("--max-tokens", run.max_tokens, "Longest answer. Default: until the context is full")
       ->check(CLI::Range(1, INT_MAX).description(""));
+  add_file(command, "--save-heat", run.save_heat, "Write how often each expert was used, for volley plan --heat");
   add_sampling_flags(command, run.sampling);
 }
 
@@ -166,6 +196,39 @@ void add_bench(CLI::App& app, Options& options) {
       ->needs(synthetic);
   command.add_option("--runs", bench.runs, "Report the median of this many. Default: 5")
       ->check(CLI::Range(1, 1000).description(""));
+  command.add_option("--shard", bench.shard, "Time the part of one of this many tensor ranks alone")->needs(synthetic);
+  add_file(command, "--calibrate", bench.calibrate,
+           "Time a dozen generated settings on one device, and write its constants for --device-file");
+}
+
+void add_plan(CLI::App& app, Options& options) {
+  CLI::App& command =
+      add_command(app, options, CommandKind::kPlan, "plan", "Show whether a model fits, where it goes and its speed");
+  command.footer("Example: volley plan --gpus 4xv100-sxm2-32gb --experts awq --context 65536");
+  command.get_option("--model")->description(
+      "A checkpoint, a Hugging Face id or a config.json. Default: the shape of Qwen3.8-Flash-Next");
+  PlanOptions& plan = options.plan;
+  add_file(command, "--experts", plan.experts,
+           "bf16, fp8, awq, nvfp4, int4, or a GGUF type such as q2_0 or q4_k. Default: the model's")
+      ->type_name("FORMAT");
+  CLI::Option* gpus =
+      add_file(command, "--gpus", plan.gpus, "Like 4xv100-sxm2-32gb or rtx-4090,t4. Default: those here");
+  add_file(command, "--cluster", plan.cluster, "Hosts and their GPUs")->excludes(gpus->type_name("LIST"));
+  add_choice<Objective>(command, "--objective", options.settings.objective,
+                        {{"latency", Objective::kLatency}, {"throughput", Objective::kThroughput}},
+                        "The speed of one request, or of one in each stage. Default: latency");
+  command.add_option("--max-sequences", options.settings.sequences, "Requests to keep KV and state for. Default: 1");
+  add_file(command, "--heat", plan.heat, "Take hit rates from what volley run --save-heat wrote");
+  add_file(command, "--out", plan.out, "Write the plan, for --plan");
+  add_file(command, "--html", plan.html, "Write it as one web page");
+}
+
+// Calibration chooses all of these itself.
+void check_calibration_flags(const CLI::App& bench) {
+  for (const char* flag : {"--experts", "--shard", "--plan", "--tp", "--pp", "--context", "--chunk", "--expert-slots",
+                           "--trunk", "--trunk-group", "--hc", "--kv", "--awq-metadata", "--qpn8", "--runs"}) {
+    if (bench.count(flag) > 0) throw BadInput("--calibrate has settings of its own, so leave out {}", flag);
+  }
 }
 
 void add_synth(CLI::App& app, Options& options) {
@@ -225,7 +288,11 @@ std::string usage_error(const CLI::App& app, const CLI::ParseError& error) {
 }
 
 void complete(Options& options) {
-  if (options.command == CommandKind::kSynth) return;
+  if ((options.plan.gpus || options.plan.cluster) && options.device == DeviceKind::kCpu) {
+    throw BadInput("--device cpu cannot go with --gpus or --cluster");
+  }
+  if (options.command == CommandKind::kSynth || options.command == CommandKind::kPlan) return;
+  if (options.bench.calibrate) options.bench.synthetic = true;
   if (options.model.empty() && !options.bench.synthetic) options.model = kDefaultModel;
   if (options.command != CommandKind::kRun || options.run.prompt) return;
   if (options.json) throw BadInput("--json needs a prompt, since a chat has no single result");
@@ -242,9 +309,11 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
   add_run(app, options);
   add_score(app, options);
   add_bench(app, options);
+  add_plan(app, options);
   for (CLI::App* command : app.get_subcommands({})) {
     add_placement_flags(*command, options);
-    add_weight_flags(*command, options.settings.weights);
+    add_weight_flags(*command, options.settings);
+    if (command->get_name() != "plan") add_plan_file_flag(*command, options);
   }
   add_synth(app, options);
   for (CLI::App* command : app.get_subcommands({})) read_integers_as_decimal(*command);
@@ -259,7 +328,9 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
   } catch (const CLI::ParseError& error) {
     throw BadInput("{}", usage_error(app, error));
   }
-  if (app.get_subcommands().empty()) throw BadInput("name a command: run, score, bench or synth. See volley --help");
+  if (app.get_subcommands().empty())
+    throw BadInput("name a command: run, score, bench, plan or synth. See volley --help");
+  if (options.bench.calibrate) check_calibration_flags(*app.get_subcommand("bench"));
   complete(options);
   return {.options = options};
 }

@@ -1,5 +1,6 @@
 #include "launch/descriptors.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
 #include <unistd.h>
@@ -28,6 +29,12 @@ void write_all(int descriptor, std::string_view bytes, std::string_view name) {
       throw Failure("cannot write to {}: {}", name, std::strerror(errno));
     }
   }
+}
+
+void write_text_file(const std::string& path, std::string_view text) {
+  const int number = open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  if (number < 0) throw BadInput("cannot write {}: {}", path, std::strerror(errno));
+  write_all(opened(number, path).get(), text, path);
 }
 
 std::string path_of(const Descriptor& file) { return fmt::format("/proc/{}/fd/{}", getpid(), file.get()); }

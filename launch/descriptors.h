@@ -13,6 +13,9 @@ Descriptor opened(int number, std::string_view name);
 
 void write_all(int descriptor, std::string_view bytes, std::string_view name);
 
+// Replaces the file's contents. BadInput if it cannot be opened.
+void write_text_file(const std::string& path, std::string_view text);
+
 // By which other processes of the same user can open the file, for as long as this one holds it.
 std::string path_of(const Descriptor& file);
 

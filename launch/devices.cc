@@ -8,57 +8,34 @@
 #include "base/bytes.h"
 #include "base/error.h"
 #include "launch/console.h"
+#include "launch/detection.h"
 #include "launch/fields.h"
 #include "launch/host.h"
 #include "parallel/links.h"
+#include "planner/plan_file.h"
+#include "runtime/engine/wire.h"
 
 namespace volley {
+
+// For wire::encode, which finds them by their argument.
+static auto fields(wire::MaybeConst<DeviceSpec> auto& spec) {
+  auto& [name, reported, capability, memory, context, bandwidth, tensor, fp32, pcie, nvlink, constants, measured] =
+      spec;
+  return std::tie(name, reported, capability, memory, context, bandwidth, tensor, fp32, pcie, nvlink, constants,
+                  measured);
+}
+
+static auto fields(wire::MaybeConst<RankDevice> auto& device) {
+  auto& [host, name, free, limit, own_reserve, link_reserve, index, peers, spec, host_spec] = device;
+  return std::tie(host, name, free, limit, own_reserve, link_reserve, index, peers, spec, host_spec);
+}
+
 namespace {
-
-// What a rank leaves free outside its arena. On a GPU: recorded graphs, and NCCL's buffers if there are other ranks.
-constexpr size_t kGpuReserve = 384 * kMiB;
-constexpr size_t kNcclReserve = 640 * kMiB;
-// In RAM: staging, the tokenizer and messages.
-constexpr size_t kHostReserve = 256 * kMiB;
-// About the least that a process's CUDA context takes, for estimates made without one.
-constexpr size_t kGpuContext = 256 * kMiB;
-
-size_t reserve_of(const Options& options, int ranks) {
-  if (options.device == DeviceKind::kCpu) return kHostReserve;
-  return kGpuReserve + (ranks > 1 ? kNcclReserve : 0);
-}
-
-size_t capacity_of(const Options& options, int rank, size_t share, size_t reserve) {
-  const size_t capacity = share - std::min(share, reserve);
-  const std::vector<size_t>& caps = options.device_memory;
-  return caps.empty() ? capacity : std::min(capacity, caps[caps.size() == 1 ? 0 : rank]);
-}
 
 std::vector<GpuInfo> required_gpus() {
   GpuSurvey survey = survey_gpus();
   if (survey.gpus.empty()) throw BadInput("--device cuda needs a GPU: {}", survey.why_none);
   return std::move(survey.gpus);
-}
-
-// GPUs count as empty: measuring one would leave this process's context on it for the whole job.
-std::vector<RankDevice> estimate_devices(const Options& options, int ranks, size_t reserve) {
-  std::vector<RankDevice> devices;
-  if (options.device == DeviceKind::kCpu) {
-    const size_t share = available_ram() / ranks;
-    for (int rank = 0; rank < ranks; ++rank) {
-      devices.push_back({host_name(), "CPU", capacity_of(options, rank, share, reserve)});
-    }
-    return devices;
-  }
-  const std::vector<GpuInfo> gpus = required_gpus();
-  const int count = static_cast<int>(gpus.size());
-  for (int rank = 0; rank < ranks; ++rank) {
-    const GpuInfo& gpu = gpus[rank % count];
-    const int sharers = ceil_div(ranks - rank % count, count);
-    devices.push_back(
-        {host_name(), gpu.name, capacity_of(options, rank, gpu.total_bytes / sharers, reserve + kGpuContext)});
-  }
-  return devices;
 }
 
 int least_ranks(const Settings& settings) { return settings.tp.value_or(1) * settings.pp.value_or(1); }
@@ -77,12 +54,27 @@ int share_of_cores(World& world) {
   return std::max(share, 1);
 }
 
-std::vector<RankDevice> gather_devices(World& world, const RankDevice& own) {
+// A launcher may show each rank only its own GPU.
+int gpu_of(const Options& options, int rank, int local_rank, int gpus) {
+  if (options.gpu_order.empty() || gpus == 1) return local_rank % gpus;
+  const int gpu = options.gpu_order.at(rank);
+  if (gpu >= gpus) throw BadInput("the plan puts rank {} on GPU {}, but {} has {}", rank, gpu, host_name(), gpus);
+  return gpu;
+}
+
+std::vector<RankDevice> local_gpus(const Options& options, const std::vector<GpuInfo>& gpus, int ranks, bool measured) {
+  const Catalogue catalogue = read_catalogue(options);
   std::vector<RankDevice> devices;
-  const std::string packed = pack_fields({own.host, own.name, std::to_string(own.capacity_bytes)});
-  for (const Message& message : world.all_gather(to_message(packed))) {
-    const std::vector<std::string> fields = unpack_fields(to_text(message), 3);
-    devices.push_back({fields[0], fields[1], std::stoull(fields[2])});
+  for (int rank = 0; rank < ranks; ++rank) {
+    const int gpu = gpu_of(options, rank, rank, static_cast<int>(gpus.size()));
+    devices.push_back(describe_gpu(catalogue, gpus[gpu], gpu));
+  }
+  for (RankDevice& device : devices) {
+    const auto sharers = std::ranges::count(devices, device.index, &RankDevice::index);
+    device.free_bytes /= sharers;
+    if (!measured || sharers > 1) continue;
+    const std::unique_ptr<Backend> with_its_kernels = make_cuda_backend(device.index, options.timeout);
+    measure_gpu(device, 1);
   }
   return devices;
 }
@@ -104,6 +96,9 @@ DeviceKind choose_device(const Options& options) {
 void check_rank_count(const Options& options, int ranks) {
   const Settings& settings = options.settings;
   const int least = least_ranks(settings);
+  if (options.plan_file && ranks != least) {
+    throw BadInput("{} has {} ranks, but the job has {}", *options.plan_file, least, ranks);
+  }
   if (settings.tp && settings.pp && ranks != least) {
     throw BadInput("--tp {} --pp {} needs {} ranks, but the job has {}", *settings.tp, *settings.pp, least, ranks);
   }
@@ -116,41 +111,79 @@ void check_rank_count(const Options& options, int ranks) {
     throw BadInput("--device-memory gives {} sizes, but the job has {} ranks", caps, ranks);
 }
 
-int choose_local_ranks(const ModelSpec& model, const Options& options) {
-  const Settings& settings = options.settings;
-  int ranks = least_ranks(settings);
+Hardware local_hardware(const Options& options, bool measured) {
+  const int least = least_ranks(options.settings);
   const int caps = static_cast<int>(options.device_memory.size());
-  const int gpus = options.device == DeviceKind::kCuda ? static_cast<int>(required_gpus().size()) : 0;
-  const bool open_choice = !settings.tp || !settings.pp;
-  if (open_choice && caps > 1 && caps % ranks == 0) {
-    ranks = caps;
-  } else if (open_choice && caps <= 1 && gpus > ranks) {
-    // One rank needs no room for NCCL, so it gets a try of its own.
-    for (const int assumed : {ranks, gpus}) {
-      ranks = choose_rank_count(model, settings, estimate_devices(options, gpus, reserve_of(options, assumed)));
-      if (ranks == 1) break;
-    }
-  }
+  const bool open_choice = !options.settings.tp || !options.settings.pp;
+  const int ranks = open_choice && caps > 1 && caps % least == 0 ? caps : least;
   check_rank_count(options, ranks);
-  make_plan(model, settings, estimate_devices(options, ranks, reserve_of(options, ranks)));
-  return ranks;
+  Hardware hardware{.choice = DeviceChoice::kAllInOrder};
+  if (options.device == DeviceKind::kCpu) {
+    hardware.devices.assign(ranks, describe_cpu(read_catalogue(options), ranks));
+  } else {
+    const std::vector<GpuInfo> gpus = required_gpus();
+    const bool free_choice = !options.plan_file && caps <= 1 && std::ssize(gpus) >= ranks;
+    hardware.devices = local_gpus(options, gpus, free_choice ? static_cast<int>(gpus.size()) : ranks, measured);
+    if (free_choice) hardware.choice = DeviceChoice::kBest;
+  }
+  limit_memory(options, hardware);
+  return hardware;
+}
+
+void limit_memory(const Options& options, Hardware& hardware) {
+  const std::vector<size_t>& caps = options.device_memory;
+  if (caps.empty()) return;
+  if (caps.size() > 1 && caps.size() != hardware.devices.size()) {
+    throw BadInput("--device-memory gives {} sizes, but there are {} devices", caps.size(), hardware.devices.size());
+  }
+  if (caps.size() > 1) hardware.choice = DeviceChoice::kAllInOrder;
+  for (size_t index = 0; index < hardware.devices.size(); ++index) {
+    hardware.devices[index].limit_bytes = caps[index % caps.size()];
+  }
+}
+
+Plan plan_for_job(const ModelSpec& model, const Options& options, const Hardware& hardware) {
+  Plan plan = options.plan_file
+                  ? restore_plan(parse_plan_file(options.plan_text, *options.plan_file), model, hardware.devices)
+                  : make_plan(model, options.settings, hardware.devices, hardware.choice);
+  if (const auto reason = why_not_runnable(plan)) throw BadInput("this plan cannot be run: {}", *reason);
+  return plan;
+}
+
+std::vector<int> choose_local_ranks(const ModelSpec& model, const Options& options) {
+  std::vector<int> gpus;
+  for (const RankPlan& rank : plan_for_job(model, options, local_hardware(options, false)).ranks) {
+    gpus.push_back(rank.device.index);
+  }
+  return gpus;
 }
 
 OwnDevice open_device(World& world, const Options& options) {
+  const Catalogue catalogue = read_catalogue(options);
   OwnDevice device{.threads = options.threads.value_or(share_of_cores(world))};
-  size_t share = 0;
+  RankDevice own;
   if (options.device == DeviceKind::kCuda) {
-    const int gpu = world.local_rank() % static_cast<int>(required_gpus().size());
+    const std::vector<GpuInfo> gpus = required_gpus();
+    const int gpu = gpu_of(options, world.rank(), world.local_rank(), static_cast<int>(gpus.size()));
     device.backend = make_cuda_backend(gpu, options.timeout);
+    own = describe_gpu(catalogue, gpus[gpu], gpu);
     // Counting first means that every sharer has its context and kernels before any measures what is left.
-    const int sharers = count_sharers(world, current_gpu_address());
-    share = free_gpu_bytes(gpu) / sharers;
+    measure_gpu(own, count_sharers(world, current_gpu_address()));
   } else {
     device.backend = make_cpu_backend(device.threads);
-    share = available_ram() / world.local_size();
+    own = describe_cpu(catalogue, world.local_size());
   }
-  const size_t capacity = capacity_of(options, world.rank(), share, reserve_of(options, world.size()));
-  device.of_all_ranks = gather_devices(world, {host_name(), device.backend->name(), capacity});
+  own.name = device.backend->name();
+  Hardware all;
+  for (const Message& message : world.all_gather(wire::encode(own))) {
+    RankDevice other = wire::Reader(message).read<RankDevice>();
+    // A host's ranks looked at its RAM at different moments.
+    const auto first = std::ranges::find(all.devices, other.host, &RankDevice::host);
+    if (first != all.devices.end()) other.host_spec.ram_bytes = first->host_spec.ram_bytes;
+    all.devices.push_back(other);
+  }
+  limit_memory(options, all);
+  device.of_all_ranks = std::move(all.devices);
   return device;
 }
 

@@ -13,8 +13,21 @@ namespace volley {
 // The user's choice, or a GPU if there is one. It explains a choice of the CPU, and refuses cuda without a GPU.
 DeviceKind choose_device(const Options& options);
 
-// The ranks that a job on this host should have. It refuses what cannot fit, as far as that shows before they start.
-int choose_local_ranks(const ModelSpec& model, const Options& options);
+struct Hardware {
+  std::vector<RankDevice> devices;
+  DeviceChoice choice = DeviceChoice::kBest;
+};
+
+// What a job on this host could use. Unless `measured`, GPUs count as empty: measuring one leaves this process's
+// context on it.
+Hardware local_hardware(const Options& options, bool measured);
+
+// Applies --device-memory. A size for each device also fixes their order.
+void limit_memory(const Options& options, Hardware& hardware);
+
+// The GPU of each rank of a job on this host; for ranks on the CPU only their number counts. It refuses what cannot
+// fit or run, as far as that shows before they start.
+std::vector<int> choose_local_ranks(const ModelSpec& model, const Options& options);
 
 // BadInput if the flags ask for another number of ranks.
 void check_rank_count(const Options& options, int ranks);
@@ -27,5 +40,8 @@ struct OwnDevice {
 
 // On all ranks together.
 OwnDevice open_device(World& world, const Options& options);
+
+// That of --plan, or the best one. BadInput if this version cannot run it.
+Plan plan_for_job(const ModelSpec& model, const Options& options, const Hardware& hardware);
 
 }  // namespace volley

@@ -13,7 +13,18 @@
 namespace volley {
 namespace {
 
-enum Field : uint8_t { kResultsPath, kLogPath, kErrorsPath, kModel, kDevice, kAtTerminal, kText, kFirstArgument };
+enum Field : uint8_t {
+  kResultsPath,
+  kLogPath,
+  kErrorsPath,
+  kModel,
+  kDevice,
+  kAtTerminal,
+  kText,
+  kPlan,
+  kGpus,
+  kFirstArgument
+};
 
 constexpr size_t kLargestFile = 64 * kMiB;
 constexpr const char* kOrderName = "the order for the ranks";
@@ -39,6 +50,8 @@ Handover::Handover(const std::vector<std::string>& arguments, const Options& pre
   fields[kAtTerminal] = prepared.run.at_terminal ? "yes" : "no";
   // The text may have come from a pipe.
   fields[kText] = prepared.score.text.value_or("");
+  fields[kPlan] = prepared.plan_text;
+  fields[kGpus].assign(prepared.gpu_order.begin(), prepared.gpu_order.end());
   write_all(order_.get(), pack_fields(fields) + pack_fields(arguments), kOrderName);
 }
 
@@ -67,6 +80,8 @@ Order accept_order(const std::string& path) {
   options->device = fields[kDevice] == "cuda" ? DeviceKind::kCuda : DeviceKind::kCpu;
   options->run.at_terminal = fields[kAtTerminal] == "yes";
   options->score.text = fields[kText];
+  options->plan_text = fields[kPlan];
+  options->gpu_order.assign(fields[kGpus].begin(), fields[kGpus].end());
   return {std::move(*options), fields[kErrorsPath]};
 }
 

@@ -10,12 +10,25 @@
 #include "launch/fields.h"
 #include "launch/model_source.h"
 #include "launch/reports.h"
+#include "planner/plan_file.h"
 
 namespace volley {
 namespace {
 
 // Several times the text of the longest context.
 constexpr size_t kLargestText = 16 * kMiB;
+
+constexpr size_t kLargestPlan = 16 * kMiB;
+
+// The plan's text has been read.
+SavedPlan adopt_plan(Options& options) {
+  SavedPlan saved = parse_plan_file(options.plan_text, *options.plan_file);
+  options.settings = saved.settings;
+  options.gpu_order.clear();
+  for (const SavedRank& rank : saved.ranks) options.gpu_order.push_back(rank.gpu);
+  if (!options.device && saved.ranks.front().device == "cpu") options.device = DeviceKind::kCpu;
+  return saved;
+}
 
 std::unique_ptr<Command> make_command(const Options& options, const ModelSpec& model) {
   if (options.command == CommandKind::kRun) return make_run_command(options, model);
@@ -24,23 +37,26 @@ std::unique_ptr<Command> make_command(const Options& options, const ModelSpec& m
 }
 
 Message choices_of(const Options& options) {
-  return to_message(pack_fields({options.model, options.device == DeviceKind::kCuda ? "cuda" : "cpu",
-                                 options.settings.context ? std::to_string(*options.settings.context) : ""}));
+  return to_message(
+      pack_fields({options.model, options.device == DeviceKind::kCuda ? "cuda" : "cpu",
+                   options.settings.context ? std::to_string(*options.settings.context) : "", options.plan_text}));
 }
 
 Job follow_choices(Options options, const Message& choices) {
-  const std::vector<std::string> fields = unpack_fields(to_text(choices), 3);
+  const std::vector<std::string> fields = unpack_fields(to_text(choices), 4);
   // A host that does not share rank 0's files needs a copy of its own.
   options.model = std::filesystem::exists(fields[0]) ? fields[0] : locate_model(options);
   options.device = fields[1] == "cuda" ? DeviceKind::kCuda : DeviceKind::kCpu;
   if (!fields[2].empty()) options.settings.context = std::stoi(fields[2]);
+  options.plan_text = fields[3];
+  if (options.plan_file) adopt_plan(options);
   return {options, open_weights(options)};
 }
 
 // All ranks make the same plan, but rank 0 goes first, so that a refusal comes once.
-Plan plan_together(World& world, const Job& job, std::span<const RankDevice> devices) {
+Plan plan_together(World& world, const Job& job, const std::vector<RankDevice>& devices) {
   if (world.rank() != 0) world.all_gather({});
-  Plan plan = make_plan(job.weights->model(), job.options.settings, devices);
+  Plan plan = plan_for_job(job.weights->model(), job.options, {devices, DeviceChoice::kAllInOrder});
   if (world.rank() == 0) world.all_gather({});
   return plan;
 }
@@ -65,9 +81,12 @@ Job prepare_job(Options options) {
   if (options.command == CommandKind::kScore && !options.score.text) {
     options.score.text = read_file(options.score.file, kLargestText);
   }
+  if (options.plan_file && options.plan_text.empty()) options.plan_text = read_file(*options.plan_file, kLargestPlan);
+  const std::optional<SavedPlan> saved = options.plan_file ? std::optional(adopt_plan(options)) : std::nullopt;
   options.device = choose_device(options);
   options.model = locate_model(options);
   std::unique_ptr<WeightSource> weights = open_weights(options);
+  if (saved) check_saved_model(*saved, weights->model());
   check_settings(weights->model(), options.settings);
   std::unique_ptr<Command> command = make_command(options, weights->model());
   if (!options.settings.context) options.settings.context = command->context();

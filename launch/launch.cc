@@ -6,11 +6,13 @@
 #include <new>
 
 #include "base/error.h"
+#include "launch/calibrate.h"
 #include "launch/command_line.h"
 #include "launch/devices.h"
 #include "launch/handover.h"
 #include "launch/job.h"
 #include "launch/mpirun.h"
+#include "launch/plan_command.h"
 #include "launch/synth.h"
 
 namespace volley {
@@ -42,6 +44,7 @@ int run_as_rank(const Options& options, const Order* order) {
   const std::unique_ptr<World> world = join_world(options.timeout);
   const Fail fail = fail_in(*world, order);
   try {
+    if (options.command == CommandKind::kPlan) return run_plan_together(*world, options, output);
     run_job(*world, prepare_job_together(*world, options), output, fail);
   } catch (const std::exception& error) {
     fail(error);
@@ -67,7 +70,8 @@ int supervise(int ranks, const Arguments& arguments, const Options& prepared) {
 int run_bare(const Arguments& arguments, Options options) {
   options.run.at_terminal = isatty(STDIN_FILENO) != 0;
   Job job = prepare_job(std::move(options));
-  const int ranks = choose_local_ranks(job.weights->model(), job.options);
+  job.options.gpu_order = choose_local_ranks(job.weights->model(), job.options);
+  const int ranks = static_cast<int>(job.options.gpu_order.size());
   if (ranks > 1) {
     job.command.reset();
     job.weights.reset();
@@ -104,6 +108,11 @@ int dispatch(const Arguments& arguments) {
     run_synth(*line.options);
     return 0;
   }
+  if (line.options->bench.calibrate) {
+    calibrate(*line.options);
+    return 0;
+  }
+  if (line.options->command == CommandKind::kPlan && !started_by_mpi()) return run_plan(*line.options);
   return started_by_mpi() ? run_as_rank(*line.options, nullptr) : run_bare(arguments, *line.options);
 }
 

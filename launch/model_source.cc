@@ -1,10 +1,13 @@
 #include "launch/model_source.h"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "base/error.h"
 #include "launch/built_in.h"
 #include "launch/console.h"
+#include "planner/plan.h"
+#include "planner/rank_shapes.h"
 #include "runtime/checkpoint/gguf_model.h"
 #include "runtime/checkpoint/gguf_paths.h"
 #include "runtime/checkpoint/hub.h"
@@ -19,10 +22,11 @@ fs::file_type type_of(const fs::path& path) {
   return fs::status(path, ignored).type();
 }
 
-std::string download(const std::string& id) {
+template <class Fetch>
+auto from_hub(const std::string& id, const Fetch& fetch) {
   ProgressDisplay progress;
   try {
-    return fetch_from_hub(id, progress.callback());
+    return fetch(id, progress.callback());
   } catch (const BadInput& error) {
     throw BadInput("--model {}: there is no such folder, and as a Hugging Face id: {}", id, error.what());
   } catch (const Failure& error) {
@@ -40,18 +44,18 @@ ModelSpec synthetic_shape(const Options& options) {
   if (type_of(config) == fs::file_type::directory) config /= "config.json";
   ModelSpec model = read_shape(config);
   if (options.bench.experts) set_expert_format(model, *options.bench.experts);
-  return model;
+  if (!options.bench.shard) return model;
+  check_settings(model, {.tp = options.bench.shard, .weights = options.settings.weights});
+  return shard_as_model(model, *options.bench.shard);
 }
 
-}  // namespace
-
-std::string locate_model(const Options& options) {
-  const std::string& model = options.model;
+// Empty for a Hugging Face id.
+std::optional<std::string> local_path(const std::string& model, bool may_be_config) {
   const fs::file_type type = type_of(model);
   if (const auto gguf = find_gguf(model); gguf && type != fs::file_type::not_found) return gguf->string();
   if (model.empty() || type == fs::file_type::directory) return model;
   if (type == fs::file_type::regular) {
-    if (options.bench.synthetic) return model;
+    if (may_be_config) return model;
     throw BadInput("--model {} is not a GGUF file; for safetensors, give the folder that holds them and config.json",
                    model);
   }
@@ -64,7 +68,35 @@ std::string locate_model(const Options& options) {
   if (beside_a_folder && model.find_first_of("@:") == std::string::npos) {
     throw BadInput("--model {}: there is no such folder. For the Hugging Face model, write {}@main", model, model);
   }
-  return download(model);
+  return std::nullopt;
+}
+
+bool holds_weights(const fs::path& path) {
+  std::error_code ignored;
+  return find_gguf(path) || std::ranges::any_of(fs::directory_iterator(path, ignored), [](const auto& entry) {
+           return entry.path().extension() == ".safetensors";
+         });
+}
+
+}  // namespace
+
+std::string locate_model(const Options& options) {
+  const std::optional<std::string> path = local_path(options.model, options.bench.synthetic);
+  return path ? *path : from_hub(options.model, fetch_from_hub).string();
+}
+
+ModelDescription describe_model(const Options& options) {
+  const std::optional<std::string> path = local_path(options.model, true);
+  const std::optional<std::string>& experts = options.plan.experts;
+  const bool checkpoint = !path || holds_weights(*path);
+  ModelDescription description{.shape_only = !checkpoint || experts};
+  if (!checkpoint) {
+    description.model = read_shape(type_of(*path) == fs::file_type::directory ? *path + "/config.json" : *path);
+  } else {
+    description.model = path ? open_checkpoint(*path)->model() : from_hub(options.model, describe_from_hub);
+  }
+  if (experts) set_expert_format(description.model, *experts);
+  return description;
 }
 
 std::unique_ptr<WeightSource> open_weights(const Options& options) {

@@ -13,6 +13,14 @@ namespace volley {
 // The local path of options.model, after any download.
 std::string locate_model(const Options& options);
 
+struct ModelDescription {
+  ModelSpec model;
+  bool shape_only = false;  // no checkpoint has just these formats
+};
+
+// From a config or from headers, with --experts applied. No weights are read or downloaded.
+ModelDescription describe_model(const Options& options);
+
 // options.model has been located.
 std::unique_ptr<WeightSource> open_weights(const Options& options);
 std::unique_ptr<Tokenizer> open_tokenizer(const Options& options);

@@ -11,7 +11,7 @@
 
 namespace volley {
 
-enum class CommandKind : uint8_t { kRun, kScore, kBench, kSynth };
+enum class CommandKind : uint8_t { kRun, kScore, kBench, kPlan, kSynth };
 enum class DeviceKind : uint8_t { kCpu, kCuda };
 enum class AllReduce : uint8_t { kAuto, kNccl };
 
@@ -36,6 +36,7 @@ struct RunOptions {
   bool no_think = false;
   std::optional<int> max_tokens;
   SamplingFlags sampling;
+  std::optional<std::string> save_heat;
   bool at_terminal = false;  // whether a person types the chat's input
 };
 
@@ -51,6 +52,17 @@ struct BenchOptions {
   bool synthetic = false;
   std::optional<std::string> experts;
   int runs = 5;
+  std::optional<int> shard;              // the TP degree of which one rank's part is timed
+  std::optional<std::string> calibrate;  // the device file to write
+};
+
+struct PlanOptions {
+  std::optional<std::string> gpus;
+  std::optional<std::string> cluster;
+  std::optional<std::string> experts;
+  std::optional<std::string> heat;
+  std::optional<std::string> out;
+  std::optional<std::string> html;
 };
 
 // A command line.
@@ -64,10 +76,15 @@ struct Options {
   AllReduce all_reduce = AllReduce::kAuto;
   bool json = false;
   Settings settings;
+  std::vector<std::string> device_files;
+  std::optional<std::string> plan_file;
+  std::string plan_text;       // once it has been read
+  std::vector<int> gpu_order;  // the GPU of each rank, once that has been chosen
 
   RunOptions run;
   ScoreOptions score;
   BenchOptions bench;
+  PlanOptions plan;
   SynthSettings synth;
 };
 

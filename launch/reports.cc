@@ -149,7 +149,18 @@ std::string score_table(const ScoreReport& report) {
   return table;
 }
 
-std::string bench_json(const BenchmarkResult& result, const Plan& plan, const BenchOptions& options) {
+std::string bench_json(const BenchmarkResult& result, const std::optional<ReserveUse>& reserve, const Plan& plan,
+                       const BenchOptions& options) {
+  const RankPlan& first = plan.ranks.front();
+  Json memory;
+  if (reserve) {
+    memory = {{"context_bytes",
+               first.device.spec.memory_bytes - std::min(first.device.spec.memory_bytes, first.device.free_bytes)},
+              {"listed_context_bytes", first.device.spec.context_bytes},
+              {"reserve_bytes", first.reserve_bytes},
+              {"used_when_ready", reserve->when_ready},
+              {"used_at_end", reserve->at_end}};
+  }
   return line_of({{"decode_tokens_per_second", result.decode_tokens_per_second},
                   {"prefill_tokens_per_second", result.prefill_tokens_per_second},
                   {"floor_tokens_per_second", result.floor_tokens_per_second},
@@ -161,11 +172,17 @@ std::string bench_json(const BenchmarkResult& result, const Plan& plan, const Be
                   {"device", device_names(plan)},
                   {"tp", plan.tp},
                   {"pp", plan.pp},
+                  {"predicted",
+                   {{"decode_tokens_per_second", plan.decode_tokens_per_second()},
+                    {"prefill_tokens_per_second", plan.prefill_tokens_per_second()}}},
+                  {"outside_arena", memory},
+                  {"shard", options.shard.value_or(1)},
                   {"synthetic", options.synthetic},
                   {"runs", options.runs}});
 }
 
-std::string bench_table(const BenchmarkResult& result, const Plan& plan, const BenchOptions& options) {
+std::string bench_table(const BenchmarkResult& result, const std::optional<ReserveUse>& reserve, const Plan& plan,
+                        const BenchOptions& options) {
   std::string table =
       row("device", fmt::format("{}, tp {} x pp {}", device_names(plan), plan.tp, plan.pp)) +
       row("weights", options.synthetic ? "generated" : "the checkpoint's") + row("runs", std::to_string(options.runs)) +
@@ -174,6 +191,14 @@ std::string bench_table(const BenchmarkResult& result, const Plan& plan, const B
       row("decode",
           fmt::format("{:.1f} tok/s, {:.0f}% of the bandwidth floor of {:.1f}", result.decode_tokens_per_second,
                       100 * floor_share(result), result.floor_tokens_per_second));
+  if (options.shard) table += row("shard", fmt::format("one of {} tensor ranks, without collectives", *options.shard));
+  table += row("predicted", fmt::format("prefill {:.1f} tok/s, decode {:.1f}", plan.prefill_tokens_per_second(),
+                                        plan.decode_tokens_per_second()));
+  if (reserve) {
+    table += row("outside the arena",
+                 fmt::format("{} of a reserve of {}", format_bytes(std::max<int64_t>(reserve->at_end, 0)),
+                             format_bytes(plan.ranks.front().reserve_bytes)));
+  }
   if (result.launches_per_token > 0) table += row("launches a token", std::to_string(result.launches_per_token));
   if (result.distinct_experts_64 > 0) {
     table += row("distinct experts", fmt::format("{:.1f} a layer in 4 tokens, {:.1f} in 64", result.distinct_experts_4,

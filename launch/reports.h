@@ -27,6 +27,12 @@ struct ScoreReport {
   std::vector<SelfTestResult> self_tests;  // none, or of each rank
 };
 
+// The GPU memory that rank 0 took outside its arena after it was planned, by the driver's count.
+struct ReserveUse {
+  int64_t when_ready = 0;
+  int64_t at_end = 0;
+};
+
 // One line each, for the log.
 std::string plan_summary(const Plan& plan, const ModelSpec& model);
 std::string answer_summary(const Answer& answer);
@@ -34,8 +40,10 @@ std::string answer_summary(const Answer& answer);
 std::string run_json(const Answer& answer, uint64_t seed, const Plan& plan, std::span<const RankReport> ranks);
 std::string score_json(const ScoreReport& report);
 std::string score_table(const ScoreReport& report);
-std::string bench_json(const BenchmarkResult& result, const Plan& plan, const BenchOptions& options);
-std::string bench_table(const BenchmarkResult& result, const Plan& plan, const BenchOptions& options);
+std::string bench_json(const BenchmarkResult& result, const std::optional<ReserveUse>& reserve, const Plan& plan,
+                       const BenchOptions& options);
+std::string bench_table(const BenchmarkResult& result, const std::optional<ReserveUse>& reserve, const Plan& plan,
+                        const BenchOptions& options);
 std::string synth_json(const SynthReport& report);
 std::string synth_summary(const SynthSettings& settings, const SynthReport& report);
 

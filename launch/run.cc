@@ -7,11 +7,13 @@
 #include "base/error.h"
 #include "launch/command.h"
 #include "launch/conversation.h"
+#include "launch/descriptors.h"
 #include "launch/generation_config.h"
 #include "launch/input.h"
 #include "launch/model_source.h"
 #include "launch/reports.h"
 #include "planner/defaults.h"
+#include "planner/plan_file.h"
 
 namespace volley {
 namespace {
@@ -44,6 +46,9 @@ class RunCommand final : public Command {
         generate_(read_generate_options(options.model, model, run_)),
         tokenizer_(open_tokenizer(options)),
         conversation_(run_.system, run_.no_think) {
+    if (run_.save_heat && model.mixture.experts == 0) {
+      throw BadInput("--save-heat was given, but this model has no routed experts");
+    }
     if (!run_.raw) {
       template_ = open_chat_template(options);
       if (const auto end = tokenizer_->added_token(template_->end_token())) generate_.stop_tokens.push_back(*end);
@@ -64,9 +69,15 @@ class RunCommand final : public Command {
   void drive(Engine& engine, const Output& output) override {
     explain_sampling();
     Sequence sequence = engine.new_sequence();
-    if (!run_.prompt) return chat(engine, sequence, output);
-    const Answer result = answer(engine, sequence, first_prompt_, output);
-    if (json_) output.write(run_json(result, generate_.sampling.seed, engine.plan(), engine.reports()));
+    if (run_.prompt) {
+      const Answer result = answer(engine, sequence, first_prompt_, output);
+      if (json_) output.write(run_json(result, generate_.sampling.seed, engine.plan(), engine.reports()));
+    } else {
+      chat(engine, sequence, output);
+    }
+    if (run_.save_heat) {
+      write_text_file(*run_.save_heat, heat_file_text(engine.expert_uses(), engine.model().mixture.experts));
+    }
   }
 
  private:

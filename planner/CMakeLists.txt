@@ -1,4 +1,16 @@
 find_package(nlohmann_json REQUIRED)
+find_package(tomlplusplus REQUIRED)
+
+file(GLOB hardware_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/configs ${PROJECT_SOURCE_DIR}/configs/*/*.toml)
+foreach(name ${hardware_files})
+  file(READ ${PROJECT_SOURCE_DIR}/configs/${name} text)
+  string(APPEND BUILT_IN_FILES "    BuiltInFile{\"${name}\", R\"toml(${text})toml\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/configs/${name})
+endforeach()
+configure_file(built_in_files.h.in generated/planner/built_in_files.h @ONLY)
 
 volley_library(volley_planner)
-target_link_libraries(volley_planner PUBLIC volley_kernels PRIVATE nlohmann_json::nlohmann_json)
+target_include_directories(volley_planner PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+target_link_libraries(volley_planner PUBLIC volley_kernels PRIVATE nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
+# Code that runs once and is slow to optimise.
+set_source_files_properties(plan_file.cc toml_table.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,7 @@ struct NgramSpec {
   int table_parts = 0;
   uint64_t seed = 0;
   int32_t reset_token = 0;
+  std::optional<size_t> stored_bytes;  // of one layer's table, where a checkpoint's headers say
 
   constexpr int heads() const { return (ngram_size - 1) * heads_per_ngram; }
 };

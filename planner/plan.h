@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "planner/hardware.h"
 #include "planner/ledger.h"
 #include "planner/model_spec.h"
 #include "planner/settings.h"
@@ -12,11 +14,9 @@
 
 namespace volley {
 
-// Where one rank could run. Ranks that share a GPU, or a host's RAM, each have an entry with their part of it.
-struct RankDevice {
-  std::string host;
-  std::string name;
-  size_t capacity_bytes = 0;  // for the arena: what is free, less the reserve, and within --device-memory
+struct PoolPlan {
+  size_t slot_bytes = 0;
+  int slots = 0;
 };
 
 struct RankPlan {
@@ -25,14 +25,47 @@ struct RankPlan {
   StageShard shard;
   Ledger ledger;
   int expert_slots = 0;
+  int experts = 0;  // of its layers, resident or not
+  std::vector<PoolPlan> pools;
+  size_t capacity_bytes = 0;
+  size_t reserve_bytes = 0;
+  double hit_rate = 1;
+  double decode_seconds = 0;  // of its stage
+
+  bool fits() const { return ledger.total() <= capacity_bytes; }
+};
+
+struct HostPlan {
+  std::string name;
+  std::optional<size_t> ram_bytes;
+  size_t expert_store_bytes = 0;
+  size_t staging_bytes = 0;
+  size_t ple_table_bytes = 0;  // mapped from its file, so RAM only makes it faster
+
+  size_t need_bytes() const { return expert_store_bytes + staging_bytes; }
+  bool fits() const { return need_bytes() <= ram_bytes.value_or(need_bytes()); }
+};
+
+// For one request, without speculation.
+struct Prediction {
+  Times decode;                // of a token at the end of a full context
+  double slowest_stage = 0;    // its part of that
+  double prefill_seconds = 0;  // of a full context, which is the time to the first token
+  Times prefill;               // summed over the stages, which overlap
 };
 
 struct Plan {
   int tp = 1;
   int pp = 1;
   std::vector<RankPlan> ranks;  // rank = stage * tp + tp_rank
+  std::vector<HostPlan> hosts;
+  Prediction predicted;
 
   const StepLimits& limits() const { return ranks.front().shard.limits; }
+  bool fits() const;
+  bool all_experts_resident() const;
+  double decode_tokens_per_second() const { return 1 / predicted.decode.total(); }
+  double prefill_tokens_per_second() const { return limits().context / predicted.prefill_seconds; }
 };
 
 // The TP degrees that the model's shapes and formats allow, rising.
@@ -41,13 +74,31 @@ std::vector<int> valid_tp_degrees(const ModelSpec& model, const WeightSettings& 
 // Checks the settings that need no hardware. BadInput says why one cannot be honoured and what would be valid.
 void check_settings(const ModelSpec& model, const Settings& settings);
 
-// Uses every device, in order, and cuts the layers so that the fullest device is as empty as possible.
-// BadInput as check_settings, or if tp x pp is not the number of devices. DoesNotFit names the device, the need, the
-// capacity and the largest items.
-Plan make_plan(const ModelSpec& model, const Settings& settings, std::span<const RankDevice> devices);
+enum class DeviceChoice : uint8_t {
+  kAllInOrder,  // a job whose ranks have started
+  kBest,        // any of the devices, in any order
+  kQuick,       // the same, from a few likely orders
+};
 
-// How many of `devices`, from the first, a job should use when the user did not say: the fewest that hold the model.
-// Refuses as make_plan does on all of them.
-int choose_rank_count(const ModelSpec& model, const Settings& settings, std::span<const RankDevice> devices);
+// The plan with the best predicted speed or, if none fits, the one that comes nearest. BadInput as check_settings, or
+// if the devices cannot form the tp x pp that is asked for.
+Plan search_plan(const ModelSpec& model, const Settings& settings, std::span<const RankDevice> devices,
+                 DeviceChoice choice);
+
+// The same, but DoesNotFit names the device, the need, the capacity, the largest items and a setting that fits.
+Plan make_plan(const ModelSpec& model, const Settings& settings, std::span<const RankDevice> devices,
+               DeviceChoice choice = DeviceChoice::kAllInOrder);
+
+struct StagePlacement {
+  Range layers;
+  std::optional<int> expert_slots;  // unset: as many as the settings and the memory allow
+};
+
+// These stages on these devices, in order, whether they fit or not.
+Plan place_stages(const ModelSpec& model, const Settings& settings, std::span<const RankDevice> devices,
+                  std::span<const StagePlacement> stages);
+
+// Why this version cannot run the plan, if it cannot.
+std::optional<std::string> why_not_runnable(const Plan& plan);
 
 }  // namespace volley

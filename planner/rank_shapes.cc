@@ -41,4 +41,19 @@ RankShapes rank_shapes(const ModelSpec& model, int tp, int tp_rank) {
   return shapes;
 }
 
+ModelSpec shard_as_model(const ModelSpec& model, int tp) {
+  const RankShapes shapes = rank_shapes(model, tp, 0);
+  ModelSpec shard = model;
+  shard.delta_net = shapes.delta_net;
+  shard.attention = shapes.attention;
+  shard.mixture = shapes.mixture;
+  shard.feed_forward_width = shapes.feed_forward_width;
+  shard.vocabulary = shapes.vocabulary.count;
+  if (model.mixture.experts == 0) return shard;
+  for (LayerSpec& layer : shard.layers) {
+    layer.experts = expert_shard_layout(layer.experts, model.mixture.hidden, model.mixture.width, tp).format;
+  }
+  return shard;
+}
+
 }  // namespace volley

@@ -18,4 +18,7 @@ struct RankShapes {
 // BadInput names what `tp` does not divide.
 RankShapes rank_shapes(const ModelSpec& model, int tp, int tp_rank);
 
+// A model as large as the first of `tp` ranks' part of this one, so that the part can be timed alone.
+ModelSpec shard_as_model(const ModelSpec& model, int tp);
+
 }  // namespace volley

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "kernels/ops/batch.h"
 
@@ -19,6 +20,11 @@ struct WeightSettings {
   bool qpn8 = false;  // Q2_0 experts keep a second copy in their slots
 };
 
+enum class Objective : uint8_t { kLatency, kThroughput };
+
+// Whether the runtime can keep experts in host RAM. The planner can place them there either way.
+inline constexpr bool kExpertCacheRuns = false;
+
 // What the user asks for; the planner chooses whatever is unset.
 struct Settings {
   std::optional<int> tp;
@@ -28,6 +34,11 @@ struct Settings {
   int sequences = 1;
   int saved_states = 0;  // recurrent-state slots beyond those of the running sequences
   WeightSettings weights;
+  std::optional<int> expert_slots;       // the most on each rank
+  bool expert_cache = kExpertCacheRuns;  // experts that find no room may stay in host RAM
+  bool qpn8_where_free = true;           // sets weights.qpn8 on Volta cards that hold every expert even so
+  Objective objective = Objective::kLatency;
+  std::vector<double> hit_curve;  // see hit_rate.h
 };
 
 }  // namespace volley

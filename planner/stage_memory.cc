@@ -215,8 +215,11 @@ class StageBuilder {
       const auto same_layout = [&](const ExpertPool& pool) { return pool.layout.format == layout.format; };
       const size_t pool = std::ranges::find_if(pools, same_layout) - pools.begin();
       if (pool == pools.size()) pools.push_back({.layout = layout});
-      homes_.push_back({pool, {pools[pool].slots, model_.mixture.experts}});
-      pools[pool].slots += model_.mixture.experts;
+      const int all = shard_.layers.count * model_.mixture.experts;
+      const int slots = share_of_slots(std::min(all, shard_.expert_slots.value_or(all)), shard_.layers.count,
+                                       index - shard_.layers.first);
+      homes_.push_back({pool, {pools[pool].slots, slots}});
+      pools[pool].slots += slots;
     }
     for (ExpertPool& pool : pools) {
       pool.base = arena_[LedgerItem::kExpertSlots].take<std::byte>(pool.slots * pool.layout.slot_bytes()).data();

@@ -108,7 +108,7 @@ struct ExpertLoad {
   std::string prefix;  // "model.layers.3.mlp.experts."
   Range channels;      // the rank's part of each expert's width
   ExpertPool pool;
-  Range pool_slots;          // the slots that the layer's experts start in, one for each
+  Range pool_slots;          // the slots that the layer's first experts start in, one for each
   std::span<int32_t> slots;  // its table
 };
 
@@ -144,7 +144,13 @@ struct StageShard {
   int state_slots = 0;
   int kv_pages = 0;
   WeightSettings weights;
+  std::optional<int> expert_slots;  // unset: one for every expert
 };
+
+// Of a stage's slots, those that the layer at `place` among its `layers` starts with.
+constexpr int share_of_slots(int slots, int layers, int place) {
+  return slots / layers + (place < slots % layers ? 1 : 0);
+}
 
 // The one description of a rank's memory: on a counting arena it gives the ledger, on a real one the buffers.
 StageMemory lay_out_stage(const ModelSpec& model, const StageShard& shard, Arena& arena);

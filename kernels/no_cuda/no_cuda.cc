@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "kernels/backend.h"
+#include "kernels/gpu_facts.h"
 
 namespace volley {
 namespace {
@@ -9,6 +10,8 @@ constexpr const char* kReason = "this build has no CUDA back end; build with VOL
 }  // namespace
 
 GpuSurvey survey_gpus() { return {.why_none = kReason}; }
+
+GpuFacts gpu_facts(int device) { throw BadInput("cannot use GPU {}: {}", device, kReason); }
 
 size_t free_gpu_bytes(int device) { throw BadInput("cannot use GPU {}: {}", device, kReason); }
 

@@ -44,7 +44,9 @@ class GgufSource final : public WeightSource, private WeightReader {
       model_.layers[layer].experts = expert_format({{parts[0].type}, {parts[1].type}, {parts[2].type}},
                                                    model_.mixture.hidden, model_.mixture.width);
     }
-    if (model_.ngram.ngram_size > 0) ngrams_ = find_ngrams(gguf_, model_);
+    if (model_.ngram.ngram_size == 0) return;
+    ngrams_ = find_ngrams(gguf_, model_);
+    model_.ngram.stored_bytes = ngrams_.table->bytes;
   }
 
   const ModelSpec& model() const override { return model_; }

@@ -30,7 +30,10 @@ class SafetensorsSource final : public WeightSource, private WeightReader {
       model_.layers[load.layer].experts = found->second.format();
     }
     for (int layer = 0; layer < std::ssize(model_.layers); ++layer) {
-      if (model_.layers[layer].ngram_index >= 0) ngrams_[layer] = find_ngrams(tensors_, model_, layer);
+      if (model_.layers[layer].ngram_index < 0) continue;
+      ngrams_[layer] = find_ngrams(tensors_, model_, layer);
+      model_.ngram.stored_bytes = 0;
+      for (const StoredTensor* shard : ngrams_[layer].shards) *model_.ngram.stored_bytes += shard->bytes;
     }
   }
 

@@ -27,18 +27,8 @@ void run_once(Engine& engine, const BenchmarkOptions& options, int prompt_tokens
   });
 }
 
-// Every layer's counts, from the first rank of each stage.
-std::vector<uint64_t> expert_uses(Engine& engine) {
-  const std::vector<RankReport> reports = engine.reports();
-  std::vector<uint64_t> uses;
-  for (size_t rank = 0; rank < reports.size(); rank += engine.plan().tp) {
-    std::ranges::copy(reports[rank].expert_uses, std::back_inserter(uses));
-  }
-  return uses;
-}
-
 double distinct_experts_since(Engine& engine, const std::vector<uint64_t>& before) {
-  const std::vector<uint64_t> now = expert_uses(engine);
+  const std::vector<uint64_t> now = engine.expert_uses();
   double used = 0;
   for (size_t index = 0; index < now.size(); ++index) used += now[index] != before[index] ? 1 : 0;
   return used / static_cast<double>(engine.model().layers.size());
@@ -61,7 +51,7 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
   // Reading the counters stalls the pipeline, so it happens in a run that is not timed and doubles as the warm-up.
   std::vector<uint64_t> uses;
   run_once(engine, options, result.prompt_tokens, 0, [&](int steps) {
-    if (steps == 0) uses = expert_uses(engine);
+    if (steps == 0) uses = engine.expert_uses();
     if (steps == 4) result.distinct_experts_4 = distinct_experts_since(engine, uses);
     if (steps == kDecodeTokens) result.distinct_experts_64 = distinct_experts_since(engine, uses);
   });

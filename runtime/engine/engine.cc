@@ -113,6 +113,15 @@ std::vector<RankReport> Engine::reports() {
   return gather(world_, stage_->report());
 }
 
+std::vector<uint64_t> Engine::expert_uses() {
+  const std::vector<RankReport> all = reports();
+  std::vector<uint64_t> uses;
+  for (size_t rank = 0; rank < all.size(); rank += plan_.tp) {
+    std::ranges::copy(all[rank].expert_uses, std::back_inserter(uses));
+  }
+  return uses;
+}
+
 Seconds Engine::decode_floor(int context) {
   broadcast(wire::encode(Command::kMeasureFloor, context));
   const std::vector<Seconds> floors = gather(world_, stage_->decode_floor(context));

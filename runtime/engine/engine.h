@@ -41,6 +41,8 @@ class Engine {
   std::vector<Distribution> take_distributions();
 
   std::vector<RankReport> reports();
+  // [layers, experts], since the start.
+  std::vector<uint64_t> expert_uses();
   // Of each rank.
   std::vector<SelfTestResult> self_test();
   // The time that a decode step would take if every rank did nothing but read its bytes, at its measured bandwidth.

@@ -17,6 +17,8 @@ Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, c
       memory_(lay_out_stage(weights.model(), plan_.shard, arena_)),
       // Before the load, after which ranks may be minutes apart.
       links_(connect_links(world, {plan.tp, plan.pp}, *backend_)) {
+  // An absent expert would silently add nothing.
+  if (const auto reason = why_not_runnable(plan)) throw Failure("{}", *reason);
   backend_->use_workspace(memory_.workspace);
   weights.load(memory_, *backend_, threads, progress);
   for (const Layer& layer : memory_.layers) {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "planner/layer_split.h"
+#include "planner/cluster.h"
 #include "tests/planner/models.h"
 #include "tests/support/errors.h"
 
@@ -78,7 +78,7 @@ TEST(Plan, FillsInTheDefaults) {
   EXPECT_EQ(shard.state_slots, 102);
 }
 
-TEST(Plan, ChoosesTheGrid) {
+TEST(Plan, UsesEveryRankOfAJob) {
   const ModelSpec model = real_model();
   const auto grid = [&](const Settings& settings, const std::vector<RankDevice>& devices) {
     const Plan plan = make_plan(model, settings, devices);
@@ -92,48 +92,6 @@ TEST(Plan, ChoosesTheGrid) {
   EXPECT_EQ(grid({.pp = 1}, equal_devices(4, 31 * kGiB, 2)), std::pair(4, 1));
   EXPECT_THAT(message_of<BadInput>([&] { grid({.tp = 2, .pp = 2}, equal_devices(3, kGiB)); }), HasSubstr("3 ranks"));
   EXPECT_THAT(message_of<BadInput>([&] { grid({}, {}); }), HasSubstr("0 ranks"));
-}
-
-TEST(Plan, UsesTheFewestDevicesThatHoldTheModel) {
-  const ModelSpec model = real_model();
-  const std::vector<RankDevice> devices = equal_devices(8, 31 * kGiB);
-  EXPECT_EQ(choose_rank_count(model, {}, devices), 3);
-  EXPECT_EQ(choose_rank_count(model, {.tp = 2}, devices), 4);
-  EXPECT_EQ(choose_rank_count(model, {.pp = 3}, devices), 3);
-  EXPECT_EQ(choose_rank_count(model, {.pp = 2}, devices), 4);
-  EXPECT_THAT(message_of<DoesNotFit>([&] { choose_rank_count(model, {.tp = 2}, std::span(devices).first(3)); }),
-              HasSubstr("--tp 2 --pp 1"));
-}
-
-TEST(LayerSplit, FollowsUnevenLayersAndDevices) {
-  const std::vector<LayerBytes> layers{{40}, {40}, {10}, {10}, {10}, {10}};
-  EXPECT_THAT(split_layers(layers, 0, std::vector<size_t>{85, 45}), ElementsAre(Range{0, 2}, Range{2, 4}));
-  EXPECT_THAT(split_layers(layers, 0, std::vector<size_t>{45, 85}), ElementsAre(Range{0, 1}, Range{1, 5}));
-  EXPECT_THAT(split_layers(layers, 0, std::vector<size_t>{1000, 0}), ElementsAre(Range{0, 5}, Range{5, 1}));
-}
-
-TEST(Plan, NoOtherCutLeavesTheFullestDeviceEmptier) {
-  ModelSpec model = tiny_model("qwen4_exp");
-  model.layers.resize(9, model.layers[0]);
-  model.layers[6] = model.layers[3];
-  for (const size_t first_capacity : {20, 23, 26, 30, 40, 60}) {
-    const std::vector<RankDevice> devices = devices_of({first_capacity * kMiB, 30 * kMiB, 25 * kMiB});
-    const Plan plan = make_plan(model, {.pp = 3, .chunk = 64}, devices);
-    const auto fullest = [&](int second, int third) {
-      const std::array<Range, 3> stages{{{0, second}, {second, third - second}, {third, 9 - third}}};
-      double most = 0;
-      for (int stage = 0; stage < 3; ++stage) {
-        StageShard shard = plan.ranks[stage].shard;
-        shard.layers = stages[stage];
-        most = std::max(most, fullness(counted_ledger(model, shard).total(), devices[stage].capacity_bytes));
-      }
-      return most;
-    };
-    const double chosen = fullest(plan.ranks[1].shard.layers.first, plan.ranks[2].shard.layers.first);
-    for (int second = 1; second < 8; ++second) {
-      for (int third = second + 1; third < 9; ++third) EXPECT_LE(chosen, fullest(second, third));
-    }
-  }
 }
 
 TEST(Plan, ARefusalNamesTheNeedAndASettingThatFits) {
@@ -150,6 +108,110 @@ TEST(Plan, ARefusalNamesTheNeedAndASettingThatFits) {
   EXPECT_THAT(refusal(need - 2 * kGiB), EndsWith("fits with --trunk int8"));
   EXPECT_LE(need_on_one_device(model, {.weights = kInt8Trunk}), need - 2 * kGiB);
   EXPECT_THAT(refusal(16 * kGiB), AllOf(HasSubstr("has 16.00 GiB"), HasSubstr("more or larger devices")));
+}
+
+TEST(Plan, RefusesAHostWithTooLittleRam) {
+  std::vector<RankDevice> devices = equal_devices(1, 16 * kGiB);
+  devices[0].host_spec.ram_bytes = 64 * kGiB;
+  EXPECT_THAT(message_of<DoesNotFit>([&] { make_plan(real_model(), {.expert_cache = true}, devices); }),
+              HasSubstr("host node0 needs 67.05 GiB of RAM and has 64.00 GiB"));
+}
+
+ModelSpec model_with(std::string_view experts) {
+  ModelSpec model = real_model();
+  set_expert_format(model, experts);
+  return model;
+}
+
+Plan cached_plan(const ModelSpec& model, const WeightSettings& weights, const std::vector<RankDevice>& devices) {
+  return make_plan(model, {.tp = 1, .weights = weights, .expert_cache = true}, devices);
+}
+
+TEST(ExpertSlots, TakeAllSpareMemoryOfEveryStageAtItsOwnSlotSize) {
+  ModelSpec model = model_with("q2_0");
+  const ModelSpec wider = model_with("q4_k");
+  const size_t wide_slot = counted_stage(wider, shard_of(wider)).pools[0].layout.slot_bytes();
+  for (int layer = 40; layer < 48; ++layer) model.layers[layer] = wider.layers[layer];
+  const Plan plan = cached_plan(model, {.qpn8 = true}, devices_of({16 * kGiB, 12 * kGiB}));
+  for (const RankPlan& rank : plan.ranks) {
+    EXPECT_LT(rank.capacity_bytes - rank.ledger.total(), wide_slot);
+    EXPECT_EQ(rank.pools[0].slot_bytes, 2 * 1'382'400);
+  }
+  EXPECT_EQ(plan.ranks[1].pools.at(1).slot_bytes, wide_slot);
+  // The host keeps no second copy.
+  EXPECT_EQ(plan.hosts[0].expert_store_bytes, size_t{512} * (40 * 1'382'400 + 8 * wide_slot));
+  EXPECT_THAT(why_not_runnable(plan).value_or(""), HasSubstr("no expert cache"));
+}
+
+TEST(ExpertSlots, AreSharedOutBetweenEqualCards) {
+  const Plan plan = cached_plan(model_with("awq"), {}, equal_devices(2, 24 * kGiB));
+  EXPECT_NEAR(plan.ranks[0].shard.layers.count, 24, 1);
+  for (const RankPlan& rank : plan.ranks) EXPECT_GT(rank.ledger[LedgerItem::kExpertSlots], 18 * kGiB);
+}
+
+TEST(ExpertSlots, StopAtTheNumberAskedFor) {
+  for (const int slots : {0, 7, 100}) {
+    for (const RankPlan& rank : make_plan(real_model(), {.expert_slots = slots}, equal_devices(2, 80 * kGiB)).ranks) {
+      EXPECT_EQ(rank.expert_slots, slots);
+    }
+  }
+}
+
+TEST(ExpertSlots, GetQpn8UnaskedOnlyWhereNoneIsLost) {
+  const auto qpn8 = [](const char* gpus, bool where_free) {
+    const Settings settings{.expert_cache = true, .qpn8_where_free = where_free};
+    return make_plan(model_with("q2_0"), settings, parse_gpus(gpus, {})).ranks[0].shard.weights.qpn8;
+  };
+  EXPECT_TRUE(qpn8("4xv100-sxm2-32gb", true));
+  EXPECT_FALSE(qpn8("4xv100-sxm2-32gb", false));
+  EXPECT_FALSE(qpn8("4xv100-sxm2-16gb", true));
+  EXPECT_FALSE(qpn8("h200", true));
+  EXPECT_THAT(message_of<BadInput>([] { check_settings(real_model(), {.weights = {.qpn8 = true}}); }),
+              HasSubstr("Q2_0"));
+}
+
+// 1Cat-vLLM on four V100s: 13,484 B a token with page rounding and state, and 70,598 more tokens from 3-byte metadata.
+TEST(PublishedMemory, KvOfATp4Rank) {
+  const auto ledger = [](int context, int metadata) {
+    const Settings settings{.tp = 4, .context = context, .weights = {.awq_metadata_bytes = metadata}};
+    return make_plan(real_model(), settings, equal_devices(4, 32 * kGiB)).ranks[0].ledger;
+  };
+  const size_t per_token = ledger(131'328, 3)[LedgerItem::kKvCache] / 131'328;
+  EXPECT_EQ(per_token, 13'056);
+  const size_t freed = ledger(8192, 4).total() - ledger(8192, 3).total();
+  EXPECT_EQ(freed, 900 * kMiB);
+  EXPECT_NEAR(static_cast<double>(freed) / per_token / (497'983 - 427'385), 1, 0.03);
+}
+
+// Strata: int8 hyper-connections free 525 MiB, which were 397 more Q2_0 slots.
+TEST(PublishedMemory, SlotsFromInt8HyperConnections) {
+  const auto slots = [](const WeightSettings& weights) {
+    return cached_plan(model_with("q2_0"), weights, equal_devices(1, 15 * kGiB)).ranks[0].expert_slots;
+  };
+  EXPECT_NEAR(slots({.hyper_connections = Precision::kInt8}) - slots({}), 397, 2);
+}
+
+// colibri: an int8 trunk is 3.96 GiB with a scale a row and 4.21 GiB with one per 64, at the cost of 40 FP8 experts
+// that took 6.03 MiB each.
+TEST(PublishedMemory, ScaleTablesOfAnInt8Trunk) {
+  const auto rank = [](int group) {
+    const WeightSettings weights{.trunk = Precision::kInt8, .trunk_group = group};
+    return cached_plan(model_with("fp8"), weights, equal_devices(1, 8 * kGiB)).ranks[0];
+  };
+  const auto trunk_gib = [](const RankPlan& of) {
+    double bytes = 0;
+    for (const MatrixLoad& load : counted_stage(real_model(), of.shard).matrices) {
+      if (load.target.format.encoding == MatrixEncoding::kInt8) bytes += static_cast<double>(load.target.bytes());
+    }
+    return bytes / kGiB;
+  };
+  const RankPlan by_row = rank(0);
+  const RankPlan by_group = rank(64);
+  EXPECT_NEAR(trunk_gib(by_row), 3.96, 0.02);
+  EXPECT_NEAR(trunk_gib(by_group), 4.21, 0.01);
+  const double slot_mib = static_cast<double>(by_row.pools[0].slot_bytes) / kMiB;
+  EXPECT_NEAR(slot_mib, 4.69, 0.1);
+  EXPECT_NEAR((by_row.expert_slots - by_group.expert_slots) * slot_mib / 6.03, 352 - 312, 1.5);
 }
 
 }  // namespace

@@ -1,0 +1,198 @@
+#include "planner/advice.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "base/error.h"
+#include "planner/prices.h"
+
+namespace volley {
+namespace {
+
+// Below these, saving memory is not worth suggesting.
+constexpr int kSmallestUsefulChunk = 32;
+constexpr int kSmallestUsefulContext = 512;
+constexpr int kLongChunk = 4096;
+constexpr double kNoticeableGain = 0.03;
+
+// The question with some of its answers changed.
+struct Variant {
+  explicit Variant(const Question& question) : settings(question.settings) {}
+
+  Settings settings;
+  std::string experts;
+  std::optional<size_t> device_memory;
+};
+
+using Change = std::function<void(Variant&)>;
+
+std::string flags_of(const Question& question, const Variant& variant) {
+  const Settings& asked = question.settings;
+  const Settings& now = variant.settings;
+  std::vector<std::string> flags;
+  if (!variant.experts.empty()) flags.push_back("--experts " + variant.experts);
+  if (now.weights.qpn8 != asked.weights.qpn8) flags.emplace_back("--qpn8 off");
+  if (now.weights.awq_metadata_bytes != asked.weights.awq_metadata_bytes) flags.emplace_back("--awq-metadata 3");
+  if (now.weights.trunk != asked.weights.trunk) flags.emplace_back("--trunk int8");
+  if (now.weights.hyper_connections != asked.weights.hyper_connections) flags.emplace_back("--hc int8");
+  if (now.weights.kv != asked.weights.kv) flags.emplace_back("--kv int8");
+  if (now.tp != asked.tp || now.pp != asked.pp) flags.push_back(fmt::format("--tp {} --pp {}", *now.tp, *now.pp));
+  if (now.chunk != asked.chunk) flags.push_back(fmt::format("--chunk {}", *now.chunk));
+  if (now.context != asked.context) flags.push_back(fmt::format("--context {}", *now.context));
+  if (variant.device_memory) flags.push_back(fmt::format("--device-memory {}MiB", *variant.device_memory / kMiB));
+  return fmt::to_string(fmt::join(flags, " "));
+}
+
+// Its plan, if it is valid and fits. What a quick search finds, a full one finds or beats.
+std::optional<Plan> attempt(const Question& question, const Variant& variant) {
+  ModelSpec model = question.model;
+  std::vector<RankDevice> devices(question.devices.begin(), question.devices.end());
+  for (RankDevice& device : devices) device.limit_bytes = variant.device_memory.value_or(device.limit_bytes);
+  const bool few = devices.size() <= 4;
+  const DeviceChoice choice = question.choice == DeviceChoice::kBest && !few ? DeviceChoice::kQuick : question.choice;
+  try {
+    if (!variant.experts.empty()) set_expert_format(model, variant.experts);
+    Plan plan = search_plan(model, variant.settings, devices, choice);
+    if (plan.fits()) return plan;
+  } catch (const BadInput&) {
+    return std::nullopt;
+  }
+  return std::nullopt;
+}
+
+// Halves the chunk and then the context until the model fits.
+std::optional<Variant> shrink_to_fit(const Question& question, const Variant& start) {
+  std::vector<Variant> steps{start};
+  for (;;) {
+    Variant next = steps.back();
+    const StepLimits limits = whole_shard(question.model, next.settings, 1).limits;
+    if (const int chunk = next.settings.chunk.value_or(limits.rows); chunk >= 2 * kSmallestUsefulChunk) {
+      next.settings.chunk = chunk / 2;
+    } else if (limits.context >= 2 * kSmallestUsefulContext) {
+      next.settings.context = limits.context / 2;
+    } else {
+      break;
+    }
+    steps.push_back(next);
+  }
+  const auto too_large = [&](const Variant& variant) { return !attempt(question, variant); };
+  if (too_large(steps.back())) return std::nullopt;
+  Variant found = *std::partition_point(steps.begin(), steps.end() - 1, too_large);
+  // A shorter context may have made room for the chunk again.
+  Variant with_chunk = found;
+  with_chunk.settings.chunk = start.settings.chunk;
+  return found.settings.context != start.settings.context && attempt(question, with_chunk) ? with_chunk : found;
+}
+
+std::optional<Variant> other_grid(const Question& question, Variant variant) {
+  if (!variant.settings.tp && !variant.settings.pp) return std::nullopt;
+  variant.settings.tp = variant.settings.pp = std::nullopt;
+  const std::optional<Plan> plan = attempt(question, variant);
+  if (!plan) return std::nullopt;
+  variant.settings.tp = plan->tp;
+  variant.settings.pp = plan->pp;
+  return variant;
+}
+
+// Each change comes on top of those before it, the lossless ones first.
+std::optional<Variant> way_forward(const Question& question, const Plan& nearest) {
+  const std::vector<Change> changes{
+      [](Variant&) {}, [](Variant& v) { v.settings.weights.qpn8 = false, v.settings.weights.awq_metadata_bytes = 3; },
+      [](Variant& v) { v.settings.weights.trunk = Precision::kInt8; },
+      [&](Variant& v) { v.experts = question.any_expert_format ? "q4_k" : ""; },
+      [&](Variant& v) { v.experts = question.any_expert_format ? "q2_0" : ""; }};
+  Variant variant(question);
+  std::optional<std::string> tried;
+  for (const Change& change : changes) {
+    change(variant);
+    if (tried == flags_of(question, variant)) continue;
+    tried = flags_of(question, variant);
+    if (auto found = other_grid(question, variant)) return found;
+    if (auto found = shrink_to_fit(question, variant)) return found;
+  }
+  Variant raised(question);
+  for (const RankPlan& rank : nearest.ranks) {
+    raised.device_memory = std::max(raised.device_memory.value_or(0), round_up(rank.ledger.total(), kMiB));
+  }
+  return attempt(question, raised) ? std::optional(raised) : std::nullopt;
+}
+
+std::string largest_items(const Ledger& ledger) {
+  constexpr size_t kShown = 3;
+  std::array<size_t, kLedgerItems> items{};
+  std::iota(items.begin(), items.end(), 0);
+  std::ranges::partial_sort(items, items.begin() + kShown, std::greater(),
+                            [&](size_t item) { return ledger.bytes[item]; });
+  std::vector<std::string> shown;
+  for (const size_t item : std::span(items).first(kShown)) {
+    shown.push_back(fmt::format("{} {}", item_name(static_cast<LedgerItem>(item)), format_bytes(ledger.bytes[item])));
+  }
+  return fmt::to_string(fmt::join(shown, ", "));
+}
+
+std::string shortfall(const Plan& plan) {
+  const RankPlan& rank = *std::ranges::max_element(plan.ranks, {}, [](const RankPlan& one) {
+    return StagePrice{one.ledger.total(), one.capacity_bytes}.fullness();
+  });
+  if (rank.fits()) {
+    const HostPlan& host = *std::ranges::find_if_not(plan.hosts, &HostPlan::fits);
+    return fmt::format("host {} needs {} of RAM and has {}, which is {} short. Items: expert_store {}, staging {}.",
+                       host.name, format_bytes(host.need_bytes()), format_bytes(*host.ram_bytes),
+                       format_bytes(host.need_bytes() - *host.ram_bytes), format_bytes(host.expert_store_bytes),
+                       format_bytes(host.staging_bytes));
+  }
+  const size_t need = rank.ledger.total();
+  return fmt::format(
+      "rank {} ({} on {}) needs {} for layers {} to {} and has {}, which is {} short. Largest items: {}.",
+      &rank - plan.ranks.data(), rank.device.name, rank.device.host, format_bytes(need), rank.shard.layers.first,
+      rank.shard.layers.end() - 1, format_bytes(rank.capacity_bytes), format_bytes(need - rank.capacity_bytes),
+      largest_items(rank.ledger));
+}
+
+}  // namespace
+
+Refusal explain_refusal(const Question& question, const Plan& nearest) {
+  const std::optional<Variant> found = way_forward(question, nearest);
+  Refusal refusal{.flags = found ? flags_of(question, *found) : ""};
+  const bool for_want_of_a_cache = !question.settings.expert_cache && question.model.mixture.experts > 0;
+  refusal.message =
+      fmt::format("the model does not fit at --tp {} --pp {}: {} {}{}", nearest.tp, nearest.pp, shortfall(nearest),
+                  for_want_of_a_cache ? "This version has no expert cache, so every expert needs a slot. " : "",
+                  found ? "It fits with " + refusal.flags
+                        : "Smaller settings are not enough: use more or larger devices, or a smaller checkpoint.");
+  return refusal;
+}
+
+std::vector<Suggestion> suggest(const Question& question, const Plan& plan) {
+  const auto speed = [&](const Plan& of) {
+    const bool latency = question.settings.objective == Objective::kLatency;
+    return 1 / (latency ? of.predicted.decode.total() : of.predicted.slowest_stage);
+  };
+  std::vector<Suggestion> suggestions;
+  const auto consider = [&](bool lossy, const Change& change) {
+    Variant variant(question);
+    change(variant);
+    const std::string flags = flags_of(question, variant);
+    const std::optional<Plan> other = flags.empty() ? std::nullopt : attempt(question, variant);
+    if (!other) return;
+    const Suggestion found{flags, lossy, speed(*other) / speed(plan) - 1,
+                           other->prefill_tokens_per_second() / plan.prefill_tokens_per_second() - 1};
+    if (std::max(found.decode_gain, found.prefill_gain) >= kNoticeableGain) suggestions.push_back(found);
+  };
+  const StepLimits& limits = plan.limits();
+  consider(false, [&](Variant& v) { v = other_grid(question, v).value_or(v); });
+  consider(false, [](Variant& v) { v.settings.weights.qpn8 = false; });
+  consider(false, [&](Variant& v) { v.settings.chunk = std::max(limits.rows, std::min(limits.context, kLongChunk)); });
+  consider(true, [](Variant& v) { v.settings.weights.trunk = Precision::kInt8; });
+  consider(true, [](Variant& v) { v.settings.weights.hyper_connections = Precision::kInt8; });
+  consider(true, [](Variant& v) { v.settings.weights.kv = Precision::kInt8; });
+  if (question.any_expert_format) consider(true, [](Variant& v) { v.experts = "q2_0"; });
+  std::ranges::stable_sort(suggestions, std::greater(), &Suggestion::decode_gain);
+  return suggestions;
+}
+
+}  // namespace volley

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "planner/plan.h"
+
+// What else a user could ask for. Only settings that were tried are named.
+namespace volley {
+
+struct Question {
+  const ModelSpec& model;
+  const Settings& settings;
+  std::span<const RankDevice> devices;
+  DeviceChoice choice;
+  bool any_expert_format = false;  // the model is only a shape, so --experts can change
+};
+
+struct Refusal {
+  std::string message;
+  std::string flags;  // with which it fits, in place of any of the same name; empty if none were found
+};
+
+// `nearest` is what search_plan gave.
+Refusal explain_refusal(const Question& question, const Plan& nearest);
+
+struct Suggestion {
+  std::string flags;
+  bool lossy = false;
+  double decode_gain = 0;  // 0.1 is a tenth faster
+  double prefill_gain = 0;
+};
+
+// Single changes that would make the plan noticeably faster, the best first.
+std::vector<Suggestion> suggest(const Question& question, const Plan& plan);
+
+}  // namespace volley

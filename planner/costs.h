@@ -1,0 +1,99 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+// The speed model is linear: a step takes the sum, over kinds of work, of the amount times a constant of the device.
+namespace volley {
+
+// Where a token's time goes.
+enum class Part : uint8_t {
+  kHyperConnections,
+  kProjections,
+  kExperts,
+  kRecurrence,
+  kAttention,
+  kHead,
+  kLaunches,
+  kCollectives,
+  kHops,
+  kMisses,
+};
+inline constexpr size_t kParts = 10;
+
+// "hyper_connections", "stage_hops".
+std::string_view part_name(Part part);
+
+// In seconds.
+struct Times {
+  std::array<double, kParts> seconds{};
+
+  double& operator[](Part part) { return seconds[static_cast<size_t>(part)]; }
+  double operator[](Part part) const { return seconds[static_cast<size_t>(part)]; }
+  double total() const;
+  Part largest() const;
+  void add(const Times& other, double factor = 1);
+};
+
+enum class Cost : uint8_t {
+  kStep,
+  kLaunch,
+  kHyperBytes,
+  kDenseBytes,
+  kDenseUnpack,
+  kHeadBytes,
+  kExpertBytes,
+  kExpertUnpack,
+  kExpertBlocks,
+  kStateBytes,
+  kKvBytes,
+  kIndexBytes,
+  kPrefillRow,  // this and the rest are for prefill
+  kPrefillLaunch,
+  kPrefillResidual,
+  kPrefillDenseBytes,
+  kPrefillDenseFlops,
+  kPrefillExpertBytes,
+  kPrefillExpertUnpack,
+  kPrefillExpertBlocks,
+  kPrefillExpertFlops,
+  kPrefillScanRow,
+  kPrefillScanFlops,
+  kPrefillAttentionFlops,
+  kPrefillIndexFlops,
+};
+inline constexpr size_t kCosts = 25;
+
+// What an amount counts. A constant for events is in microseconds; the others multiply the time at the device's peak.
+enum class Unit : uint8_t { kEvents, kBytes, kTensorFlops, kFp32Flops };
+
+struct CostInfo {
+  std::string_view name;  // in a device file
+  Unit unit;
+  Part part;
+  double start;  // where a fit starts, and stays as far as no measurement tells it apart
+};
+
+const CostInfo& info(Cost cost);
+constexpr bool for_prefill(Cost cost) { return cost >= Cost::kPrefillRow; }
+
+// A number for each kind of work: amounts, or a device's constants.
+struct ByCost {
+  std::array<double, kCosts> values{};
+
+  double& operator[](Cost cost) { return values[static_cast<size_t>(cost)]; }
+  double operator[](Cost cost) const { return values[static_cast<size_t>(cost)]; }
+  friend bool operator==(const ByCost&, const ByCost&) = default;
+};
+
+ByCost starting_constants();
+
+inline constexpr std::array<Cost, kCosts> kAllCosts = [] {
+  std::array<Cost, kCosts> costs{};
+  for (size_t index = 0; index < kCosts; ++index) costs[index] = static_cast<Cost>(index);
+  return costs;
+}();
+
+}  // namespace volley

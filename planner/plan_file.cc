@@ -1,0 +1,230 @@
+#include "planner/plan_file.h"
+
+#include <fmt/format.h>
+
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/random.h"
+#include "planner/hit_rate.h"
+#include "planner/prices.h"
+
+namespace volley {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kVersion = 1;
+constexpr const char* kPlanFormat = "volley-plan";
+constexpr const char* kHeatFormat = "volley-heat";
+
+// Names are left out, so that a plan made from a config suits every checkpoint of those shapes and formats.
+std::string fingerprint(const ModelSpec& model) {
+  Arena counting;
+  const StageMemory memory = lay_out_stage(model, whole_shard(model, {}, 1), counting);
+  uint64_t hash = model.mixture.top_k;
+  const auto add = [&](uint64_t value) { hash = random_bits(hash, value); };
+  for (const MatrixLoad& load : memory.matrices) {
+    for (const uint64_t value : {size_t(load.target.rows), size_t(load.target.cols), load.target.bytes()}) add(value);
+  }
+  for (const VectorLoad& load : memory.vectors) add(load.tensor.held_rows());
+  for (const ExpertLoad& load : memory.experts) add(load.pool.layout.slot_bytes());
+  return fmt::format("{:016x}", hash);
+}
+
+const char* name_of(Precision precision) { return precision == Precision::kInt8 ? "int8" : "native"; }
+
+Precision precision_at(const Json& object, const char* key) {
+  const auto name = object.at(key).get<std::string>();
+  if (name != "int8" && name != "native") throw BadInput("{} must be native or int8, but is '{}'", key, name);
+  return name == "int8" ? Precision::kInt8 : Precision::kNative;
+}
+
+template <class T>
+T count_of(const Json& value, const char* key, T most = std::numeric_limits<T>::max()) {
+  if (!value.is_number_unsigned() || value.get<uint64_t>() > static_cast<uint64_t>(most)) {
+    throw BadInput("{} must be a whole number from 0 to {}", key, most);
+  }
+  return value.get<T>();
+}
+
+int count_at(const Json& object, const char* key) { return count_of<int>(object.at(key), key, 1 << 30); }
+
+// Naming every member makes a forgotten one a compile error.
+Json settings_json(const Plan& plan) {
+  const StageShard& shard = plan.ranks.front().shard;
+  const auto& [trunk, trunk_group, hyper_connections, awq_metadata, kv, qpn8] = shard.weights;
+  return {{"context", shard.limits.context},
+          {"chunk", shard.limits.rows},
+          {"sequences", shard.limits.sequences},
+          {"saved_states", shard.state_slots - shard.limits.sequences},
+          {"trunk", name_of(trunk)},
+          {"trunk_group", trunk_group},
+          {"hc", hyper_connections ? Json(name_of(*hyper_connections)) : Json()},
+          {"awq_metadata", awq_metadata},
+          {"kv", name_of(kv)},
+          {"qpn8", qpn8}};
+}
+
+Settings read_settings(const Json& object) {
+  return {.context = count_at(object, "context"),
+          .chunk = count_at(object, "chunk"),
+          .sequences = count_at(object, "sequences"),
+          .saved_states = count_at(object, "saved_states"),
+          .weights = {precision_at(object, "trunk"), count_at(object, "trunk_group"),
+                      object.at("hc").is_null() ? std::nullopt : std::optional(precision_at(object, "hc")),
+                      count_at(object, "awq_metadata"), precision_at(object, "kv"), object.at("qpn8").get<bool>()},
+          .qpn8_where_free = false};
+}
+
+void read_stages(const Json& stages, SavedPlan& saved) {
+  if (!stages.is_array() || stages.empty()) throw BadInput("it has no stages");
+  saved.settings.pp = static_cast<int>(stages.size());
+  saved.settings.tp = static_cast<int>(stages.front().at("ranks").size());
+  int next_layer = 0;
+  for (const Json& stage : stages) {
+    const int last = count_at(stage, "last_layer");
+    if (count_at(stage, "first_layer") != next_layer || last < next_layer) {
+      throw BadInput("stage {} must start at layer {} and have a layer", saved.stages.size(), next_layer);
+    }
+    saved.stages.push_back({{next_layer, last + 1 - next_layer}, count_at(stage, "expert_slots")});
+    next_layer = last + 1;
+    if (std::ssize(stage.at("ranks")) != saved.settings.tp) throw BadInput("its stages differ in their ranks");
+    for (const Json& rank : stage.at("ranks")) {
+      saved.ranks.push_back({rank.at("host").get<std::string>(), rank.at("device").get<std::string>(),
+                             count_of<int>(rank.at("gpu"), "gpu", kMaxHostGpus - 1),
+                             count_of<size_t>(rank.at("planned_bytes"), "planned_bytes")});
+    }
+  }
+  if (saved.ranks.empty()) throw BadInput("it has no ranks");
+}
+
+template <class Read>
+auto read_versioned(std::string_view text, const std::string& file, const char* format, const Read& read) {
+  try {
+    const auto shallow = [](int depth, Json::parse_event_t /*event*/, Json& /*parsed*/) {
+      return depth < 8 ? true : throw BadInput("it is nested too deeply");
+    };
+    const Json root = Json::parse(text, shallow);
+    if (!root.is_object() || root.value("format", "") != format) throw BadInput("its format is not \"{}\"", format);
+    if (const int version = count_at(root, "version"); version != kVersion) {
+      throw BadInput("it has version {}, and this Volley reads {}", version, kVersion);
+    }
+    return read(root);
+  } catch (const Json::exception& error) {
+    const std::string_view message = error.what();
+    throw BadInput("{} is damaged: {}", file, message.substr(message.find(' ') + 1));
+  } catch (const BadInput& error) {
+    throw BadInput("{} cannot be used: {}", file, error.what());
+  }
+}
+
+}  // namespace
+
+std::string plan_file_text(const ModelSpec& model, const Plan& plan) {
+  Json stages = Json::array();
+  for (const RankPlan& rank : plan.ranks) {
+    if (rank.shard.tp_rank == 0) {
+      stages.push_back({{"first_layer", rank.shard.layers.first},
+                        {"last_layer", rank.shard.layers.end() - 1},
+                        {"expert_slots", rank.expert_slots}});
+    }
+    stages.back()["ranks"].push_back({{"host", rank.device.host},
+                                      {"device", rank.device.spec.name},
+                                      {"gpu", rank.device.index},
+                                      {"planned_bytes", rank.ledger.total()}});
+  }
+  const Json root{{"format", kPlanFormat},
+                  {"version", kVersion},
+                  {"model", {{"family", model.family}, {"fingerprint", fingerprint(model)}}},
+                  {"settings", settings_json(plan)},
+                  {"stages", stages}};
+  return root.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
+SavedPlan parse_plan_file(std::string_view text, const std::string& file) {
+  return read_versioned(text, file, kPlanFormat, [&](const Json& root) {
+    SavedPlan saved{file, root.at("model").at("family").get<std::string>(),
+                    root.at("model").at("fingerprint").get<std::string>(), read_settings(root.at("settings"))};
+    read_stages(root.at("stages"), saved);
+    return saved;
+  });
+}
+
+void check_saved_model(const SavedPlan& saved, const ModelSpec& model) {
+  const int layers = saved.stages.back().layers.end();
+  if (layers != std::ssize(model.layers) || saved.fingerprint != fingerprint(model)) {
+    throw BadInput(
+        "{} is for a model of other shapes or formats: {} with {} layers and fingerprint {}, where this is {} with {} "
+        "and {}. Plan again with this --model",
+        saved.file, saved.family, layers, saved.fingerprint, model.family, model.layers.size(), fingerprint(model));
+  }
+  try {
+    check_settings(model, saved.settings);
+  } catch (const BadInput& error) {
+    throw BadInput("{} cannot be used: {}", saved.file, error.what());
+  }
+}
+
+Plan restore_plan(const SavedPlan& saved, const ModelSpec& model, std::span<const RankDevice> devices) {
+  check_saved_model(saved, model);
+  if (devices.size() != saved.ranks.size()) {
+    throw BadInput("{} has {} ranks, but the job has {}", saved.file, saved.ranks.size(), devices.size());
+  }
+  Plan plan = place_stages(model, saved.settings, devices, saved.stages);
+  for (size_t index = 0; index < devices.size(); ++index) {
+    const SavedRank& was = saved.ranks[index];
+    const RankPlan& rank = plan.ranks[index];
+    if (was.device != rank.device.spec.name) {
+      throw BadInput("{} puts rank {} on a {}, but it is on a {}. Plan again on this hardware", saved.file, index,
+                     was.device, rank.device.spec.name);
+    }
+    // A host has many names, so only which ranks are together counts.
+    if (index > 0 && (was.host == saved.ranks[index - 1].host) != (rank.device.host == devices[index - 1].host)) {
+      throw BadInput("{} puts ranks {} and {} on {} and {}, but they are on {} and {}", saved.file, index - 1, index,
+                     saved.ranks[index - 1].host, was.host, devices[index - 1].host, rank.device.host);
+    }
+    if (was.planned_bytes != rank.ledger.total()) {
+      throw BadInput("{} gives rank {} {} bytes, but this version of Volley needs {}. Plan again", saved.file, index,
+                     was.planned_bytes, rank.ledger.total());
+    }
+    if (!rank.fits()) {
+      throw DoesNotFit("{} needs {} for rank {} ({} on {}), which has {}. Free its memory, or plan again here",
+                       saved.file, format_bytes(was.planned_bytes), index, rank.device.name, rank.device.host,
+                       format_bytes(rank.capacity_bytes));
+    }
+  }
+  for (const HostPlan& host : plan.hosts) {
+    if (host.fits()) continue;
+    throw DoesNotFit("{} needs {} of RAM on {}, which has {}", saved.file, format_bytes(host.need_bytes()), host.name,
+                     format_bytes(*host.ram_bytes));
+  }
+  return plan;
+}
+
+std::string heat_file_text(std::span<const uint64_t> uses, int experts) {
+  Json layers = Json::array();
+  for (; !uses.empty(); uses = uses.subspan(experts))
+    layers.push_back(std::vector(uses.begin(), uses.begin() + experts));
+  return Json{{"format", kHeatFormat}, {"version", kVersion}, {"uses", layers}}.dump() + '\n';
+}
+
+std::vector<double> parse_heat_file(std::string_view text, const std::string& file, const ModelSpec& model) {
+  return read_versioned(text, file, kHeatFormat, [&](const Json& root) {
+    const Json& layers = root.at("uses");
+    const auto whole = [&](const Json& layer) {
+      return layer.is_array() && std::ssize(layer) == model.mixture.experts;
+    };
+    if (layers.size() != model.layers.size() || !std::all_of(layers.begin(), layers.end(), whole)) {
+      throw BadInput("it must count {} layers of {} experts", model.layers.size(), model.mixture.experts);
+    }
+    std::vector<uint64_t> uses;
+    for (const Json& layer : layers) {
+      for (const Json& count : layer) uses.push_back(count_of<uint64_t>(count, "each count"));
+    }
+    return hit_curve(uses, model.mixture.experts);
+  });
+}
+
+}  // namespace volley

@@ -1,0 +1,196 @@
+#include "planner/prices.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "planner/defaults.h"
+#include "planner/hit_rate.h"
+
+namespace volley {
+namespace {
+
+// To tell the host of a layer's misses and to hear back, through mapped flags.
+constexpr double kMissHandOff = 20e-6;
+
+}  // namespace
+
+StageShard whole_shard(const ModelSpec& model, const Settings& settings, int tp) {
+  const int context = settings.context.value_or(std::min(model.max_context, kDefaultContext));
+  const int chunk = settings.chunk.value_or(std::min(kDefaultChunk, context));
+  return {.layers = {0, static_cast<int>(model.layers.size())},
+          .tp = tp,
+          .limits = {std::max(chunk, settings.sequences), settings.sequences, context},
+          .state_slots = settings.sequences + settings.saved_states,
+          .kv_pages = settings.sequences * ceil_div(context, kPageTokens),
+          .weights = settings.weights};
+}
+
+ModelPrices::ModelPrices(const ModelSpec& model, const Settings& settings, int tp)
+    : model_(model), settings_(settings), whole_(whole_shard(model, settings, tp)) {
+  std::vector<ExpertFormat> formats;
+  const auto measure = [&](Range layers) {
+    StageShard shard = whole_;
+    shard.layers = layers;
+    Arena arena;
+    const StageMemory memory = lay_out_stage(model, shard, arena);
+    const Ledger ledger = arena.carved();
+    LayerPrice price{.temporaries = stage_temporaries(model, shard), .work = count_work(memory, shard.limits)};
+    price.bytes =
+        ledger.total() - ledger[LedgerItem::kExpertSlots] - price.temporaries.mixer - price.temporaries.workspace;
+    if (memory.experts.empty()) return price;
+    const ExpertLayout& layout = memory.experts.front().pool.layout;
+    price.slot_bytes = layout.slot_bytes();
+    price.weight_bytes = layout.weight_bytes();
+    price.pool = std::ranges::find(formats, layout.format) - formats.begin();
+    if (price.pool == formats.size()) formats.push_back(layout.format);
+    return price;
+  };
+  common_bytes_ = measure({}).bytes;
+  for (int layer = 0; layer < layer_count(); ++layer) {
+    layers_.push_back(measure({layer, 1}));
+    layers_.back().bytes -= common_bytes_;
+  }
+  const LayerPrice all = measure(whole_.layers);
+  whole_bytes_ = all.bytes + all.temporaries.mixer + all.temporaries.workspace;
+  pools_ = formats.size();
+}
+
+size_t ModelPrices::expert_bytes() const {
+  size_t bytes = 0;
+  for (const LayerPrice& layer : layers_) bytes += layer.weight_bytes * model_.mixture.experts * whole_.tp;
+  return bytes;
+}
+
+StepTimes ModelPrices::hop(const RankDevice& from, const RankDevice& to) const {
+  const Link link = stage_link(from, to);
+  const double row_bytes = sizeof(float) * static_cast<double>(model_.residual.streams) * model_.residual.hidden;
+  // Every rank of a stage sends the whole residual, and between hosts they share one wire.
+  const double bytes = from.host == to.host ? row_bytes : row_bytes * whole_.tp;
+  StepTimes times;
+  // The step's description travels the same way, and the token back.
+  times.decode[Part::kHops] = transfer_seconds(link, 2, bytes);
+  times.prefill[Part::kHops] = transfer_seconds(link, prefill_chunks(whole_.limits), bytes * whole_.limits.context);
+  return times;
+}
+
+size_t ModelPrices::bytes_without_slots(Range layers) const {
+  if (layers == whole_.layers) return whole_bytes_;
+  size_t bytes = common_bytes_;
+  StageTemporaries shared;
+  for (const LayerPrice& layer : std::span(layers_).subspan(layers.first, layers.count)) {
+    bytes += layer.bytes;
+    shared.mixer = std::max(shared.mixer, layer.temporaries.mixer);
+    shared.workspace = std::max(shared.workspace, layer.temporaries.workspace);
+  }
+  return bytes + shared.mixer + shared.workspace;
+}
+
+size_t ModelPrices::slot_bytes(Range layers, int slots) const {
+  std::vector<size_t> pools(pools_);
+  for (int place = 0; place < layers.count && slots > 0; ++place) {
+    const LayerPrice& layer = layers_[layers.first + place];
+    pools[layer.pool] += layer.slot_bytes * share_of_slots(slots, layers.count, place);
+  }
+  Carver counter;
+  for (const size_t bytes : pools) counter.take<std::byte>(bytes);
+  return counter.used();
+}
+
+int ModelPrices::slots_within(Range layers, size_t bytes) const {
+  const auto run = std::span(layers_).subspan(layers.first, layers.count);
+  size_t one_each = 0;
+  for (const LayerPrice& layer : run) one_each += layer.slot_bytes;
+  int slots = static_cast<int>(std::min<size_t>(bytes / one_each, model_.mixture.experts)) * layers.count;
+  for (size_t left = bytes % one_each, place = 0; left >= run[place].slot_bytes; ++place, ++slots) {
+    left -= run[place].slot_bytes;
+  }
+  while (slot_bytes(layers, slots) > bytes) --slots;
+  return slots;
+}
+
+double StagePrice::fullness() const {
+  return static_cast<double>(need_bytes) / static_cast<double>(std::max<size_t>(capacity_bytes, 1));
+}
+
+GroupPrices::GroupPrices(const ModelPrices& prices, std::span<const RankDevice> devices)
+    : prices_(prices),
+      capacity_alone_(devices.front().capacity(devices.size() == 1)),
+      capacity_(devices.front().capacity(false)),
+      pcie_bandwidth_(devices.front().pcie_bandwidth()),
+      ram_bandwidth_(devices.front().host_spec.ram_bandwidth /
+                     static_cast<double>(std::ranges::count(devices, devices.front().host, &RankDevice::host))),
+      before_(1) {
+  for (const RankDevice& device : devices.subspan(1)) {
+    capacity_ = capacity_alone_ = std::min(capacity_, device.capacity(false));
+    pcie_bandwidth_ = std::min(pcie_bandwidth_, device.pcie_bandwidth());
+  }
+  const ModelSpec& model = prices.model_;
+  const StepLimits& limits = prices.whole_.limits;
+  const Link link = slowest_link(devices);
+  const int tp = prices.whole_.tp;
+  for (int layer = 0; layer < prices.layer_count(); ++layer) {
+    // The ranks wait for each other in every layer.
+    StepTimes times;
+    for (const RankDevice& device : devices) {
+      const StepTimes own = time_work(prices.layers_[layer].work, device.spec);
+      if (own.decode.total() > times.decode.total()) times.decode = own.decode;
+      if (own.prefill.total() > times.prefill.total()) times.prefill = own.prefill;
+    }
+    const double count = layer == 0 ? 3 : 2;
+    const double bytes = sizeof(float) * (2.0 + (layer == 0 ? model.residual.streams : 0)) * model.residual.hidden;
+    times.decode[Part::kCollectives] = all_reduce_seconds(link, tp, count, bytes);
+    times.prefill[Part::kCollectives] =
+        all_reduce_seconds(link, tp, count * prefill_chunks(limits), bytes * limits.context);
+    if (layer == prices.layer_count() - 1) {
+      // Gathering the logits moves half of what reducing them would.
+      times.decode[Part::kCollectives] += all_reduce_seconds(link, tp, 1, sizeof(float) * 0.5 * model.vocabulary);
+    }
+    times.decode.add(before_.back().decode);
+    times.prefill.add(before_.back().prefill);
+    before_.push_back(times);
+  }
+}
+
+StagePrice GroupPrices::price(Range layers) const {
+  const Settings& settings = prices_.settings_;
+  const MixtureShape& mixture = prices_.model_.mixture;
+  const int experts = layers.count * mixture.experts;
+  const int most = std::min(experts, settings.expert_slots.value_or(experts));
+  const bool may_cache = settings.expert_cache || settings.expert_slots;
+  const int fewest = may_cache ? std::min(most, mixture.top_k) : most;
+  const size_t fixed = prices_.bytes_without_slots(layers);
+
+  StagePrice price{.need_bytes = fixed + prices_.slot_bytes(layers, fewest),
+                   .capacity_bytes = layers == prices_.whole_.layers ? capacity_alone_ : capacity_,
+                   .slots = fewest,
+                   .times = before_[layers.end()]};
+  price.times.decode.add(before_[layers.first].decode, -1);
+  price.times.prefill.add(before_[layers.first].prefill, -1);
+  if (price.fits() && fewest < most) {
+    price.slots = std::min(most, prices_.slots_within(layers, price.capacity_bytes - fixed));
+  }
+  if (price.slots < experts) add_misses(layers, price);
+  return price;
+}
+
+void GroupPrices::add_misses(Range layers, StagePrice& price) const {
+  const MixtureShape& mixture = prices_.model_.mixture;
+  const StepLimits& limits = prices_.whole_.limits;
+  size_t one_each = 0;
+  for (int layer = layers.first; layer < layers.end(); ++layer) one_each += prices_.layers_[layer].weight_bytes;
+  const double resident = static_cast<double>(price.slots) / (layers.count * mixture.experts);
+  price.store_bytes = one_each * mixture.experts;
+  price.hit_rate = hit_rate(prices_.settings_.hit_curve, resident);
+  // In decode the bus and the host's cores share the misses.
+  const double missed_bytes = (1 - price.hit_rate) * mixture.top_k * static_cast<double>(one_each);
+  const double layers_with_a_miss = layers.count * (1 - std::pow(price.hit_rate, mixture.top_k));
+  price.times.decode[Part::kMisses] =
+      missed_bytes / (pcie_bandwidth_ + ram_bandwidth_) + layers_with_a_miss * kMissHandOff;
+  // In prefill the absent experts stream in beside the arithmetic.
+  const double streamed_bytes =
+      (1 - resident) * experts_in_chunk(mixture, limits) * prefill_chunks(limits) * static_cast<double>(one_each);
+  price.times.prefill[Part::kMisses] = std::max(0.0, streamed_bytes / pcie_bandwidth_ - price.times.prefill.total());
+}
+
+}  // namespace volley

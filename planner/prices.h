@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "planner/hardware.h"
+#include "planner/temporaries.h"
+#include "planner/work.h"
+
+// What any run of layers would take on any devices. Each layer is laid out once; the rest is sums.
+namespace volley {
+
+// The first rank of a stage of all layers, with every expert resident.
+StageShard whole_shard(const ModelSpec& model, const Settings& settings, int tp);
+
+// For one TP degree, by a stage's first rank, which holds at least as much as the others. The model and the settings
+// must outlive it.
+class ModelPrices {
+ public:
+  ModelPrices(const ModelSpec& model, const Settings& settings, int tp);
+
+  const StageShard& whole() const { return whole_; }
+  int layer_count() const { return whole_.layers.count; }
+  // All that hosts could be asked to store.
+  size_t expert_bytes() const;
+  // Of the residual, from one stage to the next.
+  StepTimes hop(const RankDevice& from, const RankDevice& to) const;
+
+ private:
+  friend class GroupPrices;
+
+  // The first layer includes the embedding and the last the head.
+  struct LayerPrice {
+    size_t bytes = 0;  // without the next two
+    StageTemporaries temporaries;
+    size_t slot_bytes = 0;
+    size_t weight_bytes = 0;
+    size_t pool = 0;
+    ByCost work;
+  };
+
+  size_t bytes_without_slots(Range layers) const;
+  size_t slot_bytes(Range layers, int slots) const;
+  int slots_within(Range layers, size_t bytes) const;
+
+  const ModelSpec& model_;
+  const Settings& settings_;
+  StageShard whole_;
+  std::vector<LayerPrice> layers_;
+  size_t pools_ = 0;
+  size_t common_bytes_ = 0;  // in every stage
+  size_t whole_bytes_ = 0;   // less than the sum where the head is the embedding
+};
+
+struct StagePrice {
+  size_t need_bytes = 0;  // with the fewest slots that it can have
+  size_t capacity_bytes = 0;
+  int slots = 0;
+  size_t store_bytes = 0;  // each rank's experts in host RAM
+  double hit_rate = 1;
+  StepTimes times;
+
+  bool fits() const { return need_bytes <= capacity_bytes; }
+  double fullness() const;
+};
+
+// The ranks of one stage. `prices` must outlive it.
+class GroupPrices {
+ public:
+  GroupPrices(const ModelPrices& prices, std::span<const RankDevice> devices);
+
+  StagePrice price(Range layers) const;
+
+ private:
+  void add_misses(Range layers, StagePrice& price) const;
+
+  const ModelPrices& prices_;
+  size_t capacity_alone_;
+  size_t capacity_;
+  double pcie_bandwidth_;
+  double ram_bandwidth_;           // each rank's share
+  std::vector<StepTimes> before_;  // of the layers before each
+};
+
+}  // namespace volley

@@ -1,0 +1,152 @@
+#include "planner/search.h"
+
+#include <algorithm>
+#include <map>
+
+namespace volley {
+namespace {
+
+constexpr double kNever = std::numeric_limits<double>::infinity();
+constexpr double kRounding = 1 + 1e-9;
+
+bool before(double first_a, double second_a, double first_b, double second_b) {
+  return first_a * kRounding < first_b || (first_a <= first_b * kRounding && second_a * kRounding < second_b);
+}
+
+// Dynamic programming over (node, layers placed). A cell keeps every way to reach it that no other beats both in time
+// and in the RAM taken on the latest host; where RAM is ample, that is one.
+class Search {
+ public:
+  Search(const ModelPrices& prices, std::span<const RankDevice> devices, const Routes& routes, Goal goal)
+      : prices_(prices),
+        devices_(devices),
+        routes_(routes),
+        goal_(goal),
+        cuts_(prices.layer_count() + 1),
+        tables_(routes.groups.size()) {}
+
+  // Among the pipelines with no stage above `limit`.
+  Pipeline run(bool sum_first, double limit) {
+    sum_first_ = sum_first;
+    cells_.assign(routes_.may_end.size() * cuts_, {});
+    cells_[0].emplace_back();
+    for (int edge = 0; edge < std::ssize(routes_.edges); ++edge) follow(edge, limit * kRounding);
+    const Way* best = nullptr;
+    for (int node = 0; node < std::ssize(routes_.may_end); ++node) {
+      if (!routes_.may_end[node]) continue;
+      for (const Way& way : cell(node, cuts_ - 1)) best = best == nullptr || faster(way, *best) ? &way : best;
+    }
+    return best == nullptr ? Pipeline{} : trace(best);
+  }
+
+ private:
+  struct Way {
+    double sum = 0;
+    double most = 0;
+    size_t ram = 0;
+    int edge = -1;  // its last stage, which starts at layer `first`
+    int first = 0;
+    const Way* previous = nullptr;
+  };
+
+  struct Entry {
+    double cost = kNever;
+    size_t ram = 0;
+  };
+
+  std::vector<Way>& cell(int node, int layers) { return cells_[static_cast<size_t>(node) * cuts_ + layers]; }
+
+  bool faster(const Way& a, const Way& b) const {
+    return sum_first_ ? before(a.sum, a.most, b.sum, b.most) : before(a.most, a.sum, b.most, b.sum);
+  }
+
+  bool ram_can_run_out(const RankDevice& device) const {
+    const size_t most = prices_.expert_bytes() + kStagingReserve * devices_.size();
+    return goal_ != Goal::kNearest && device.host_spec.ram_bytes.value_or(most) < most;
+  }
+
+  // By first layer and end.
+  const std::vector<Entry>& table(int group) {
+    std::vector<Entry>& entries = tables_[group];
+    if (!entries.empty()) return entries;
+    std::vector<RankDevice> members;
+    for (const int device : routes_.groups[group]) members.push_back(devices_[device]);
+    const GroupPrices stage(prices_, members);
+    const size_t counted_ranks =
+        ram_can_run_out(members.front()) ? std::ranges::count(members, members.front().host, &RankDevice::host) : 0;
+    entries.resize(static_cast<size_t>(cuts_) * cuts_);
+    for (int first = 0; first < cuts_; ++first) {
+      for (int end = first + 1; end < cuts_; ++end) {
+        const StagePrice price = stage.price({first, end - first});
+        const double time = price.fits() ? price.times.decode.total() : kNever;
+        entries[first * cuts_ + end] = {goal_ == Goal::kNearest ? price.fullness() : time,
+                                        counted_ranks * (price.store_bytes + kStagingReserve)};
+      }
+    }
+    return entries;
+  }
+
+  void follow(int index, double limit) {
+    const Routes::Edge& edge = routes_.edges[index];
+    const RankDevice& device = devices_[routes_.groups[edge.group].front()];
+    const RankDevice* previous = edge.previous_device < 0 ? nullptr : &devices_[edge.previous_device];
+    const bool same_host = previous != nullptr && previous->host == device.host;
+    const bool hops = previous != nullptr && goal_ != Goal::kNearest;
+    const double hop = hops ? prices_.hop(*previous, device).decode.total() : 0;
+    const size_t ram = device.host_spec.ram_bytes.value_or(0);
+    for (int first = 0; first + 1 < cuts_; ++first) {
+      for (const Way& way : cell(edge.from, first)) {
+        const Entry* entries = &table(edge.group)[static_cast<size_t>(first) * cuts_];
+        for (int end = first + 1; end < cuts_; ++end) {
+          const double cost = entries[end].cost + hop;
+          const size_t taken = entries[end].ram + (same_host ? way.ram : 0);
+          if (cost == kNever || cost > limit || taken > ram) continue;
+          keep(cell(edge.to, end), {way.sum + cost, std::max(way.most, cost), taken, index, first, &way});
+        }
+      }
+    }
+  }
+
+  void keep(std::vector<Way>& ways, const Way& way) const {
+    const auto beats = [&](const Way& a, const Way& b) { return a.ram <= b.ram && !faster(b, a); };
+    for (const Way& other : ways) {
+      if (beats(other, way)) return;
+    }
+    std::erase_if(ways, [&](const Way& other) { return beats(way, other); });
+    ways.push_back(way);
+  }
+
+  Pipeline trace(const Way* way) const {
+    Pipeline pipeline{.sum = way->sum, .most = way->most};
+    for (int end = cuts_ - 1; way->previous != nullptr; end = way->first, way = way->previous) {
+      pipeline.stages.push_back({routes_.groups[routes_.edges[way->edge].group], {way->first, end - way->first}});
+    }
+    std::ranges::reverse(pipeline.stages);
+    return pipeline;
+  }
+
+  const ModelPrices& prices_;
+  std::span<const RankDevice> devices_;
+  const Routes& routes_;
+  Goal goal_;
+  int cuts_;
+  bool sum_first_ = true;
+  std::vector<std::vector<Entry>> tables_;
+  std::vector<std::vector<Way>> cells_;
+};
+
+}  // namespace
+
+bool better(Goal goal, const Pipeline& a, const Pipeline& b) {
+  return goal == Goal::kLatency ? before(a.sum, a.most, b.sum, b.most) : before(a.most, a.sum, b.most, b.sum);
+}
+
+Pipeline best_pipeline(const ModelPrices& prices, std::span<const RankDevice> devices, const Routes& routes,
+                       Goal goal) {
+  Search search(prices, devices, routes, goal);
+  Pipeline best = search.run(goal == Goal::kLatency, kNever);
+  // A way that is ahead on its slowest stage may lose that lead later, so the least sum takes a pass of its own.
+  return goal == Goal::kThroughput && !best.stages.empty() ? search.run(true, best.most) : best;
+}
+
+}  // namespace volley

@@ -1,0 +1,153 @@
+#include "planner/toml_table.h"
+
+#include <fmt/format.h>
+#include <toml++/toml.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <numeric>
+
+#include "base/error.h"
+
+namespace volley {
+namespace {
+
+// The library nests one call for each part of a dotted key, without a limit.
+constexpr std::ptrdiff_t kMostDotsInALine = 256;
+
+TomlValue convert(const toml::node& node, const std::string& key, const std::string& file, int depth) {
+  constexpr int kDeepest = 8;
+  using enum TomlValue::Kind;
+  TomlValue value{.place = fmt::format("{}, line {}", file, node.source().begin.line), .key = key};
+  if (depth > kDeepest) value.refuse("values are nested too deeply");
+  if (const toml::table* table = node.as_table()) {
+    value.kind = kTable;
+    for (const auto& [name, member] : *table) {
+      TomlValue converted = convert(member, lower_case(name.str()), file, depth + 1);
+      const auto same = std::ranges::find(value.members, converted.key, &TomlValue::key);
+      if (same == value.members.end()) {
+        value.members.push_back(std::move(converted));
+      } else if (member.is_array_of_tables() && same->kind == kList) {
+        // [[host]] and [[Host]] are one list, in the file's order.
+        same->members.insert(same->members.end(), converted.members.begin(), converted.members.end());
+        std::ranges::sort(same->members, {},
+                          [](const TomlValue& one) { return std::pair(one.place.size(), one.place); });
+      } else {
+        converted.refuse(fmt::format("'{}' is given twice", converted.key));
+      }
+    }
+  } else if (const toml::array* array = node.as_array()) {
+    value.kind = kList;
+    for (const toml::node& element : *array) value.members.push_back(convert(element, key, file, depth + 1));
+  } else if (node.is_string()) {
+    value.kind = kText;
+    value.string_value = node.as_string()->get();
+  } else if (node.is_boolean()) {
+    value.kind = kBoolean;
+    value.number_value = node.as_boolean()->get() ? 1 : 0;
+  } else if (node.is_number()) {
+    value.kind = kNumber;
+    value.number_value = node.is_integer() ? static_cast<double>(node.as_integer()->get()) : node.value_or(0.0);
+  }
+  return value;
+}
+
+size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    size_t diagonal = row[0]++;
+    for (size_t at = 1; at < row.size(); ++at) {
+      const size_t replaced = diagonal + (letter == to[at - 1] ? 0 : 1);
+      diagonal = row[at];
+      row[at] = std::min({replaced, row[at] + 1, row[at - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+TomlValue TomlValue::parse(std::string_view text, const std::string& file) {
+  for (size_t start = 0, line = 1; start < text.size(); ++line) {
+    const size_t end = std::min(text.find('\n', start), text.size());
+    if (std::ranges::count(text.substr(start, end - start), '.') > kMostDotsInALine) {
+      throw BadInput("{}, line {}: values are nested too deeply", file, line);
+    }
+    start = end + 1;
+  }
+  try {
+    return convert(toml::parse(text), "", file, 0);
+  } catch (const toml::parse_error& error) {
+    throw BadInput("{}, line {}: {}. Names and sizes go in quotes, like ram = \"128 GB\"", file,
+                   error.source().begin.line, error.description());
+  }
+}
+
+void TomlValue::refuse(std::string_view problem) const { throw BadInput("{}: {}", place, problem); }
+
+void TomlValue::require(Kind wanted, std::string_view what) const {
+  if (kind != wanted) refuse(fmt::format("'{}' must be {}", key, what));
+}
+
+void TomlValue::allow_keys(std::span<const std::string_view> keys) const {
+  require(Kind::kTable, "a table");
+  for (const TomlValue& member : members) {
+    if (std::ranges::count(keys, member.key) > 0) continue;
+    member.refuse(fmt::format("unknown key '{}'; the nearest is '{}'", member.key, nearest_name(member.key, keys)));
+  }
+}
+
+const TomlValue* TomlValue::find(std::string_view name) const {
+  const auto found = std::ranges::find(members, name, &TomlValue::key);
+  return found == members.end() ? nullptr : &*found;
+}
+
+const TomlValue& TomlValue::at(std::string_view name) const {
+  const TomlValue* found = find(name);
+  if (found == nullptr) refuse(fmt::format("'{}' is missing", name));
+  return *found;
+}
+
+const std::string& TomlValue::text() const {
+  require(Kind::kText, "text in quotes");
+  return string_value;
+}
+
+double TomlValue::number(double least, double most) const {
+  require(Kind::kNumber, "a number");
+  if (number_value >= least && number_value <= most) return number_value;
+  refuse(fmt::format("'{}' must be from {} to {}, but is {}", key, least, most, number_value));
+}
+
+int TomlValue::integer(int least, int most) const {
+  const double value = number(least, most);
+  if (value != std::floor(value)) refuse(fmt::format("'{}' must be a whole number, but is {}", key, value));
+  return static_cast<int>(value);
+}
+
+bool TomlValue::boolean() const {
+  require(Kind::kBoolean, "true or false");
+  return number_value != 0;
+}
+
+const std::vector<TomlValue>& TomlValue::list() const {
+  require(Kind::kList, kind == Kind::kTable ? fmt::format("written [[{}]]", key) : "a list in square brackets");
+  return members;
+}
+
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return lower;
+}
+
+std::string_view nearest_name(std::string_view name, std::span<const std::string_view> names) {
+  // A part of a name, like "v100", is nearer to the whole than to another short name.
+  return *std::ranges::min_element(names, {}, [&](std::string_view known) {
+    return std::pair(known.find(name) == std::string_view::npos, edit_distance(name, known));
+  });
+}
+
+}  // namespace volley

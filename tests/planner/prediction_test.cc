@@ -1,0 +1,121 @@
+#include <gmock/gmock.h>
+
+#include "planner/advice.h"
+#include "planner/cluster.h"
+#include "planner/fit.h"
+#include "planner/hit_rate.h"
+#include "planner/plan_file.h"
+#include "planner/rank_shapes.h"
+#include "planner/work.h"
+#include "tests/planner/models.h"
+#include "tests/support/errors.h"
+
+namespace volley {
+namespace {
+
+using testing::HasSubstr;
+
+ByCost work_of(const ModelSpec& model, const StageShard& shard) {
+  return count_work(counted_stage(model, shard), shard.limits);
+}
+
+TEST(Work, CountsTheBytesOfTheBandwidthFloor) {
+  const ModelSpec model = real_model();
+  const StageShard shard = shard_of(model, kInt8Trunk);
+  double bytes = 0;
+  for (const Cost cost : kAllCosts) {
+    if (!for_prefill(cost) && info(cost).unit == Unit::kBytes) bytes += work_of(model, shard)[cost];
+  }
+  EXPECT_NEAR(bytes / static_cast<double>(decode_bytes(counted_stage(model, shard), 8191)), 1, 0.005);
+}
+
+TEST(Work, OfAShardAloneIsThatOfARank) {
+  const ModelSpec model = real_model();
+  const ModelSpec part = shard_as_model(model, 4);
+  const ByCost in_a_group = work_of(model, shard_of(model, kInt8Trunk, 4));
+  const ByCost alone = work_of(part, shard_of(part, kInt8Trunk));
+  for (const Cost cost : kAllCosts) EXPECT_NEAR(alone[cost], in_a_group[cost], 0.002 * alone[cost]) << info(cost).name;
+}
+
+TEST(Fit, PredictsADeviceThatItWasNotStartedFrom) {
+  DeviceSpec truth = Catalogue().named("v100-sxm2-32gb");
+  for (const Cost cost : kAllCosts)
+    truth.constants[cost] = info(cost).start * (0.4 + 0.7 * (static_cast<int>(cost) % 4));
+  const auto measure = [&](int trial) {
+    ModelSpec model = real_model();
+    set_expert_format(model, std::array{"awq", "bf16", "q2_0"}[trial % 3]);
+    model.layers.resize(8 + trial % 5 * 10);
+    StageShard shard = shard_of(model, trial % 2 == 0 ? kInt8Trunk : WeightSettings{}, trial % 7 < 3 ? 2 : 1);
+    shard.limits = {128 << trial % 4, 1, 1024 << trial % 7};
+    const StepTimes times = time_work(work_of(model, shard), truth);
+    return Measurement{work_of(model, shard), times.decode.total(), times.prefill.total()};
+  };
+  std::vector<Measurement> measurements;
+  for (int trial = 0; trial < 12; ++trial) measurements.push_back(measure(trial));
+  DeviceSpec fitted = truth;
+  fitted.constants = fit_constants(truth, measurements);
+  for (int trial = 12; trial < 24; ++trial) {
+    const Measurement unseen = measure(trial);
+    const StepTimes predicted = time_work(unseen.work, fitted);
+    EXPECT_NEAR(predicted.decode.total() / unseen.decode_seconds, 1, 0.03);
+    EXPECT_NEAR(predicted.prefill.total() / unseen.prefill_seconds, 1, 0.05);
+  }
+}
+
+// Slots of 24,576 and the hit rates that Strata and colibri report with them.
+TEST(HitRate, FollowsThePublishedPoints) {
+  for (const auto& [slots, hits] : {std::pair(352, 0.223),
+                                    {1536, 0.46},
+                                    {4105, 0.645},
+                                    {4866, 0.697},
+                                    {12'758, 0.95},
+                                    {15'553, 0.96},
+                                    {22'473, 0.995}}) {
+    EXPECT_NEAR(hit_rate({}, slots / 24'576.0), hits, 0.055) << slots;
+  }
+}
+
+TEST(HitRate, FollowsAHeatProfile) {
+  ModelSpec model = tiny_model("qwen4_exp");
+  model.layers.resize(2);
+  const std::string text = heat_file_text(std::vector<uint64_t>{0, 6, 1, 0, 3, 0, 2, 2, 2, 2, 2, 0}, 6);
+  const std::vector<double> curve = parse_heat_file(text, "heat.json", model);
+  EXPECT_DOUBLE_EQ(hit_rate(curve, 1 / 6.0), 0.4);
+  EXPECT_DOUBLE_EQ(hit_rate(curve, 0.25), 0.525);
+  EXPECT_THAT(message_of<BadInput>([&] { parse_heat_file(text, "heat.json", real_model()); }), HasSubstr("48 layers"));
+}
+
+TEST(Prediction, NamesTheBottleneckAndGainsThatComeTrue) {
+  const ModelSpec model = real_model();
+  const std::vector<RankDevice> card = parse_gpus("v100-pcie-16gb", {});
+  Settings settings{.expert_cache = true};
+  const Plan plan = make_plan(model, settings, card);
+  EXPECT_EQ(plan.predicted.prefill.largest(), Part::kMisses);
+  const std::vector<Suggestion> suggestions = suggest({model, settings, card, DeviceChoice::kBest}, plan);
+  ASSERT_FALSE(suggestions.empty());
+  EXPECT_EQ(suggestions[0].flags, "--trunk int8");
+  settings.weights = kInt8Trunk;
+  EXPECT_DOUBLE_EQ(make_plan(model, settings, card).decode_tokens_per_second(),
+                   (1 + suggestions[0].decode_gain) * plan.decode_tokens_per_second());
+}
+
+TEST(Prediction, PaysForContextLinksAndHops) {
+  const auto plan = [](const char* gpus, int tp, int context) {
+    return make_plan(real_model(), {.tp = tp, .context = context}, parse_gpus(gpus, {}));
+  };
+  const Plan linked = plan("4xv100-sxm2-32gb", 4, 8192);
+  // Published: 96 all-reduces of NCCL over PCIe take 1.5 to 1.9 ms.
+  EXPECT_NEAR(plan("4xv100-pcie-32gb", 4, 8192).predicted.decode[Part::kCollectives], 1.7e-3, 0.2e-3);
+  EXPECT_LT(linked.predicted.decode[Part::kCollectives], 1.2e-3);
+  EXPECT_GT(plan("4xv100-sxm2-32gb", 4, 262'144).predicted.decode[Part::kAttention],
+            linked.predicted.decode[Part::kAttention]);
+  const Plan staged = plan("4xv100-sxm2-32gb", 1, 8192);
+  EXPECT_GT(staged.predicted.decode[Part::kHops], 0);
+  EXPECT_EQ(staged.predicted.decode[Part::kCollectives], 0);
+  // Sixteen chunks pass four equal stages in 19 turns; these are nearly equal.
+  const double stages_at_work = staged.predicted.prefill.total() / staged.predicted.prefill_seconds;
+  EXPECT_THAT(stages_at_work, testing::AllOf(testing::Gt(2.5), testing::Le(4 * 16 / 19.0)));
+}
+
+}  // namespace
+}  // namespace volley
