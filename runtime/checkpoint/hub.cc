@@ -77,18 +77,19 @@ std::optional<std::string> choose_gguf(const HubId& id, const Names& files) {
   const bool has_safetensors =
       files.contains(std::string(kSafetensorsIndex)) || files.contains(std::string(kSafetensorsSingle));
   if (!id.quantization && (has_safetensors || models.empty())) return std::nullopt;
-  if (models.empty()) throw BadInput("{} has no GGUF files for :{} to choose from", id.repository, *id.quantization);
-  const std::vector<std::string> chosen = with_quantization(models, id.quantization.value_or(""));
+  const std::string wanted = id.quantization.value_or("");
+  if (models.empty()) throw BadInput("{} has no GGUF files for :{} to choose from", id.repository, wanted);
+  const std::vector<std::string> chosen = with_quantization(models, wanted);
   if (chosen.size() == 1) return chosen.front();
   throw BadInput("{} has {} GGUF models{}; write {}:NAME with one of these names: {}", id.repository,
-                 chosen.empty() ? "no" : "several", id.quantization ? " named " + *id.quantization : "", id.repository,
+                 chosen.empty() ? "no" : "several", id.quantization ? " named " + wanted : "", id.repository,
                  fmt::to_string(fmt::join(quantizations_of(models), ", ")));
 }
 
 std::optional<fs::path> complete_snapshot(const HubCache& cache, const HubId& id, const std::string& revision) {
   const std::optional<std::string> commit = cache.commit_of(revision);
   if (!commit) return std::nullopt;
-  const fs::path snapshot = cache.snapshot(*commit);
+  fs::path snapshot = cache.snapshot(*commit);
   Names needed = weight_files(snapshot);
   needed.insert(kNeededFiles.begin(), kNeededFiles.end());
   if (!id.quantization && has_all(snapshot, needed)) return snapshot;

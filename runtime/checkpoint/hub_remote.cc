@@ -192,7 +192,7 @@ void HubRemote::fetch_rest(const std::string& url, uint64_t size, const fs::path
   const auto append = [&](const HttpReply& reply, std::string_view bytes) {
     if (!std::exchange(begun, true)) begin(reply);
     if (bytes.size() > size - held) throw Failure("{} is longer than the {} bytes that it should have", url, size);
-    out.write(bytes.data(), std::ssize(bytes)).flush();
+    out << bytes << std::flush;
     check_written();
     progress(held += bytes.size());
   };

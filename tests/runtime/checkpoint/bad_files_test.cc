@@ -18,10 +18,10 @@ namespace fs = std::filesystem;
 using testing::AllOf;
 using testing::HasSubstr;
 
-const std::string kExpert = "model.layers.0.mlp.experts.2.down_proj.";
-const std::string kDense = "model.layers.0.linear_attn.out_proj.";
-const std::string kLayer = "model.language_model.layers.1.";
-const std::string kTable = kLayer + "ple.ple_embedding.ngram_embedding.";
+std::string in_expert(const std::string& name) { return "model.layers.0.mlp.experts.2.down_proj." + name; }
+std::string in_dense(const std::string& name) { return "model.layers.0.linear_attn.out_proj." + name; }
+std::string in_layer(const std::string& name) { return "model.language_model.layers.1." + name; }
+std::string in_table(const std::string& name) { return in_layer("ple.ple_embedding.ngram_embedding." + name); }
 constexpr uint16_t kBfloatMillion = 0x4974;
 constexpr uint16_t kBfloatNan = 0x7FC0;
 constexpr uint8_t kFp8Nan = 0x7F;
@@ -109,20 +109,22 @@ TEST(BadFiles, OffsetsAndCountsOutOfRange) {
 }
 
 TEST(BadFiles, AnyDamageToAHeaderIsRefusedOrHarmless) {
-  const EditedCheckpoint edited("compressed_dense");
+  const EditedCheckpoint edited("compressed_int4");
   const fs::path file = edited.write() / "model.safetensors";
   const std::string intact = read_file(file, kMiB);
   const size_t header_bytes = intact.find("]}}");
-  int refused = 0;
-  for (int trial = 0; trial < 300; ++trial) {
+  const Weights weights = load_all(file.parent_path());
+  for (int trial = 0; trial < 100; ++trial) {
     std::string damaged = intact;
     const size_t digit = damaged.find_first_of("0123456789", random_bits(3, trial) % header_bytes);
     damaged[digit] = static_cast<char>('0' + random_bits(4, trial) % 10);
     edited.folder.write(file, damaged);
-    const std::string message = message_of<BadInput>([&] { load_all(file.parent_path()); });
-    refused += message.find(file.string()) != std::string::npos ? 1 : 0;
+    try {
+      EXPECT_EQ(first_difference(load_all(file.parent_path()), weights), "") << "at byte " << digit;
+    } catch (const BadInput& error) {
+      EXPECT_THAT(error.what(), HasSubstr(file.string()));
+    }
   }
-  EXPECT_GT(refused, 200);
 }
 
 TEST(BadFiles, BadIndexes) {
@@ -141,28 +143,30 @@ TEST(BadFiles, BadIndexes) {
   }
 }
 
-const std::vector<Case> kNeededTensors{
-    {"llama", "model.layers.3.mlp.down_proj.weight"},
-    {"llama", "model.norm.weight"},
-    {"qwen4_exp", kLayer + "mlp.experts.down_proj"},
-    {"qwen4_exp", kTable + "shard_2.weight"},
-    {"qwen4_exp_awq", kTable + "weight_scale"},
-    {"qwen4_exp_awq", kLayer + "mlp.experts.5.up_proj.qweight"},
-    {"qwen4_exp_awq", kLayer + "mlp.experts.5.up_proj.qzeros"},
-    {"qwen4_exp_awq", kLayer + "mlp.experts.5.up_proj.scales"},
-    {"block_fp8", kExpert + "weight_scale_inv"},
-    {"block_fp8", "model.layers.1.mlp.experts.gate_up_proj_scale_inv"},
-    {"modelopt_nvfp4", kDense + "weight_scale"},
-    {"modelopt_nvfp4", kExpert + "weight_scale_2"},
-    {"modelopt_nvfp4", "model.layers.0.ple.ple_embedding.ngram_embedding.shard_1.weight_scale"},
-    {"modelopt_nvfp4", "model.layers.0.ple.ple_embedding.ngram_embedding.weight_scale_2"},
-    {"compressed_int4", kDense + "weight_scale"},
-    {"compressed_int4", kDense + "weight_zero_point"},
-    {"compressed_dense", "model.layers.0.self_attn.o_proj.weight_global_scale"},
-};
+std::vector<Case> needed_tensors() {
+  return {
+      {"llama", "model.layers.3.mlp.down_proj.weight"},
+      {"llama", "model.norm.weight"},
+      {"qwen4_exp", in_layer("mlp.experts.down_proj")},
+      {"qwen4_exp", in_table("shard_2.weight")},
+      {"qwen4_exp_awq", in_table("weight_scale")},
+      {"qwen4_exp_awq", in_layer("mlp.experts.5.up_proj.qweight")},
+      {"qwen4_exp_awq", in_layer("mlp.experts.5.up_proj.qzeros")},
+      {"qwen4_exp_awq", in_layer("mlp.experts.5.up_proj.scales")},
+      {"block_fp8", in_expert("weight_scale_inv")},
+      {"block_fp8", "model.layers.1.mlp.experts.gate_up_proj_scale_inv"},
+      {"modelopt_nvfp4", in_dense("weight_scale")},
+      {"modelopt_nvfp4", in_expert("weight_scale_2")},
+      {"modelopt_nvfp4", "model.layers.0.ple.ple_embedding.ngram_embedding.shard_1.weight_scale"},
+      {"modelopt_nvfp4", "model.layers.0.ple.ple_embedding.ngram_embedding.weight_scale_2"},
+      {"compressed_int4", in_dense("weight_scale")},
+      {"compressed_int4", in_dense("weight_zero_point")},
+      {"compressed_dense", "model.layers.0.self_attn.o_proj.weight_global_scale"},
+  };
+}
 
 TEST(BadFiles, AMissingTensorOrScale) {
-  for (const auto& [model, tensor] : kNeededTensors) {
+  for (const auto& [model, tensor] : needed_tensors()) {
     EditedCheckpoint edited(model);
     ASSERT_EQ(edited.tensors.erase(tensor), 1U) << tensor;
     EXPECT_THAT(refusal_to_open(edited.write()), names(tensor, "is missing"));
@@ -170,7 +174,7 @@ TEST(BadFiles, AMissingTensorOrScale) {
 }
 
 TEST(BadFiles, AWrongShapeOrType) {
-  for (const auto& [model, tensor] : kNeededTensors) {
+  for (const auto& [model, tensor] : needed_tensors()) {
     EditedCheckpoint edited(model);
     const RawTensor intact = edited.tensors.at(tensor);
     RawTensor& changed = edited.tensors.at(tensor);
@@ -188,12 +192,12 @@ TEST(BadFiles, FormatsThatWouldBeReadWrongly) {
   for (const auto& [suffix, format] : std::vector<std::pair<std::string, std::string>>{
            {"g_idx", "GPTQ"}, {"weight_g_idx", "reordered"}, {"pre_quant_scale", "ModelOpt"}}) {
     EditedCheckpoint edited("compressed_int4");
-    edited.tensors[kExpert + suffix] = {"I32", {128}, "", 512};
-    EXPECT_THAT(refusal_to_open(edited.write()), names(kExpert + suffix, format));
+    edited.tensors[in_expert(suffix)] = {"I32", {128}, "", 512};
+    EXPECT_THAT(refusal_to_open(edited.write()), names(in_expert(suffix), format));
   }
   EditedCheckpoint edited("block_fp8");
-  edited.tensors[kExpert + "weight"] = {"BF16", {64, 128}, "", 2 * 64 * 128};
-  EXPECT_THAT(refusal_to_open(edited.write()), names(kExpert + "weight", "like the layer's first expert"));
+  edited.tensors[in_expert("weight")] = {"BF16", {64, 128}, "", 2 * 64 * 128};
+  EXPECT_THAT(refusal_to_open(edited.write()), names(in_expert("weight"), "like the layer's first expert"));
 }
 
 TEST(BadFiles, ConfigsThatWouldBeRunWrongly) {
@@ -220,38 +224,40 @@ std::string refusal_of_value(const Case& place, size_t index, T value) {
 TEST(BadFiles, WeightsPastFp16sRangeOrNotFinite) {
   EXPECT_THAT(refusal_of_value({"qwen3_5_moe", "lm_head.weight"}, 3 * 48 + 5, kBfloatMillion),
               AllOf(names("lm_head.weight", "FP16's range"), HasSubstr("row 3"), HasSubstr("column 5")));
-  for (const Case& place : std::vector<Case>{{"qwen3_5_moe", kExpert + "weight"},
-                                             {"qwen4_exp", kLayer + "mlp.experts.down_proj"},
-                                             {"block_fp8", kExpert + "weight_scale_inv"},
-                                             {"compressed_int4", kExpert + "weight_scale"},
-                                             {"compressed_int4", kDense + "weight_scale"}}) {
+  for (const Case& place : std::vector<Case>{{"qwen3_5_moe", in_expert("weight")},
+                                             {"qwen4_exp", in_layer("mlp.experts.down_proj")},
+                                             {"block_fp8", in_expert("weight_scale_inv")},
+                                             {"compressed_int4", in_expert("weight_scale")},
+                                             {"compressed_int4", in_dense("weight_scale")}}) {
     for (const uint16_t value : {kBfloatMillion, kBfloatNan}) {
       EXPECT_THAT(refusal_of_value(place, 1, value), names(place.tensor, "finite"));
     }
   }
-  for (const std::string& tensor : {kExpert + "scales", kDense + "scales"}) {
+  for (const std::string& tensor : {in_expert("scales"), in_dense("scales")}) {
     EXPECT_THAT(refusal_of_value({"awq_everywhere", tensor}, 1, to_half(60000)), names(tensor, "finite"));
   }
-  for (const Case& place : {Case{"block_fp8", kExpert + "weight"}, Case{"modelopt_nvfp4", kExpert + "weight_scale"}}) {
+  for (const Case& place :
+       {Case{"block_fp8", in_expert("weight")}, Case{"modelopt_nvfp4", in_expert("weight_scale")}}) {
     EXPECT_THAT(refusal_of_value(place, 9, kFp8Nan), names(place.tensor, "finite"));
   }
-  EXPECT_THAT(refusal_of_value({"modelopt_nvfp4", kDense + "weight_scale_2"}, 0, 1e6F), names(kDense, "FP16's range"));
-  EXPECT_THAT(refusal_of_value({"modelopt_nvfp4", kDense + "weight_scale_2"}, 0, 0.0F),
+  EXPECT_THAT(refusal_of_value({"modelopt_nvfp4", in_dense("weight_scale_2")}, 0, 1e6F),
+              names(in_dense(""), "FP16's range"));
+  EXPECT_THAT(refusal_of_value({"modelopt_nvfp4", in_dense("weight_scale_2")}, 0, 0.0F),
               names("weight_scale_2", "positive"));
   EXPECT_THAT(refusal_of_value({"qwen3_5_moe", "model.norm.weight"}, 7, kBfloatNan),
               names("model.norm.weight", "not finite"));
 }
 
 TEST(BadFiles, NgramConstantsThatLeaveTheTable) {
-  for (const char* constant : {"ngram_heads_offsets", "ngram_heads_vocab_sizes", "layer_multipliers"}) {
+  for (const std::string constant : {"ngram_heads_offsets", "ngram_heads_vocab_sizes", "layer_multipliers"}) {
     for (const int64_t value : {int64_t{-1}, std::numeric_limits<int64_t>::max()}) {
       EditedCheckpoint edited("qwen4_exp_awq");
-      edited.tensors.at(kLayer + "ple.ple_embedding." + constant).set(2, value);
+      edited.tensors.at(in_layer("ple.ple_embedding." + constant)).set(2, value);
       EXPECT_THAT(refusal_to_open(edited.write()), names(constant, "its values must be from"));
     }
   }
   EditedCheckpoint edited("qwen4_exp_awq");
-  edited.tensors.at(kLayer + "ple.ple_embedding.ngram_heads_offsets").set(3, int64_t{500});
+  edited.tensors.at(in_layer("ple.ple_embedding.ngram_heads_offsets")).set(3, int64_t{500});
   EXPECT_THAT(refusal_to_open(edited.write()), names("ngram_heads_offsets", "but the table has 512"));
 }
 

@@ -19,8 +19,10 @@ namespace fs = std::filesystem;
 using testing::AllOf;
 using testing::HasSubstr;
 
-const std::string kId = MockHub::kRepository;
-const std::string kWeights = "model.safetensors";
+constexpr const char* kId = MockHub::kRepository;
+constexpr const char* kWeights = "model.safetensors";
+
+std::string id_with(const std::string& suffix) { return kId + suffix; }
 
 MockHub::Files files_of(const std::string& model) {
   MockHub::Files files{{"tokenizer.json", "{}"}, {"chat_template.jinja", "hello"}, {"pytorch_model.bin", "unused"}};
@@ -157,7 +159,7 @@ TEST_F(HubTest, SendsTheTokenToTheHubAndNotToItsStore) {
 TEST_F(HubTest, ExplainsRefusals) {
   EXPECT_THAT(refusal("owner/other"),
               AllOf(HasSubstr("owner/other was not found"), HasSubstr("HF_TOKEN"), HasSubstr("401")));
-  EXPECT_THAT(refusal(kId + "@v9"), HasSubstr("no such revision"));
+  EXPECT_THAT(refusal(id_with("@v9")), HasSubstr("no such revision"));
   hub.set_faults({.status = 404});
   EXPECT_THAT(refusal(), HasSubstr("was not found"));
   hub.set_faults({.status = 403});
@@ -171,7 +173,7 @@ TEST_F(HubTest, RefusesAModelBeforeItsWeightsComeDown) {
   changed["config.json"] = R"({"model_type": "gemma3"})";
   hub.publish("main", changed);
   EXPECT_THAT(refusal(), HasSubstr("gemma3"));
-  for (const std::string& name : {kWeights, std::string("tokenizer.json")}) {
+  for (const char* name : {kWeights, "tokenizer.json"}) {
     changed = files;
     changed.erase(name);
     hub.publish("main", changed);
@@ -191,7 +193,7 @@ TEST_F(HubTest, WorksFromTheCacheOfflineOrWhenTheHubIsDown) {
   hub.take_requests();
   set("HF_HUB_OFFLINE", "True");
   EXPECT_EQ(fetch(), snapshot);
-  EXPECT_EQ(fetch(kId + "@" + commit), snapshot);
+  EXPECT_EQ(fetch(id_with("@" + commit)), snapshot);
   EXPECT_EQ(describe_from_hub(kId, {}).family, "llama");
   remove(blob());
   EXPECT_THAT(refusal(), HasSubstr("no complete copy"));
@@ -203,12 +205,12 @@ TEST_F(HubTest, FollowsRevisionsAndSharesTheirBlobs) {
   hub.take_stored_bytes_sent();
   files["chat_template.jinja"] = "proposed";
   const std::string proposed = hub.publish("refs/pr/1", files);
-  EXPECT_EQ(read_file(fetch(kId + "@refs/pr/1") / "chat_template.jinja", kKiB), "proposed");
+  EXPECT_EQ(read_file(fetch(id_with("@refs/pr/1")) / "chat_template.jinja", kKiB), "proposed");
   EXPECT_EQ(read_file(cached() / "refs/refs/pr/1", kKiB), proposed);
   EXPECT_EQ(fetch(), first);
   const std::string latest = hub.publish("main", files);
   EXPECT_EQ(fetch().filename(), latest);
-  EXPECT_EQ(fetch(kId + "@" + commit), first);
+  EXPECT_EQ(fetch(id_with("@" + commit)), first);
   EXPECT_EQ(hub.take_stored_bytes_sent(), 0U);
 }
 
@@ -284,24 +286,24 @@ class GgufHubTest : public HubTest {
 TEST_F(GgufHubTest, FetchesOnlyTheChosenQuantization) {
   const fs::path snapshot = cached() / "snapshots" / hub.publish("main", ggufs);
   EXPECT_THAT(refusal(), AllOf(HasSubstr("several GGUF models"), HasSubstr("names: UD-Q2_0, F16")));
-  EXPECT_THAT(refusal(kId + ":Q8_0"), AllOf(HasSubstr("no GGUF models named Q8_0"), HasSubstr("UD-Q2_0, F16")));
-  EXPECT_EQ(describe_from_hub(kId + ":F16", {}).family, "llama");
-  const fs::path first = fetch(kId + ":q2_0@main");
+  EXPECT_THAT(refusal(id_with(":Q8_0")), AllOf(HasSubstr("no GGUF models named Q8_0"), HasSubstr("UD-Q2_0, F16")));
+  EXPECT_EQ(describe_from_hub(id_with(":F16"), {}).family, "llama");
+  const fs::path first = fetch(id_with(":q2_0@main"));
   EXPECT_EQ(first, snapshot / "UD-Q2_0/m-UD-Q2_0-00001-of-00003.gguf");
   EXPECT_EQ(open_checkpoint(first)->model().family, "qwen4_exp");
   EXPECT_FALSE(exists(snapshot / "m-F16.gguf"));
 
   set("HF_HUB_OFFLINE", "1");
-  EXPECT_EQ(fetch(kId + "@main:Q2_0"), first);
-  EXPECT_THAT(refusal(kId + ":F16"), HasSubstr("no complete copy"));
+  EXPECT_EQ(fetch(id_with("@main:Q2_0")), first);
+  EXPECT_THAT(refusal(id_with(":F16")), HasSubstr("no complete copy"));
 }
 
 TEST_F(GgufHubTest, ALoneModelNeedsNoChoiceAndSafetensorsComeFirst) {
-  EXPECT_THAT(refusal(kId + ":F16"), HasSubstr("has no GGUF files"));
+  EXPECT_THAT(refusal(id_with(":F16")), HasSubstr("has no GGUF files"));
   files["m-F16.gguf"] = ggufs["m-F16.gguf"];
   hub.publish("main", files);
   EXPECT_TRUE(has_weights(fetch()));
-  EXPECT_EQ(fetch(kId + ":F16").filename(), "m-F16.gguf");
+  EXPECT_EQ(fetch(id_with(":F16")).filename(), "m-F16.gguf");
   files.erase(kWeights);
   hub.publish("main", files);
   EXPECT_EQ(fetch().filename(), "m-F16.gguf");
@@ -312,9 +314,9 @@ TEST_F(GgufHubTest, RefusesABadModelBeforeItsWeightsComeDown) {
   ggufs.erase("UD-Q2_0/m-UD-Q2_0-00002-of-00003.gguf");
   ggufs["../m-Q8_0.gguf"] = "outside";
   hub.publish("main", ggufs);
-  EXPECT_THAT(refusal(kId + ":F16"), AllOf(HasSubstr("owner/model/m-F16.gguf"), HasSubstr("cut short")));
-  EXPECT_THAT(refusal(kId + ":Q2_0"), HasSubstr("has no UD-Q2_0/m-UD-Q2_0-00002-of-00003.gguf"));
-  EXPECT_THAT(refusal<Failure>(kId + ":Q8_0"), HasSubstr("not a path inside the repository"));
+  EXPECT_THAT(refusal(id_with(":F16")), AllOf(HasSubstr("owner/model/m-F16.gguf"), HasSubstr("cut short")));
+  EXPECT_THAT(refusal(id_with(":Q2_0")), HasSubstr("has no UD-Q2_0/m-UD-Q2_0-00002-of-00003.gguf"));
+  EXPECT_THAT(refusal<Failure>(id_with(":Q8_0")), HasSubstr("not a path inside the repository"));
   EXPECT_FALSE(exists(cached() / "blobs"));
 }
 

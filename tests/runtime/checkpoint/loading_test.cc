@@ -1,10 +1,9 @@
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
-#include <bit>
+#include <array>
 #include <cmath>
 #include <cstring>
-#include <numeric>
 
 #include "base/half.h"
 #include "base/random.h"
@@ -17,9 +16,9 @@
 namespace volley {
 namespace {
 
-const std::string kModels = "tests/data/models/";
-const std::string kNgrams = "model.language_model.layers.1.ple.ple_embedding.";
-const std::vector<int32_t> kTokens{5, 199, 0, 1, 17, 17, 42};
+std::string recorded(const std::string& name) { return "tests/data/models/" + name; }
+std::string in_ngrams(const std::string& name) { return "model.language_model.layers.1.ple.ple_embedding." + name; }
+constexpr std::array kTokens{5, 199, 0, 1, 17, 17, 42};
 
 // From the types' definitions, and not by the loader's bit tricks.
 std::vector<float> values_of(const RawTensor& tensor) {
@@ -55,7 +54,7 @@ std::vector<float> look_up(const WeightSource& source) {
 TEST(Loading, HoldsTheStoredValuesOfEachFloatType) {
   for (const std::string name : {"qwen3", "llama", "qwen3_5_moe"}) {
     const EditedCheckpoint stored(name);
-    const Weights weights = load_all(kModels + name);
+    const Weights weights = load_all(recorded(name));
     EXPECT_EQ(weights.size(), stored.tensors.size()) << name;
     for (const auto& [tensor, raw] : stored.tensors) {
       std::vector<float> wanted = values_of(raw);
@@ -78,7 +77,7 @@ TEST(Loading, KeepsAnF32MatrixAmong16BitOnes) {
 
 TEST(Loading, CutsFusedExpertsApart) {
   const std::string prefix = "model.language_model.layers.2.mlp.experts.";
-  const Weights weights = load_all(kModels + "qwen4_exp");
+  const Weights weights = load_all(recorded("qwen4_exp"));
   std::vector<float> gate_up;
   std::vector<float> down;
   for (int expert = 0; expert < 6; ++expert) {
@@ -95,19 +94,19 @@ TEST(Loading, CutsFusedExpertsApart) {
 TEST(Loading, WeightsDoNotDependOnTheTpDegreeOrTheThreads) {
   for (const std::string name : {"qwen4_exp", "qwen4_exp_awq", "qwen3_5", "llama", "block_fp8", "modelopt_nvfp4",
                                  "awq_everywhere", "compressed_int4", "compressed_experts", "compressed_dense"}) {
-    const auto source = open_checkpoint(kModels + name);
+    const auto source = open_checkpoint(recorded(name));
     const Weights whole = load_all(*source);
     EXPECT_EQ(first_difference(load_all(*source, 2), whole), "") << name;
     EXPECT_EQ(first_difference(load_all(*source, 4, {.awq_metadata_bytes = 4}, 3), whole), "") << name;
   }
-  const auto source = open_checkpoint(kModels + "qwen4_exp");
+  const auto source = open_checkpoint(recorded("qwen4_exp"));
   const WeightSettings int8{.trunk = Precision::kInt8};
   EXPECT_EQ(first_difference(load_all(*source, 4, int8), load_all(*source, 1, int8)), "");
 }
 
 TEST(Loading, QuantizedMatricesStayCompact) {
   for (const std::string name : {"block_fp8", "modelopt_nvfp4", "awq_everywhere", "compressed_int4"}) {
-    const auto source = open_checkpoint(kModels + name);
+    const auto source = open_checkpoint(recorded(name));
     const LoadedStage stage(*source, shard_of({0, 2}));
     const double most = name == "block_fp8" ? 1.1 : 0.75;  // bytes for each weight
     const Matrix& qkv = std::get<DeltaNetBlock>(stage.memory.layers[0].mixer).qkv;
@@ -121,7 +120,7 @@ TEST(Loading, QuantizedMatricesStayCompact) {
 TEST(Loading, AMatrixAndItsScalesMayLieInDifferentFiles) {
   for (const std::string name : {"qwen4_exp_awq", "modelopt_nvfp4", "compressed_int4"}) {
     for (const int files : {1, 5}) {
-      EXPECT_EQ(first_difference(load_all(EditedCheckpoint(name).write(files)), load_all(kModels + name)), "") << name;
+      EXPECT_EQ(first_difference(load_all(EditedCheckpoint(name).write(files)), load_all(recorded(name))), "") << name;
     }
   }
 }
@@ -130,7 +129,7 @@ TEST(Loading, NeedsNoQuantizationConfig) {
   for (const std::string name : {"block_fp8", "modelopt_nvfp4", "awq_everywhere", "compressed_dense"}) {
     EditedCheckpoint edited(name);
     edited.patch_config(R"({"quantization_config": null})");
-    EXPECT_EQ(first_difference(load_all(edited.write()), load_all(kModels + name)), "") << name;
+    EXPECT_EQ(first_difference(load_all(edited.write()), load_all(recorded(name))), "") << name;
   }
 }
 
@@ -138,7 +137,7 @@ TEST(Loading, IgnoresStrayTensors) {
   EditedCheckpoint edited("qwen4_exp_awq");
   edited.tensors["model.visual.patch.weight"] = {"F64", {1}, std::string(8, 'x')};
   edited.tensors["model.language_model.layers.0.mlp.experts.0.up_proj.weight"] = {"F8_E4M3", {128, 64}, "", 128 * 64};
-  EXPECT_EQ(first_difference(load_all(edited.write(2)), load_all(kModels + "qwen4_exp_awq")), "");
+  EXPECT_EQ(first_difference(load_all(edited.write(2)), load_all(recorded("qwen4_exp_awq"))), "");
 }
 
 // Repeats a matrix along its outputs.
@@ -163,7 +162,7 @@ TEST(Loading, ReadsAQuantizedMatrixInManyPieces) {
       if (tensor.starts_with("lm_head.")) repeat_outputs(raw, name == "awq_everywhere" ? 1 : 0, kTimes);
       if (tensor.starts_with("model.embed_tokens.")) repeat_outputs(raw, 0, kTimes);
     }
-    const std::vector<float> once = load_all(kModels + name).at("lm_head.weight");
+    const std::vector<float> once = load_all(recorded(name)).at("lm_head.weight");
     const auto source = open_checkpoint(edited.write());
     for (const int tp : {1, 4}) {
       const Weights weights = load_all(*source, tp, {}, 2);
@@ -206,21 +205,21 @@ TEST(Loading, AwqExpertsTakeShardsNarrowerThanATileAndAnyTypeOfScale) {
 TEST(Loading, LooksUpNgramsIn16BitAndFp8Tables) {
   for (const std::string name : {"qwen4_exp", "qwen4_exp_awq"}) {
     EditedCheckpoint edited(name);
-    const auto scale = edited.tensors.find(kNgrams + "ngram_embedding.weight_scale");
+    const auto scale = edited.tensors.find(in_ngrams("ngram_embedding.weight_scale"));
     std::vector<float> table;
     for (int shard = 0; shard < 4; ++shard) {
-      std::ranges::copy(values_of(edited.tensors.at(fmt::format("{}ngram_embedding.shard_{}.weight", kNgrams, shard))),
+      std::ranges::copy(values_of(edited.tensors.at(in_ngrams(fmt::format("ngram_embedding.shard_{}.weight", shard)))),
                         std::back_inserter(table));
     }
     const float factor = name == "qwen4_exp" ? 1 : values_of(scale->second)[0];
-    const auto source = open_checkpoint(kModels + name);
+    const auto source = open_checkpoint(recorded(name));
     std::vector<float> wanted;
     for (const int64_t row : derive_ngram_hash(source->model(), 1).rows({}, kTokens)) {
       for (int col = 0; col < 24; ++col) wanted.push_back(table.at(row * 24 + col) * factor);
     }
     EXPECT_EQ(look_up(*source), wanted) << name;
     for (const char* constant : {"layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets"}) {
-      EXPECT_EQ(edited.tensors.erase(kNgrams + constant), 1U);
+      EXPECT_EQ(edited.tensors.erase(in_ngrams(constant)), 1U);
     }
     EXPECT_EQ(look_up(*open_checkpoint(edited.write())), wanted) << name << " with the hash that its config implies";
   }
@@ -230,7 +229,7 @@ TEST(Loading, ReadsPast4GiB) {
   EditedCheckpoint edited("qwen4_exp_awq");
   edited.tensors["a.padding"] = {"U8", {5, kGiB}, "", 5 * kGiB};
   const auto far = open_checkpoint(edited.write());
-  const auto near = open_checkpoint(kModels + "qwen4_exp_awq");
+  const auto near = open_checkpoint(recorded("qwen4_exp_awq"));
   EXPECT_EQ(first_difference(load_all(*far), load_all(*near)), "");
   EXPECT_EQ(look_up(*far), look_up(*near));
 }
@@ -238,7 +237,7 @@ TEST(Loading, ReadsPast4GiB) {
 TEST(Loading, Takes300000Tensors) {
   EditedCheckpoint edited("llama");
   for (int i = 0; i < 300'000; ++i) edited.tensors["extra." + std::to_string(i)] = {"U8", {}, "x"};
-  EXPECT_EQ(first_difference(load_all(edited.write(3)), load_all(kModels + "llama")), "");
+  EXPECT_EQ(first_difference(load_all(edited.write(3)), load_all(recorded("llama"))), "");
 }
 
 // Notes each read of a folder's files.
@@ -273,8 +272,8 @@ class WatchedFolder final : public FileSet {
 };
 
 size_t bytes_read_by(const std::string& model, const StageShard& shard) {
-  const WatchedFolder folder(kModels + model);
-  const auto source = open_safetensors(kModels + model + "/config.json", folder);
+  const WatchedFolder folder(recorded(model));
+  const auto source = open_safetensors(recorded(model) + "/config.json", folder);
   folder.bytes_read = 0;
   const LoadedStage stage(*source, shard);
   return folder.bytes_read;
@@ -307,7 +306,7 @@ TEST(Loading, ATensorRankReadsOnlyTheRowsThatItCuts) {
 TEST(Loading, ProgressRisesToItsTotal) {
   std::vector<size_t> steps;
   size_t end = 0;
-  const LoadedStage stage(*open_checkpoint(kModels + "qwen4_exp_awq"), shard_of({0, 4}), 3,
+  const LoadedStage stage(*open_checkpoint(recorded("qwen4_exp_awq")), shard_of({0, 4}), 3,
                           [&](std::string_view, size_t done, size_t total) {
                             steps.push_back(done);
                             end = total;
