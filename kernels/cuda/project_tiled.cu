@@ -75,7 +75,7 @@ void launch_tiles(const Queue& queue, const TiledProduct& op) {
 // Large tiles run one to a multiprocessor, so they pay only where their waves are well filled with real outputs.
 bool large_tiles_pay(const TiledProduct& op, int multiprocessors) {
   const int64_t covered = round_up(blocks_of<LargeTile>(op), multiprocessors) * LargeTile::kRows * LargeTile::kOutputs;
-  return 10 * int64_t{op.x.rows} * op.weights.rows >= 7 * covered;
+  return 10 * int64_t{op.x.rows} * op.weights.rows >= knob("TILE_FILL", 7) * covered;
 }
 
 template <class Quad>
@@ -83,8 +83,10 @@ void choose_and_launch(const Queue& queue, const TiledProduct& op) {
   const int multiprocessors = queue.architecture.multiprocessors;
   // Too few outputs to occupy the card: split the inputs instead.
   if (blocks_of<DeepTile>(op) <= 5 * multiprocessors / 2) return launch_tiles<DeepTile, Quad>(queue, op);
-  // Converting FP32 weights takes registers that a large tile does not leave.
+  // FP32 weights are rare, and converting them takes registers that a large tile does not leave.
   if constexpr (!std::is_same_v<Quad, MatrixQuad<F32Decoder>>) {
+    if (blocks_of<SplitTile>(op) <= multiprocessors && knob("TILE_SPLIT", 1) != 0)
+      return launch_tiles<SplitTile, Quad>(queue, op);
     if (large_tiles_pay(op, multiprocessors)) return launch_tiles<LargeTile, Quad>(queue, op);
   }
   launch_tiles<SmallTile, Quad>(queue, op);

@@ -17,21 +17,31 @@ namespace volley::cuda {
 inline constexpr int kStepOctets = kLanesPerQuad * kChunkWeights / 8;
 inline constexpr int kOctetPitch = kStepOctets + 1;
 
-// The warps of a team share the rows. Several teams, of one warp each, take turns at the steps.
+// The warps of a team share the rows. Several teams take turns at the steps.
 template <int kRowCount, int kTeamWarpCount, int kTeamCount>
 struct TileShape {
-  static_assert(kTeamWarpCount == 1 || kTeamCount == 1);
+  static_assert(kTeamWarpCount == 1 || kTeamCount <= 2);
   static constexpr int kRows = kRowCount;
   static constexpr int kTeamWarps = kTeamWarpCount;
   static constexpr int kTeams = kTeamCount;
   static constexpr int kOutputs = kTeamWarps * kWarpOutputs;
   static constexpr int kThreads = kTeams * kTeamWarps * kWarp;
-  static constexpr int kBuffers = kTeams == 1 ? 2 : 1;
+  static constexpr int kBuffers = kTeamWarps == 1 ? 1 : 2;
   static constexpr int kBufferOctets = kRows * kOctetPitch;
   static constexpr int kRowOctets = kTeams * kBuffers * kBufferOctets;
 
   static constexpr size_t shared_bytes(const Architecture& architecture) {
     return (kRowOctets + (architecture.volta() ? kThreads * kOctetPitch : 0)) * sizeof(uint4);
+  }
+  __device__ static int team() { return kTeams == 1 ? 0 : warp_index() / kTeamWarps; }
+  __device__ static void sync_team() {
+    if constexpr (kTeams == 1) {
+      __syncthreads();
+    } else if constexpr (kTeamWarps == 1) {
+      __syncwarp();
+    } else {
+      asm volatile("barrier.sync %0, %1;" ::"r"(1 + team()), "n"(kTeamWarps * kWarp) : "memory");
+    }
   }
   // Where the calling thread's quad starts in the tile.
   __device__ static int quad_output() {
@@ -41,6 +51,7 @@ struct TileShape {
 
 using LargeTile = TileShape<128, 8, 1>;
 using SmallTile = TileShape<64, 4, 1>;
+using SplitTile = TileShape<64, 4, 2>;
 using DeepTile = TileShape<32, 1, 8>;
 
 // Quadpairs take different rows and all need the same weights, so those too pass through shared memory.
@@ -174,6 +185,11 @@ class RowCarrier {
 #pragma unroll
     for (int i = 0; i < kShare; ++i) held_[i] = row(i) < rows_ && octet < octets_ ? x_[starts_[i] + octet] : uint4{};
   }
+  __device__ void prefetch(int step) const {
+    const int octet = min(step * kStepOctets + static_cast<int>(threadIdx.x % kStepOctets), octets_ - 1);
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) prefetch_to_l2(x_ + (starts_[i] + octet));
+  }
   __device__ void store(uint4* buffer) const {
 #pragma unroll
     for (int i = 0; i < kShare; ++i) buffer[row(i) * kOctetPitch + threadIdx.x % kStepOctets] = held_[i];
@@ -215,6 +231,30 @@ __device__ __forceinline__ void emit_team_sums(const WarpTile<Shape::kRows>& til
   if (row < rows) emit(row, quad * kQuad, sums);
 }
 
+// The second of two teams hands its sums to the first, through the row buffers.
+template <class Shape, class Emit>
+__device__ __forceinline__ void emit_pair_sums(const WarpTile<Shape::kRows>& tile, uint4* memory, int rows, Emit emit) {
+  constexpr int kTeamThreads = Shape::kTeamWarps * kWarp;
+  static_assert(Shape::kRows * Shape::kOutputs / kQuad <= Shape::kRowOctets);
+  float4* part = reinterpret_cast<float4*>(memory) + threadIdx.x % kTeamThreads;
+  __syncthreads();
+  if (Shape::team() == 1) {
+    tile.for_each([&](int, int, float4 sums) {
+      *part = sums;
+      part += kTeamThreads;
+    });
+  }
+  __syncthreads();
+  if (Shape::team() == 1) return;
+  tile.for_each([&](int row, int output, float4 sums) {
+    const float4 other = *part;
+    part += kTeamThreads;
+    if (row >= rows) return;
+    emit(row, warp_index() * kWarpOutputs + output,
+         float4{sums.x + other.x, sums.y + other.y, sums.z + other.z, sums.w + other.w});
+  });
+}
+
 // For a whole block with Shape::shared_bytes of dynamic shared memory. `weights` starts at Shape::quad_output().
 // Row r of the tile, below `rows`, is x[row_at(r)]: 16-byte aligned, and padded with zeros to whole chunks.
 // emit(r, output, sums) gets each quad of each row once; `output` counts from the tile's first and may be past the end.
@@ -225,7 +265,7 @@ __device__ __forceinline__ void multiply_tile(const Quad& weights, int inputs, R
   extern __shared__ uint4 tile_memory[];
   const int chunks = ceil_div(inputs, kChunkWeights);
   const int steps = ceil_div(chunks, kLanesPerQuad);
-  const int team = Shape::kTeams == 1 ? 0 : warp_index();
+  const int team = Shape::team();
 
   WarpTile<Shape::kRows> tile(tile_memory + Shape::kRowOctets);
   RowCarrier<Shape> carrier(x, row_at, rows, 2 * chunks);
@@ -239,7 +279,10 @@ __device__ __forceinline__ void multiply_tile(const Quad& weights, int inputs, R
 
   // A step is quicker than the memory's latency. Large tiles have longer steps, and no registers to spare.
   const auto prefetch = [&](int step) {
-    if (!std::is_same_v<Shape, LargeTile> && ahead > 0 && step < steps) weights.prefetch(chunk_of(step));
+    if (std::is_same_v<Shape, LargeTile> || ahead == 0 || step >= steps) return;
+    weights.prefetch(chunk_of(step));
+    // With so few outputs, the rows are the larger operand.
+    if (std::is_same_v<Shape, SplitTile>) carrier.prefetch(step);
   };
 
   fetch(team);
@@ -248,18 +291,21 @@ __device__ __forceinline__ void multiply_tile(const Quad& weights, int inputs, R
 #pragma unroll 1
   for (int step = team; step < steps; step += Shape::kTeams) {
     // With two buffers one barrier a step is enough: this one's last readers have all passed the previous barrier.
-    uint4* buffer = tile_memory + (team + step % Shape::kBuffers) * Shape::kBufferOctets;
+    uint4* buffer =
+        tile_memory + (team * Shape::kBuffers + step / Shape::kTeams % Shape::kBuffers) * Shape::kBufferOctets;
     __syncwarp();
     carrier.store(buffer);
     tile.take(weights.decode(raw, 0));
     if (step + Shape::kTeams < steps) fetch(step + Shape::kTeams);
     prefetch(step + (1 + ahead) * Shape::kTeams);
-    Shape::kTeams == 1 ? __syncthreads() : __syncwarp();
+    Shape::sync_team();
     tile.multiply(buffer, rows);
   }
 
-  if constexpr (Shape::kTeams > 1) {
+  if constexpr (Shape::kTeamWarps == 1) {
     emit_team_sums<Shape>(tile, tile_memory, rows, emit);
+  } else if constexpr (Shape::kTeams == 2) {
+    emit_pair_sums<Shape>(tile, tile_memory, rows, emit);
   } else {
     tile.for_each([&](int row, int output, float4 sums) {
       if (row < rows) emit(row, warp_index() * kWarpOutputs + output, sums);

@@ -73,8 +73,8 @@ TEST_P(Conformance, ProjectManyRowsAndOutputs) {
         *std::ranges::find(all, code_bytes, [](MatrixFormat format) { return format.packing.code_bytes(); }));
   }
   for (const MatrixFormat format : formats) {
-    check_shapes(twin(), {{format, 6001}}, 144, {70});
-    check_shapes(twin(), {{format, 13100}}, 144, {250});
+    check_shapes(twin(), {{format, 6001}}, 272, {70});
+    check_shapes(twin(), {{format, 13100}}, 80, {70, 250});
   }
 }
 
