@@ -129,7 +129,8 @@ BpeOptions read_model_options(const json& model) {
   if (type != "BPE") throw BadInput("the model {} is not supported, only BPE", type);
   for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"}) {
     const json& value = optional_member(model, key);
-    const bool unused = value.is_null() || value == "" || value == json(false) || value == 0;
+    const bool no_text = value.is_string() && value.get_ref<const std::string&>().empty();
+    const bool unused = value.is_null() || no_text || value == json(false) || value == 0;
     if (!unused) throw BadInput("BPE with {} is not supported", key);
   }
   BpeOptions options = {.ignore_merges = model.value("ignore_merges", false),

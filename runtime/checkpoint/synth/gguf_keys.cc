@@ -111,6 +111,7 @@ class Describer {
   template <class T>
   std::vector<T> by_layer(T in_delta_net, T in_attention) const {
     std::vector<T> values;
+    values.reserve(model_.layers.size());
     for (const LayerSpec& layer : model_.layers) {
       values.push_back(layer.mixer == MixerKind::kDeltaNet ? in_delta_net : in_attention);
     }

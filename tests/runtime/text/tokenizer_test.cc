@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <bit>
 #include <nlohmann/json.hpp>
 
 #include "base/bytes.h"
@@ -231,7 +232,7 @@ TEST(TextMetadata, NamesWhatIsWrongOrNotSupported) {
       {[](TextMetadata& text) { text.tokens.clear(); }, "no tokens"},
       {[](TextMetadata& text) { text.merges.clear(); }, "no merges"},
       {[](TextMetadata& text) { text.types.pop_back(); }, "token types"},
-      {[](TextMetadata& text) { text.types[3] = {}; }, "type of token 3"},
+      {[](TextMetadata& text) { text.types[3] = std::bit_cast<TokenType>(7); }, "type of token 3"},
       {[](TextMetadata& text) { text.tokens[5] = "\xF0"; }, "token 5 is not UTF-8"},
       {[](TextMetadata& text) { text.merges[0] = "a nowhere"; }, "nowhere"},
       {[](TextMetadata& text) { text.merges[0] = "a"; }, "two parts"},
