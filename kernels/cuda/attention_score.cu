@@ -45,7 +45,8 @@ struct KeyShare {
       const Half* key = step.block_key(segment, min(block(round_first, k), blocks - 1));
 #pragma unroll
       for (int j = 0; j < kQuads; ++j) {
-        quads[k][j] = 4 * quad(j) < step.op.shape.indexer.dim ? reinterpret_cast<const uint2*>(key)[quad(j)] : uint2{};
+        quads[k][j] =
+            4 * quad(j) < step.op.shape.indexer.dim ? __ldcg(reinterpret_cast<const uint2*>(key) + quad(j)) : uint2{};
       }
     }
   }
@@ -79,32 +80,29 @@ __global__ void __launch_bounds__(kThreads) score_row(AttentionStep step, int fi
   const int row = first_row + blockIdx.y;
   const BatchRow at = step.batch.rows[row];
   const int blocks = competing_blocks(indexer, at.position + 1);
-  int first = blockIdx.x * kRoundKeys;
-  if (first >= blocks) return leave_idle_block();
-  const int line_start = threadIdx.x % 4 * 64;
-  if (const int block = first + threadIdx.x / 4; block < blocks && line_start < indexer.dim) {
-    prefetch_to_l2(step.block_key(at.segment, block) + line_start);
-  }
-  await_earlier_kernels();
+  const int start = blockIdx.x * kRoundKeys;
+  if (start >= blocks) return leave_idle_block();
+  rehearse_and_run(step.rehearsals, [&](bool real) {
+    Keys next;
+    next.fetch(step, at.segment, start, blocks);
+    const auto* queries = reinterpret_cast<const float4*>(step.scratch.index_queries[row]);
+    for (int i = threadIdx.x; i < indexer.heads * indexer.dim / 4; i += kThreads) row_queries[i] = __ldcg(queries + i);
+    __syncthreads();
 
-  Keys next;
-  next.fetch(step, at.segment, first, blocks);
-  const auto* queries = reinterpret_cast<const float4*>(step.scratch.index_queries[row]);
-  for (int i = threadIdx.x; i < indexer.heads * indexer.dim / 4; i += kThreads) row_queries[i] = queries[i];
-  __syncthreads();
-
-  const int stride = gridDim.x * kRoundKeys;
-  for (; first < blocks; first += stride) {
-    const Keys keys = next;
-    if (first + stride < blocks) next.fetch(step, at.segment, first + stride, blocks);
-    float scores[kGroupKeys] = {};
-    keys.score(row_queries, indexer, scores);
+    const int stride = gridDim.x * kRoundKeys;
+    for (int first = start; first < (real ? blocks : start + 1); first += stride) {
+      const Keys keys = next;
+      if (first + stride < blocks) next.fetch(step, at.segment, first + stride, blocks);
+      float scores[kGroupKeys] = {};
+      keys.score(row_queries, indexer, scores);
 #pragma unroll
-    for (int k = 0; k < kGroupKeys; ++k) {
-      const int block = Keys::block(first, k);
-      if (threadIdx.x % kGroupLanes == k && block < blocks) step.scratch.scores[blockIdx.y][block] = scores[k];
+      for (int k = 0; k < kGroupKeys; ++k) {
+        const int block = Keys::block(first, k);
+        if (real && threadIdx.x % kGroupLanes == k && block < blocks)
+          step.scratch.scores[blockIdx.y][block] = scores[k];
+      }
     }
-  }
+  });
 }
 
 // Many rows: tensor cores multiply kTile rows with kTile block keys. The queries enter as the sum of two FP16 parts,
