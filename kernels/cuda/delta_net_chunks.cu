@@ -30,14 +30,16 @@ struct Chunk {
   __device__ int first_row() const { return segment.first_row + offset; }
 };
 
-// One channel of the chunk's tokens; zeros after the last.
+// One channel of the chunk's tokens. The last input repeats, so what follows it is finite; nothing uses that.
 __device__ void convolve_channel(const DeltaNet& op, const Chunk& chunk, int channel, float (&values)[kTokens]) {
   Convolution convolution;
   convolution.start(op, chunk.segment, chunk.offset, channel);
+  const float* inputs = op.qkv[chunk.first_row()] + channel;
+  const int stride = op.qkv.stride;
 #pragma unroll
-  for (int i = 0; i < kTokens; ++i) values[i] = i < chunk.count ? op.qkv[chunk.first_row() + i][channel] : 0.0F;
+  for (int i = 0; i < kTokens; ++i) values[i] = inputs[min(i, chunk.count - 1) * stride];
 #pragma unroll
-  for (int i = 0; i < kTokens; ++i) values[i] = i < chunk.count ? convolution.advance(values[i]) : 0.0F;
+  for (float& value : values) value = convolution.advance(value);
 }
 
 __device__ Half to_operand(float value) { return {static_cast<uint16_t>(pack_operands(value, 0.0F))}; }
@@ -120,9 +122,11 @@ __device__ void make_mixers(const DeltaNet& op, const DeltaChunkScratch& scratch
     const float decay = __shfl_sync(kAllLanes, gates.decay, i);
     if (i <= j) decays.through *= decay;
     decays.after = i == j ? 1.0F : decays.after * decay;
+    const uint32_t both =
+        pack_operands(decays.after * inverse[i] * gates.beta, decays.after * shared.products[0][i][j]);
     if (i < chunk.count) {
-      mixers[0] = to_operand(decays.after * inverse[i] * gates.beta);
-      mixers[kTokens] = to_operand(decays.after * shared.products[0][i][j]);
+      mixers[0] = {static_cast<uint16_t>(both)};
+      mixers[kTokens] = {static_cast<uint16_t>(both >> 16)};
     }
     mixers += scratch.mixers.stride;
     __syncwarp();  // or the compiler would fetch more products ahead than there are registers
@@ -150,11 +154,13 @@ __global__ void __launch_bounds__(kPrepareThreads, 2)
   float values[kTokens] = {};
   if (exists) convolve_channel(op, chunk, channel, values);
   if (!has_values) normalise(shared, values);
+  Half* target = scratch.vectors[chunk.first_row()] + channel;
+  const int count = exists ? chunk.count : 0;
 #pragma unroll
-  for (int i = 0; i < kTokens; ++i) {
+  for (int i = 0; i < kTokens; ++i, target += scratch.vectors.stride) {
     const Half value = to_operand(values[i]);
-    if (exists && i < chunk.count) scratch.vectors[chunk.first_row() + i][channel] = value;
-    if (!has_values) shared.vectors[part][i][key] = value;
+    if (i < count) *target = value;
+    shared.vectors[part][i][key] = value;
   }
   if (has_values) return;
   __syncthreads();
@@ -336,8 +342,9 @@ __global__ void __launch_bounds__(kCarryThreads) carry_state(Batch batch, DeltaN
 
   for (int row = segment.first_row; row < end; row += kTokens) {
     staged.store(tile);
-    __syncthreads();
+    // Before the barrier, or the compiler moves the loads to the end of the products.
     staged.fetch(shape, scratch, row + kTokens, end - row - kTokens);
+    __syncthreads();
     const int count = min(end - row, kTokens);
     ByToken outputs;
     state.advance(tile, count, outputs);
