@@ -38,6 +38,9 @@ class Operators {
   virtual void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) = 0;
   virtual void sample(const Sampling& op) = 0;
 
+  // Completes slots whose first weight_bytes() were just filled, which must happen before a mixture reads them.
+  virtual void admit_experts(const ExpertPool& pool, Range slots) = 0;
+
   // Random weights in place, as kernels/formats/generated.h defines them.
   virtual void generate(const Matrix& matrix, uint64_t key, float deviation) = 0;
   virtual void generate(const ExpertPool& pool, uint64_t key, ExpertDeviations deviations) = 0;

@@ -62,6 +62,7 @@ StageTemporaries stage_temporaries(const ModelSpec& model, const StageShard& sha
     const LayerSpec& layer = model.layers[index];
     mixer = std::max(mixer, mixer_buffer_bytes(shapes, layer.mixer, shard.limits.rows));
     scratch = std::max(scratch, layer_scratch_bytes(model, shapes, layer, shard.limits));
+    if (shard.weights.qpn8) scratch = std::max(scratch, qpn8_scratch_bytes(shapes.mixture, shard.limits.rows));
   }
   // The head's read and product need no more than a layer's.
   if (shard.layers.contains(static_cast<int>(model.layers.size()) - 1)) {

@@ -136,6 +136,8 @@ class CudaBackend final : public Backend {
   }
   void sample(const Sampling& op) override { cuda::sample(queue(), op, scratch_); }
 
+  void admit_experts(const ExpertPool& pool, Range slots) override { cuda::admit_experts(queue(), pool, slots); }
+
   void generate(const Matrix& matrix, uint64_t key, float deviation) override {
     cuda::generate(queue(), matrix, key, deviation);
   }

@@ -4,7 +4,7 @@
 #include "kernels/ops/mixture.h"
 #include "kernels/scratch/mixture.h"
 
-// The two ways to finish a mixture once the router's logits and the shared expert's first products are in `scratch`.
+// The ways to finish a mixture once the router's logits and the shared expert's first products are in `scratch`.
 namespace volley::cuda {
 
 // Whether mix_ungrouped applies a shared expert's down matrix in `format`. If not, `op.out` holds that result already.
@@ -12,10 +12,22 @@ constexpr bool fuses_shared_down(MatrixFormat format) {
   return format.encoding == MatrixEncoding::kF16 || format.encoding == MatrixEncoding::kInt8;
 }
 
+// What can wait in L2 on the smallest cards of a generation.
+constexpr size_t prefetch_budget(const Architecture& architecture) {
+  return architecture.code >= 89 ? 20 * kMiB : 3 * kMiB;
+}
+
 // Two launches.
 void mix_ungrouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
 
 // Reads scratch.operands. If there is a shared expert, `op.out` holds its result already.
 void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
+
+// The start of mix_grouped: routes the rows, and fills scratch.order and scratch.batches.
+void group_pairs(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
+
+// In the places of mix_ungrouped and mix_grouped, where choose_q2_kernel says so. `free` is what follows `scratch`.
+void mix_dp4a(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
+void mix_qpn8(const Queue& queue, const Mixture& op, const MixtureScratch& scratch, Carver free);
 
 }  // namespace volley::cuda

@@ -171,11 +171,16 @@ __global__ void sum_kernel(MixtureScratch scratch, int top_k, bool holds_shared,
 
 }  // namespace
 
-void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch) {
+void group_pairs(const Queue& queue, const Mixture& op, const MixtureScratch& scratch) {
   const MixtureShape& shape = op.shape;
   const Router router(op, scratch);
   launch<route_kernel>(queue, "experts_route", {dim3(op.x.rows), dim3(kWarp)}, router, scratch.experts.data());
   launch<sort_kernel>(queue, "experts_sort", {dim3(shape.experts), dim3(kSortWarps * kWarp)}, scratch, router.map());
+}
+
+void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch) {
+  const MixtureShape& shape = op.shape;
+  group_pairs(queue, op, scratch);
   const auto tiles = [&](int outputs) {
     return LaunchShape{dim3(ceil_div(outputs, Tile::kOutputs), scratch.batches.size()), dim3(Tile::kThreads),
                        Tile::shared_bytes(queue.architecture)};

@@ -13,6 +13,7 @@
 #include "kernels/cuda/operand_rows.cuh"
 #include "kernels/cuda/ops.h"
 #include "kernels/cuda/routing.cuh"
+#include "kernels/cuda/shared_expert.cuh"
 #include "kernels/cuda/stamps.cuh"
 #include "kernels/cuda/strip.cuh"
 
@@ -21,8 +22,6 @@ namespace {
 
 constexpr int kMaxGateUpWarps = 10;
 constexpr int kMaxDownWarps = MixtureShape::kMaxTopK;
-// The warps that share the inputs of the shared expert's down matrix.
-constexpr int kSharedParts = 2;
 
 #if __CUDA_ARCH__ >= 900
 constexpr bool kLaunchesOverlap = true;
@@ -152,12 +151,6 @@ __global__ void __maxnreg__(kGateUpRegisters<Bank>) gate_up_kernel(GateUp<Bank, 
   op.stamps.mark(4);
 }
 
-// The second half of the shared expert; `down` is empty if there is none to apply.
-struct SharedExpert {
-  Matrix down;
-  Rows<const float> gate, up, logit;
-};
-
 template <class Bank, class Element>
 struct Down {
   Bank bank;
@@ -172,7 +165,7 @@ struct Down {
   constexpr int terms() const { return routes.top_k + (shared.down.empty() ? 0 : kSharedParts); }
 };
 
-// A block of the second kernel is (strip, row). These two store a term and return its factor.
+// A block of the second kernel is (strip, row). This stores a term and returns its factor.
 template <class Bank>
 __device__ float routed_term(const Bank& bank, const Routes& routes, Rows<const Half> intermediate, int route,
                              float* sums, const Stamps& stamps) {
@@ -189,22 +182,6 @@ __device__ float routed_term(const Bank& bank, const Routes& routes, Rows<const 
     sums[lane_index()] = 0;
   }
   return weight;
-}
-
-__device__ __forceinline__ float shared_term(const SharedExpert& shared, int part, float* sums) {
-  const int row = blockIdx.y;
-  const float logit = __ldcg(shared.logit[row]);
-  const int output = blockIdx.x * kWarpOutputs + kQuad * Strip::quad();
-  const auto multiply = [&](const auto& weights) {
-    multiply_strip(weights, GatedOperandRow{shared.gate[row], shared.up[row], shared.down.cols}, shared.down.cols, part,
-                   kSharedParts, sums, [] {});
-  };
-  if (shared.down.format.encoding == MatrixEncoding::kInt8) {
-    multiply(MatrixQuad<Int8Decoder>(shared.down, output, false));
-  } else {
-    multiply(MatrixQuad<F16Decoder>(shared.down, output, false));
-  }
-  return sigmoid(logit);
 }
 
 template <class Bank, class Element>
@@ -258,9 +235,8 @@ int gate_up_warps(const Architecture& architecture, int blocks, int steps) {
   return ceil_div(steps, ceil_div(steps, most));
 }
 
-// Drops what could not wait in L2 on the smallest cards of a generation.
 Prefetches within_budget(Prefetches wanted, const Architecture& architecture, int pairs) {
-  const size_t budget = architecture.code >= 89 ? 20 * kMiB : 3 * kMiB;
+  const size_t budget = prefetch_budget(architecture);
   if (wanted.shared_down.bytes() > budget / 2) wanted.shared_down = {};
   if (pairs * wanted.gate_up.size() > budget || knob("EXPERT_BULK", 1) == 0) wanted.gate_up = {};
   if (pairs * wanted.down.size() > budget) wanted.down = {};

@@ -49,6 +49,7 @@ void read_residual(const Queue& queue, const ResidualRead& op, Carver scratch);
 void inject_ngrams(const Queue& queue, const Batch& batch, const NgramInjection& op, Carver scratch);
 void delta_net(const Queue& queue, const Batch& batch, const DeltaNet& op, Carver scratch);
 void attend(const Queue& queue, const Batch& batch, const Attention& op, Carver scratch);
+void admit_experts(const Queue& queue, const ExpertPool& pool, Range slots);
 void mix_experts(const Queue& queue, const Mixture& op, Carver scratch);
 // The arrays must be on the current device.
 void awq_m1(const Queue& queue, const AwqM1& op);

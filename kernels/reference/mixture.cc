@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "kernels/reference/arithmetic.h"
+#include "kernels/reference/q2.h"
 #include "kernels/reference/reference_backend.h"
 
 namespace volley {
@@ -70,6 +71,11 @@ void ReferenceBackend::add_shared_expert(const Mixture& op) {
   feed_forward(op.x, op.weights.shared, shared);
   for_each(op.x.rows,
            [&](int row) { reference::add_scaled(reference::sigmoid(logits[row][0]), shared.row(row), op.out[row]); });
+}
+
+void ReferenceBackend::admit_experts(const ExpertPool& pool, Range slots) {
+  if (!has_qpn8_copy(pool.layout)) return;
+  for_each(slots.count, [&](int i) { reference::repack_qpn8(pool.layout, pool.slot(slots.first + i)); });
 }
 
 void ReferenceBackend::mix_experts(const Mixture& op) {

@@ -56,6 +56,7 @@ class ReferenceBackend : public Backend {
   void mix_experts(const Mixture& op) override;
   void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) override;
   void sample(const Sampling& op) override;
+  void admit_experts(const ExpertPool& pool, Range slots) override;
   void generate(const Matrix& matrix, uint64_t key, float deviation) override;
   void generate(const ExpertPool& pool, uint64_t key, ExpertDeviations deviations) override;
 

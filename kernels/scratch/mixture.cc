@@ -18,7 +18,10 @@ MixtureScratch carve_mixture(const MixtureShape& shape, int rows, Carver& carver
   scratch.slots = carver.take<int32_t>(pairs);
   scratch.route_weights = carver.take<float>(pairs);
   scratch.intermediate = carver.take_rows<Half>(pairs, MatrixFormat::padded(shape.width));
-  if (rows <= kMaxUngroupedRows) return scratch;
+  if (rows <= kMaxUngroupedRows) {
+    scratch.quantized = carver.take_rows<QuantizedChunk>(pairs, shape.width / kChunkWeights);
+    return scratch;
+  }
 
   scratch.operands = carver.take_rows<Half>(rows, MatrixFormat::padded(shape.hidden));
   scratch.experts = carver.take<int32_t>(pairs);
@@ -29,11 +32,26 @@ MixtureScratch carve_mixture(const MixtureShape& shape, int rows, Carver& carver
   return scratch;
 }
 
+Qpn8Scratch carve_qpn8(const MixtureShape& shape, int rows, Carver& carver) {
+  const int pairs = rows * shape.top_k;
+  return {.inputs = carver.take_rows<QuantizedChunk>(rows, shape.hidden / kChunkWeights),
+          .intermediate = carver.take_rows<QuantizedChunk>(pairs, shape.width / kChunkWeights),
+          .results = carver.take_rows<float>(pairs, shape.hidden)};
+}
+
+size_t qpn8_scratch_bytes(const MixtureShape& shape, int rows) {
+  Carver counter;
+  carve_mixture(shape, std::min(rows, kMaxQpn8Rows), counter);
+  carve_qpn8(shape, std::min(rows, kMaxQpn8Rows), counter);
+  return std::max(counter.used(), mixture_scratch_bytes(shape, rows));
+}
+
 size_t mixture_scratch_bytes(const MixtureShape& shape, int rows) {
   Carver counter;
   carve_mixture(shape, rows, counter);
-  return counter.used() + std::max(project_scratch_bytes(shape.hidden, std::min(rows, kMaxUngroupedRows)),
-                                   project_scratch_bytes(shape.shared_width, rows));
+  const size_t bytes = counter.used() + std::max(project_scratch_bytes(shape.hidden, std::min(rows, kMaxUngroupedRows)),
+                                                 project_scratch_bytes(shape.shared_width, rows));
+  return rows > kMaxUngroupedRows ? std::max(bytes, mixture_scratch_bytes(shape, kMaxUngroupedRows)) : bytes;
 }
 
 }  // namespace volley

@@ -6,6 +6,7 @@
 #include "base/carver.h"
 #include "base/half.h"
 #include "kernels/ops/mixture.h"
+#include "kernels/ops/q2.h"
 
 namespace volley {
 
@@ -29,7 +30,8 @@ struct MixtureScratch {
   Rows<float> shared_logit;
   std::span<int32_t> slots;  // of each pair; negative for none
   std::span<float> route_weights;
-  Rows<Half> intermediate;  // of each pair, padded with zeros
+  Rows<Half> intermediate;         // of each pair, padded with zeros
+  Rows<QuantizedChunk> quantized;  // the same for the DP4A kernels; not for grouped rows
 
   // Only for grouped rows.
   Rows<Half> operands;
@@ -40,5 +42,14 @@ struct MixtureScratch {
 };
 
 MixtureScratch carve_mixture(const MixtureShape& shape, int rows, Carver& carver);
+
+// What the QPN8 kernels need besides; it follows their MixtureScratch.
+struct Qpn8Scratch {
+  Rows<QuantizedChunk> inputs;
+  Rows<QuantizedChunk> intermediate;  // of each pair, as is the next
+  Rows<float> results;
+};
+
+Qpn8Scratch carve_qpn8(const MixtureShape& shape, int rows, Carver& carver);
 
 }  // namespace volley

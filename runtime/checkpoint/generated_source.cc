@@ -81,6 +81,7 @@ class GeneratedSource final : public WeightSource {
   void generate(const ExpertLoad& load, Backend& backend) const {
     const ExpertPool own{load.pool.layout, load.pool.slot(load.pool_slots.first).data(), load.pool_slots.count};
     backend.generate(own, key_of_slice(key_of(seed_, load.prefix), load.channels), generated_expert_deviations(model_));
+    backend.admit_experts(load.pool, load.pool_slots);
   }
 
   std::vector<float> values_of(const TensorSpec& tensor) const {

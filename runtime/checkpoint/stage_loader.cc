@@ -104,7 +104,7 @@ class StageLoader {
 
   void add_pieces(const ExpertLoad& load) {
     for (int expert = 0; expert < load.pool_slots.count; ++expert) {
-      pieces_.push_back({reader_.locate_expert(load, expert), load.pool.layout.slot_bytes(),
+      pieces_.push_back({reader_.locate_expert(load, expert), load.pool.layout.weight_bytes(),
                          [=, this, &load](Staging& staging) { load_expert(load, expert, staging); }});
     }
   }
@@ -142,10 +142,12 @@ class StageLoader {
   }
 
   void load_expert(const ExpertLoad& load, int expert, Staging& staging) {
-    const std::span<std::byte> slot = load.pool.slot(load.pool_slots.first + expert);
-    staging.codes.assign(slot.size(), std::byte{0});
+    const int slot = load.pool_slots.first + expert;
+    staging.codes.assign(load.pool.layout.weight_bytes(), std::byte{0});
     reader_.read_expert(load, expert, staging.read, staging.codes);
-    upload(staging.codes, slot.data());
+    const std::scoped_lock lock(mutex_);
+    backend_.upload_bytes(staging.codes, load.pool.slot(slot).data());
+    backend_.admit_experts(load.pool, {slot, 1});
   }
 
   template <class T>

@@ -16,6 +16,13 @@ constexpr ExpertFormat packed(MatrixFormat gate_up, MatrixFormat down) {
   return {.encoding = ExpertEncoding::kPacked, .gate_up = gate_up, .down = down};
 }
 
+constexpr ExpertFormat q2_0(int down_group, bool qpn8) {
+  ExpertFormat format =
+      packed({MatrixEncoding::kPacked, 64, kQ2ZeroPacking}, {MatrixEncoding::kPacked, down_group, kQ2ZeroPacking});
+  format.qpn8 = qpn8;
+  return format;
+}
+
 constexpr MixtureShape kTiny{128, 16, 4, 128, 128};
 
 struct MixtureCase {
@@ -84,9 +91,9 @@ void check_step(Twin& twin, const MixtureCase& test, const Mixture& op, Toleranc
   const int roundings = std::max(
       {product_roundings(test.trunk), product_roundings(test.experts.gate_up), product_roundings(test.experts.down)});
   const Tolerance tolerance{twin.noise(5 * roundings + 5)};
+  const auto scratch_bytes = test.experts.qpn8 ? qpn8_scratch_bytes : mixture_scratch_bytes;
   expect_agreement(
-      twin, what, mixture_scratch_bytes(shape, op.x.rows), {{"out", tolerance}, {"uses", counts}},
-      [=](const Twin::Side& on) {
+      twin, what, scratch_bytes(shape, op.x.rows), {{"out", tolerance}, {"uses", counts}}, [=](const Twin::Side& on) {
         const MixtureWeights& all = op.weights;
         on->mix_experts({op.shape,
                          {on(all.router), on(all.shared), on(all.shared_gate), on(all.pool), on(all.slots)},
@@ -144,6 +151,15 @@ TEST_P(Conformance, MixPackedRealShapes) {
   }
 }
 
+TEST_P(Conformance, MixQ2Experts) {
+  check_mixture(twin(), {kTiny, q2_0(64, false), int8_per(64)});
+  check_mixture(twin(), {.shape = {64, 20, 16, 48, 40}, .experts = q2_0(16, true), .absent_every = 3, .skewed = true});
+  check_mixture(twin(), {{192, 6, 1, 160, 32, false}, q2_0(32, true), kF32, {1, 9, 257}});
+  for (const int rows : {3, 37}) {
+    check_mixture(twin(), {.shape = kTiny, .experts = q2_0(64, true), .row_counts = {rows, rows}, .replayed = true});
+  }
+}
+
 TEST_P(Conformance, MixAwkwardShapes) {
   check_mixture(twin(), {{100, 5, 5, 40, 33}, kF16Experts, int8_per(48)});
   check_mixture(twin(), {{40, 33, 1, 100, 0}, kF32Experts});
@@ -178,7 +194,7 @@ TEST_P(Conformance, MixGivesTiesToTheLowerExpert) {
 }
 
 TEST_P(Conformance, MixKeepsANanToItsRow) {
-  for (const ExpertFormat format : {kF16Experts, awq(32, 3)}) {
+  for (const ExpertFormat format : {kF16Experts, awq(32, 3), q2_0(64, true)}) {
     twin().start_case();
     const MixtureCase test{{128, 16, 4, 64, format == kF16Experts ? 0 : 64}, format};
     Mixture op = make_layer(twin(), test);

@@ -115,6 +115,7 @@ ExpertPool Twin::pool(const ExpertLayout& layout, int slots) {
   const int slot_bytes = static_cast<int>(layout.slot_bytes());
   const ExpertPool result{layout, add("pool", {Element::kByte, slots, slot_bytes, slot_bytes}, true), slots};
   reference_->generate(result, next_key(), {deviation_for(1, layout.hidden), deviation_for(1, layout.width)});
+  reference_->admit_experts(result, {0, slots});
   return result;
 }
 

@@ -1,0 +1,1 @@
+volley_tests(q2_test LIBRARIES volley_kernels)
