@@ -39,10 +39,13 @@ struct KeyShare {
   }
   __device__ static int quad(int j) { return threadIdx.x % kGroupLanes + j * kGroupLanes; }
 
-  __device__ void fetch(const AttentionStep& step, int segment, int round_first, int blocks) {
+  // Keeps what it holds of the blocks before `held`.
+  __device__ void fetch(const AttentionStep& step, int segment, int round_first, int blocks, int held = 0) {
 #pragma unroll
     for (int k = 0; k < kGroupKeys; ++k) {
-      const Half* key = step.block_key(segment, min(block(round_first, k), blocks - 1));
+      const int index = min(block(round_first, k), blocks - 1);
+      if (index < held) continue;
+      const Half* key = step.block_key(segment, index);
 #pragma unroll
       for (int j = 0; j < kQuads; ++j) {
         quads[k][j] =
@@ -82,9 +85,11 @@ __global__ void __launch_bounds__(kThreads) score_row(AttentionStep step, int fi
   const int blocks = competing_blocks(indexer, at.position + 1);
   const int start = blockIdx.x * kRoundKeys;
   if (start >= blocks) return leave_idle_block();
+  // A rehearsal leaves the keys that earlier steps wrote in the registers.
+  const int held = step.rehearsals > 0 ? step.batch.segments[at.segment].first_position / indexer.ratio : 0;
+  Keys next;
   rehearse_and_run(step.rehearsals, [&](bool real) {
-    Keys next;
-    next.fetch(step, at.segment, start, blocks);
+    next.fetch(step, at.segment, start, blocks, real ? held : 0);
     const auto* queries = reinterpret_cast<const float4*>(step.scratch.index_queries[row]);
     for (int i = threadIdx.x; i < indexer.heads * indexer.dim / 4; i += kThreads) row_queries[i] = __ldcg(queries + i);
     __syncthreads();
@@ -92,7 +97,7 @@ __global__ void __launch_bounds__(kThreads) score_row(AttentionStep step, int fi
     const int stride = gridDim.x * kRoundKeys;
     for (int first = start; first < (real ? blocks : start + 1); first += stride) {
       const Keys keys = next;
-      if (first + stride < blocks) next.fetch(step, at.segment, first + stride, blocks);
+      if (real && first + stride < blocks) next.fetch(step, at.segment, first + stride, blocks);
       float scores[kGroupKeys] = {};
       keys.score(row_queries, indexer, scores);
 #pragma unroll
