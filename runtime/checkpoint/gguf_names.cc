@@ -141,7 +141,7 @@ std::vector<GgufMerge> gguf_merges(int layer) {
                                 {"ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"}}};
   for (GgufMerge& merge : merges) {
     merge.name = in_layer(layer, merge.name + ".weight");
-    for (std::string& part : merge.parts) part = in_layer(layer, part + ".weight");
+    for (std::string& part : merge.parts) part = in_layer(layer, part.append(".weight"));
   }
   return merges;
 }

@@ -38,7 +38,7 @@ struct ShardName {
 ShardName parse_name(const std::string& name) {
   const size_t start = name.size() - std::min(name.size(), kShardEnding.size());
   const std::string ending = name.substr(start);
-  const auto fits = [](char form, unsigned char letter) {
+  const auto fits = [](unsigned char form, unsigned char letter) {
     return form == '#' ? std::isdigit(letter) != 0 : form == letter;
   };
   if (std::ranges::equal(kShardEnding, ending, fits)) {

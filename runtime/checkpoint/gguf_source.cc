@@ -64,6 +64,7 @@ class GgufSource final : public WeightSource, private WeightReader {
  private:
   void find_tensors(const StageMemory& needed) {
     std::vector<TensorSpec> tensors;
+    tensors.reserve(needed.matrices.size() + needed.vectors.size());
     for (const MatrixLoad& load : needed.matrices) tensors.push_back(load.tensor);
     for (const VectorLoad& load : needed.vectors) tensors.push_back(load.tensor);
     std::vector<GgufPart> parts;

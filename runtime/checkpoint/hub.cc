@@ -203,7 +203,11 @@ class Fetch {
     const std::optional<std::string> gguf = choose_gguf(id_, listing.files);
     if (!gguf) download(listing, small_files(id_.repository, listing), "downloading the config and tokenizer");
     // A model that Volley cannot run is refused before its weights come down.
-    gguf ? describe_gguf(listing, *gguf) : read_model_spec(snapshot / "config.json");
+    if (gguf) {
+      describe_gguf(listing, *gguf);
+    } else {
+      read_model_spec(snapshot / "config.json");
+    }
     download(listing, gguf ? shards_of(*gguf) : weight_files(snapshot), "downloading " + id_.repository);
     // Last, so that an interrupted update leaves the older snapshot in use.
     cache_.set_commit(id_.revision, listing.commit);

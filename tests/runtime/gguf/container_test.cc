@@ -15,7 +15,7 @@ std::string refusal(const std::string& bytes, uint64_t size = 0) {
   const TemporaryFolder folder;
   const fs::path path = folder.write("bad.gguf", bytes);
   if (size > 0) resize_file(path, size);
-  const std::string message = message_of<BadInput>([&] { Gguf{path}; });
+  std::string message = message_of<BadInput>([&] { Gguf{path}; });
   EXPECT_THAT(message, HasSubstr(path.string()));
   return message;
 }

@@ -94,7 +94,7 @@ class EditedGguf {
     std::memcpy(&offset, &bytes_[field], sizeof(offset));
     const std::string weights = bytes_.substr(tensor.offset, tensor.bytes);
     overwrite(field, raw(offset + distance)).overwrite(tensor.offset, std::string(tensor.bytes, '\0'));
-    const std::filesystem::path path = save();
+    std::filesystem::path path = save();
     resize_file(path, tensor.offset + distance);
     std::ofstream(path, std::ios::binary | std::ios::app) << weights;
     return path;

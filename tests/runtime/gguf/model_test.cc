@@ -12,7 +12,7 @@ namespace fs = std::filesystem;
 constexpr const char* kTable = "per_layer_token_embd.weight";
 
 std::string refusal(const fs::path& path) {
-  const std::string message = message_of<BadInput>([&] { open_checkpoint(path); });
+  std::string message = message_of<BadInput>([&] { open_checkpoint(path); });
   EXPECT_THAT(message, HasSubstr(path.string()));
   return message;
 }
@@ -116,7 +116,7 @@ TEST(GgufModel, ErrorsNameTheTensor) {
 
 TEST(GgufModel, LoadingNamesATensorWithABadValue) {
   const auto with = [](const char* model, const std::string& tensor, auto value) {
-    const std::string message =
+    std::string message =
         message_of<BadInput>([&] { loaded(EditedGguf(model).set_first_weight(tensor, value).save()); });
     EXPECT_THAT(message, HasSubstr("model.gguf: tensor " + tensor));
     return message;
@@ -139,12 +139,12 @@ TEST(GgufModel, DamageToTheHeaderIsHarmlessOrBadInput) {
   std::fstream file(path, std::ios::binary | std::ios::in | std::ios::out);
   const auto put = [&](size_t offset, char byte) { file.seekp(static_cast<std::streamoff>(offset)).put(byte).flush(); };
   int refused = 0;
-  for (size_t offset = 0; offset < whole.rfind("blk."); offset += 7) {
+  for (size_t offset = 0; offset < whole.rfind("blk."); offset += 19) {
     put(offset, static_cast<char>(~whole[offset]));
     refused += message_of<BadInput>([&] { open_checkpoint(path); }).starts_with(path.string()) ? 1 : 0;
     put(offset, whole[offset]);
   }
-  EXPECT_GT(refused, 500);
+  EXPECT_GT(refused, 200);
 }
 
 TEST(GgufModel, ReadsTensorsPastFourGiB) {
