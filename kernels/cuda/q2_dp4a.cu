@@ -13,18 +13,19 @@
 namespace volley::cuda {
 namespace {
 
-// A block of the first kernel finds one chunk of an intermediate row, with a lane for each chain of each band.
-constexpr int kGateUpBands = 2 * kChunkWeights / kBandRows;
-constexpr int kGateUpThreads = kGateUpBands * kChains;
+// A strip of the first matrix gives one chunk of an intermediate row, and has a lane for each chain of each band.
+constexpr int kStripBands = 2 * kChunkWeights / kBandRows;
+constexpr int kStripThreads = kStripBands * kChains;
+constexpr int kMaxStrips = 4;
 constexpr int kMaxDownWarps = MixtureShape::kMaxTopK;
 
 // The chunks that a lane asks for at once.
 constexpr int kGateUpBatch = 5;
 constexpr int kDownBatch = 10;
 
-// With these, three blocks of the first kernel and twelve warps of the second fit on a multiprocessor together.
-#if __CUDA_ARCH__ >= 900
-constexpr int kGateUpRegisters = 72;
+// With these, sixteen warps of the first kernel and twelve warps of the second fit on a multiprocessor together.
+#if __CUDA_ARCH__ == 900
+constexpr int kGateUpRegisters = 56;
 constexpr int kDownRegisters = 96;
 #else
 constexpr int kGateUpRegisters = 96;
@@ -107,24 +108,13 @@ struct GateUp {
   // What it brings into L2; any of it may be empty.
   Matrix shared_down;
   BankBytes own, down;
+  bool rehearse;
 };
 
-// A block is (chunk of channels, route, row). One warp routes while the others quantize the row.
-__global__ void __maxnreg__(kGateUpRegisters) gate_up_kernel(GateUp op) {
-  extern __shared__ QuantizedChunk staged[];
-  __shared__ __align__(16) float channels[kChunkWeights];
+// One warp routes while the others quantize the row. All get the route's slot.
+__device__ __forceinline__ int route_and_stage(const GateUp& op, int warp, QuantizedChunk* staged) {
   __shared__ int found;
-  const int warp = warp_uniform(warp_index());
   const int row = blockIdx.z;
-  if (warp == 0 && row == 0) {
-    const int part = blockIdx.y * gridDim.x + blockIdx.x;
-    const int parts = gridDim.y * gridDim.x;
-    if (part == 0) prefetch_part(op.router.map().table.data(), op.router.map().table.size_bytes(), 0, 1);
-    prefetch_part(op.shared_down.codes, op.shared_down.code_bytes(), part, parts);
-    prefetch_part(op.shared_down.scales, op.shared_down.scale_count() * sizeof(float), part, parts);
-  }
-  await_earlier_kernels();
-
   if (warp == 0) {
     const int expert = op.router.choose(row, blockIdx.y + 1);
     const int slot = op.router.map().slot(__shfl_sync(kAllLanes, expert, blockIdx.y));
@@ -136,24 +126,57 @@ __global__ void __maxnreg__(kGateUpRegisters) gate_up_kernel(GateUp op) {
     }
   } else {
 #pragma unroll 1
-    for (int chunk = threadIdx.x - kWarp; chunk < op.weights.chunks; chunk += kGateUpThreads - kWarp) {
+    for (int chunk = threadIdx.x - kWarp; chunk < op.weights.chunks; chunk += blockDim.x - kWarp) {
       quantize_chunk(op.x[row] + chunk * kChunkWeights).store(staged + chunk);
     }
   }
   __syncthreads();
   release_next_kernel();
+  return warp_uniform(found);
+}
 
-  const int slot = warp_uniform(found);
-  if (slot < 0) return;
-  const int band = threadIdx.x / kChains;
-  const float4 sums = multiply_band<kChains, kGateUpBatch>(
-      op.weights, op.weights.at(slot, blockIdx.x * kGateUpBands + band), staged, [&] {
-        if (warp == 1) op.down.prefetch(slot, blockIdx.x, gridDim.x);
-      });
-  const int chain = threadIdx.x % kChains;
-  if (chain < 2) channels[2 * band + chain] = gated_channel(chain == 0 ? sums.x : sums.z, chain == 0 ? sums.y : sums.w);
-  __syncthreads();
-  if (threadIdx.x == 0) quantize_chunk(channels).store(op.intermediate[row * gridDim.y + blockIdx.y] + blockIdx.x);
+// A block is (some strips, route, row).
+__global__ void __maxnreg__(kGateUpRegisters) gate_up_kernel(GateUp op) {
+  extern __shared__ QuantizedChunk staged[];
+  __shared__ __align__(16) float channels[2][kMaxStrips * kChunkWeights];
+  const int warp = warp_uniform(warp_index());
+  if (warp == 0 && blockIdx.z == 0) {
+    const int part = blockIdx.y * gridDim.x + blockIdx.x;
+    const int parts = gridDim.y * gridDim.x;
+    if (part == 0) prefetch_part(op.router.map().table.data(), op.router.map().table.size_bytes(), 0, 1);
+    prefetch_part(op.shared_down.codes, op.shared_down.code_bytes(), part, parts);
+    prefetch_part(op.shared_down.scales, op.shared_down.scale_count() * sizeof(float), part, parts);
+  }
+
+  const int strips = blockDim.x / kStripThreads;
+  const int first_strip = blockIdx.x * strips;
+  const bool has_strip = first_strip + warp / (kStripThreads / kWarp) < op.intermediate.cols;
+#pragma unroll 1
+  for (int pass = op.rehearse ? 0 : 1; pass < 2; ++pass) {
+    asm volatile("" : "+r"(pass));
+    const bool real = pass == 1;
+    int slot = warp == 1 ? 0 : -1;
+    if (real) {
+      await_earlier_kernels();
+      slot = route_and_stage(op, warp, staged);
+    }
+    if (slot >= 0 && has_strip) {
+      const int band = threadIdx.x / kChains;
+      const std::byte* weights = op.weights.at(slot, pass * first_strip * kStripBands + band);
+      const float4 sums = multiply_band<kChains, kGateUpBatch>(op.weights, weights, staged, [] {});
+      if (real && warp == 1) op.down.prefetch(slot, blockIdx.x, gridDim.x);
+      const bool odd = threadIdx.x % kChains == 1;
+      const float channel = gated_channel(odd ? sums.z : sums.x, odd ? sums.w : sums.y);
+      if (threadIdx.x % kChains < 2) channels[pass][2 * band + odd] = channel;
+    }
+    __syncthreads();
+    if (threadIdx.x < strips && first_strip + threadIdx.x < op.intermediate.cols) {
+      QuantizedChunk* row = op.intermediate[blockIdx.z * gridDim.y + blockIdx.y];
+      __shared__ QuantizedChunk unused[kMaxStrips];
+      quantize_chunk(channels[pass] + threadIdx.x * kChunkWeights)
+          .store((slot >= 0 ? row + first_strip : unused) + threadIdx.x);
+    }
+  }
 }
 
 struct Down {
@@ -165,26 +188,28 @@ struct Down {
   SharedExpert shared;
   bool accumulate;
   Rows<float> out;
+  bool rehearse;
 
   // A term is what one warp computes: a route, or a part of the shared expert.
   constexpr int terms() const { return top_k + (shared.down.empty() ? 0 : kSharedParts); }
 };
 
 // Stores a route's term and returns its factor. `staged` is the warp's own.
-__device__ __forceinline__ float routed_term(const Down& op, int route, QuantizedChunk* staged, float* term) {
+__device__ __forceinline__ float routed_term(const Down& op, int route, QuantizedChunk* staged, float* term,
+                                             bool real) {
   const int pair = blockIdx.y * op.top_k + route;
   const float weight = __ldcg(op.route_weights + pair);
   const int slot = warp_uniform(__ldcg(op.slots + pair));
   const int band = lane_index() / kLanesPerQuad;
   const auto stage = [&] {
-    await_earlier_kernels();
+    if (real) await_earlier_kernels();
     const auto* source = reinterpret_cast<const uint4*>(op.intermediate[pair]);
     const int words = op.weights.chunks * static_cast<int>(sizeof(QuantizedChunk) / sizeof(uint4));
 #pragma unroll 1
     for (int first = lane_index(); first < words; first += 4 * kWarp) {
       uint4 values[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) values[i] = source[min(first + i * kWarp, words - 1)];
+      for (int i = 0; i < 4; ++i) values[i] = __ldcg(source + min(first + i * kWarp, words - 1));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (first + i * kWarp < words) reinterpret_cast<uint4*>(staged)[first + i * kWarp] = values[i];
@@ -216,19 +241,25 @@ __global__ void __maxnreg__(kDownRegisters) down_kernel(Down op) {
     const float factor = shared_term(op.shared, term - op.top_k, terms[term]);
     if (lane_index() == 0) factors[term] = factor;
   }
-  if (warp < op.top_k) {
-    const float factor = routed_term(op, warp, staged + warp * op.weights.chunks, terms[warp]);
-    if (lane_index() == 0) factors[warp] = factor;
-  }
-  await_earlier_kernels();
-  __syncthreads();
-
-  if (threadIdx.x >= kWarpOutputs) return;
-  float sum = 0;
+#pragma unroll 1
+  for (int pass = op.rehearse ? 0 : 1; pass < 2; ++pass) {
+    asm volatile("" : "+r"(pass));
+    const bool real = pass == 1;
+    if (warp < (real ? op.top_k : 1)) {
+      const float factor = routed_term(op, warp, staged + warp * op.weights.chunks, terms[warp], real);
+      if (lane_index() == 0) factors[warp] = factor;
+    }
+    if (real) await_earlier_kernels();
+    __syncthreads();
+    if (warp == 0) {
+      float* out = op.out[blockIdx.y] + blockIdx.x * kWarpOutputs + threadIdx.x;
+      float sum = 0;
 #pragma unroll 4
-  for (int i = 0; i < op.terms(); ++i) sum = fmaf(factors[i], terms[i][threadIdx.x], sum);
-  float& out = op.out[blockIdx.y][blockIdx.x * kWarpOutputs + threadIdx.x];
-  out = op.accumulate ? out + sum : sum;
+      for (int i = 0; i < op.terms(); ++i) sum = fmaf(factors[i], terms[i][threadIdx.x], sum);
+      *(real ? out : &terms[0][threadIdx.x]) = op.accumulate ? __ldcg(out) + sum : sum;
+    }
+    if (!real) __syncthreads();
+  }
 }
 
 }  // namespace
@@ -248,20 +279,25 @@ void mix_dp4a(const Queue& queue, const Mixture& op, const MixtureScratch& scrat
     return BankBytes{{matrix.codes, static_cast<int64_t>(pool.layout.slot_bytes()), fits ? matrix.code_bytes() : 0}};
   };
 
+  const int rehearsals = queue.architecture.dependent_launch() && pool.slots > 0 ? knob("Q2_REHEARSE", 0) : 0;
   const GateUp gate_up{{pool, w13},
                        {op, scratch},
                        op.x,
                        scratch.quantized,
                        shared.down.bytes() <= budget / 2 ? shared.down : Matrix{},
                        if_it_can_wait(w13, "Q2_BULK"),
-                       if_it_can_wait(w2, "Q2_DOWN")};
+                       if_it_can_wait(w2, "Q2_DOWN"),
+                       (rehearsals & 1) != 0};
   const Down down{
       {pool, w2}, scratch.slots.data(), scratch.route_weights.data(), top_k, scratch.quantized, shared, applied,
-      op.out};
-  launch<gate_up_kernel>(
-      queue, "q2_dp4a_w13",
-      {dim3(down.weights.chunks, top_k, op.x.rows), kGateUpThreads, gate_up.weights.chunks * sizeof(QuantizedChunk)},
-      gate_up);
+      op.out,     (rehearsals & 2) != 0};
+  // Blocks that start early crowd onto the multiprocessors that are free first, so there should be few of them.
+  const int share = ceil_div(down.weights.chunks * top_k, queue.architecture.multiprocessors);
+  const int strips = queue.architecture.dependent_launch() ? std::min(share, knob("Q2_STRIPS", kMaxStrips)) : 1;
+  launch<gate_up_kernel>(queue, "q2_dp4a_w13",
+                         {dim3(ceil_div(down.weights.chunks, strips), top_k, op.x.rows), dim3(strips * kStripThreads),
+                          gate_up.weights.chunks * sizeof(QuantizedChunk) + knob("Q2_PAD", 0) * kKiB},
+                         gate_up);
   launch<down_kernel>(queue, "q2_dp4a_w2",
                       {dim3(op.out.cols / kWarpOutputs, op.x.rows), dim3(std::min(down.terms(), kMaxDownWarps) * kWarp),
                        top_k * down.weights.chunks * sizeof(QuantizedChunk)},
