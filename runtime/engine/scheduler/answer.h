@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/deadline.h"
+#include "runtime/engine/scheduler/request.h"
+
+namespace volley {
+
+enum class Ending : uint8_t { kStopToken, kMaxTokens, kContextFull, kCancelled, kFailed };
+
+struct AnswerUpdate {
+  std::vector<AnswerToken> tokens;  // since the last update; never the stop token
+  int cached_tokens = 0;            // of the prompt; known from the first token on
+  std::optional<Ending> ending;     // no tokens follow these
+  std::string error;                // if it failed
+};
+
+// Carries a request's tokens from the scheduler's thread to the caller's. The scheduler never waits for the caller.
+class Answer {
+ public:
+  // Returns once there are tokens or an ending, or with neither after `patience`.
+  AnswerUpdate wait(Seconds patience);
+  // The request gets no further step, and ends as kCancelled unless it has ended. Letting go of an Answer does not
+  // cancel it.
+  void cancel() { cancelled_ = true; }
+
+  // The rest is for the scheduler.
+  bool cancelled() const { return cancelled_; }
+  void start(int cached_tokens);
+  void add(AnswerToken token);
+  void end(Ending ending, std::string error = {});
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  AnswerUpdate unread_;
+  std::atomic<bool> cancelled_ = false;
+};
+
+}  // namespace volley

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernels/ops/sampling.h"
+
+namespace volley {
+
+// Limits an answer to a grammar. It is called on the scheduler's thread, and what it throws fails its own request.
+class Constraint {
+ public:
+  virtual ~Constraint() = default;
+
+  // Before each draw. Token t may come next if bit t % 32 of word t / 32 is set; those past the end may not.
+  // No words at all means any token. It must stay valid until the next call of either function.
+  virtual std::span<const uint32_t> allowed() = 0;
+  // Each token of the answer, once, without the stop token.
+  virtual void accept(int32_t token) = 0;
+};
+
+inline constexpr int kMaxAlternatives = 20;
+
+struct Request {
+  std::vector<int32_t> prompt;
+  // Lengths of prefixes that later prompts are likely to share, such as all that precedes a turn. The prompt without
+  // its last token and the end of the answer need not be named.
+  std::vector<int> boundaries;
+  SamplingSettings sampling;
+  int max_tokens = 0;
+  std::vector<int32_t> stop_tokens;
+  bool ignore_eos = false;  // stop tokens count as ordinary ones
+  int alternatives = 0;     // the likeliest tokens to report at each position
+  std::shared_ptr<Constraint> constraint;
+};
+
+// In the model's own distribution, before any setting or constraint.
+struct TokenLogprob {
+  int32_t token = kNoToken;
+  float logprob = 0;
+};
+
+struct AnswerToken {
+  int32_t token = kNoToken;
+  float logprob = 0;
+  std::vector<TokenLogprob> alternatives;  // best first
+};
+
+}  // namespace volley
