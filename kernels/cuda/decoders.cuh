@@ -9,7 +9,10 @@
 
 // A decoder turns one chunk of a matrix row into FP16 tensor-core operands. Fetching and decoding are apart, so that
 // a kernel can keep several fetches in flight. Decode and prefill share the decoders, and so use the same weights.
+// move_rows() goes to another row, a whole number of bands away.
 namespace volley::cuda {
+
+constexpr int row_chunks(const Matrix& matrix) { return static_cast<unsigned>(matrix.cols - 1) / kChunkWeights + 1; }
 
 struct F16Decoder {
   static constexpr int kFetchRegisters = 8;
@@ -19,6 +22,7 @@ struct F16Decoder {
 
   __device__ F16Decoder(const Matrix& matrix, int row)
       : row_(reinterpret_cast<const uint4*>(matrix.codes + row * matrix.row_bytes())) {}
+  __device__ void move_rows(const Matrix& matrix, int count) { row_ += int64_t{count} * (2 * row_chunks(matrix)); }
   // Through L1: the two loads share a sector.
   __device__ Raw fetch(int chunk) const { return {__ldg(row_ + 2 * chunk), __ldg(row_ + 2 * chunk + 1)}; }
   __device__ static Chunk decode(const Raw& raw) {
@@ -35,6 +39,7 @@ struct F32Decoder {
 
   __device__ F32Decoder(const Matrix& matrix, int row)
       : row_(reinterpret_cast<const float4*>(matrix.codes + row * matrix.row_bytes())) {}
+  __device__ void move_rows(const Matrix& matrix, int count) { row_ += int64_t{count} * (4 * row_chunks(matrix)); }
   __device__ Raw fetch(int chunk) const {
     Chunk result;
 #pragma unroll
@@ -78,6 +83,10 @@ struct Int8Decoder {
     }
     return result;
   }
+  __device__ void move_rows(const Matrix& matrix, int count) {
+    row_ += int64_t{count} * row_chunks(matrix);
+    scales_ += int64_t{count} * (group_of_(row_chunks(matrix) - 1) + 1);
+  }
 
  private:
   const uint4* row_;
@@ -98,6 +107,7 @@ class PackedDecoder {
 
   __device__ PackedDecoder(const PackedMatrix& matrix, int row)
       : band_(matrix.band_of(row)),
+        band_bytes_(matrix.band.bytes),
         packing_(matrix.packing),
         gains_(matrix.gains),
         row_(row % kBandRows),
@@ -120,6 +130,8 @@ class PackedDecoder {
     apply_maps(map, result);
     return result[0];
   }
+
+  __device__ void move_rows(const Matrix& /*matrix*/, int count) { band_ += int64_t{count / kBandRows} * band_bytes_; }
 
   // For a reader that wants the exact weights.
   __device__ __forceinline__ Chunk levels(const Raw& raw) const {
@@ -176,6 +188,7 @@ class PackedDecoder {
   }
 
   const std::byte* band_;
+  int band_bytes_;
   Packing packing_;
   uint32_t gains_;
   int row_;  // within the band

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 #include <type_traits>
 
@@ -19,9 +20,14 @@ __device__ inline void release_next_kernel() {
 #endif
 }
 
+// The loop runs once. In straight code the assembler would lift the wait above the loads that are meant to precede it.
 __device__ inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  uint32_t multiprocessor;
+#pragma unroll 1
+  do {
+    asm volatile("mov.u32 %0, %%smid; griddepcontrol.wait;" : "=r"(multiprocessor)::"memory");
+  } while (multiprocessor == ~0U);
 #endif
 }
 

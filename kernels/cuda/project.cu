@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "kernels/cuda/gemv.cuh"
 #include "kernels/cuda/launch.cuh"
@@ -8,15 +9,12 @@
 namespace volley::cuda {
 namespace {
 
-constexpr int kFetchRegisters = 40;
-
 // Which block multiplies what.
 struct GemvGrid {
   Product products[kMaxProducts];
   int first_block[kMaxProducts + 1];
-  int split;
-
-  __host__ __device__ int block_rows() const { return kGemvWarps / split * kGemvTileRows; }
+  int block_tiles;
+  int log_split;
 };
 
 struct PlainInput {
@@ -48,73 +46,110 @@ struct GatedInput {
   }
   __device__ void finish(float* out, int row, int col, float sum) const {
     const float held = op.accumulate ? *out : 0;
-    const Half addend = op.half_addend.empty() ? Half{} : op.half_addend[row][col];
+    const uint16_t addend = op.half_addend.empty() ? 0 : op.half_addend[row][col].bits;
     const float factor = op.gate_logit.empty() ? 1 : sigmoid(op.gate_logit[row][0]);
-    *out = held + __half2float(__ushort_as_half(addend.bits)) + factor * sum;
+    *out = held + __half2float(__ushort_as_half(addend)) + factor * sum;
   }
 };
 
-template <class Input>
-__device__ void stage_input(const Input& input, const SharedOperands& operands) {
-  constexpr int kPass = 4 * kGemvThreads;
-  for (int row = 0; row < operands.rows(); ++row) {
-    for (int first = 4 * threadIdx.x; first < operands.padded_cols(); first += Input::kLoadsInFlight * kPass) {
+template <int kThreads, class Input>
+__device__ void stage_input(const Input& input, const GemvRoom& room) {
+  constexpr int kPass = 4 * kThreads;
+#pragma unroll 1
+  for (int row = 0; row < room.rows(); ++row) {
+#pragma unroll 1
+    for (int first = 4 * threadIdx.x; first < room.padded_cols(); first += Input::kLoadsInFlight * kPass) {
       typename Input::Loaded loaded[Input::kLoadsInFlight];
 #pragma unroll
       for (int i = 0; i < Input::kLoadsInFlight; ++i) loaded[i] = input.load(row, first + i * kPass);
 #pragma unroll
       for (int i = 0; i < Input::kLoadsInFlight; ++i) {
         const int col = first + i * kPass;
-        if (col < operands.padded_cols()) operands.store(row, col, Input::operands(loaded[i]));
+        if (col < room.padded_cols()) room.store(row, col, Input::operands(loaded[i]));
       }
     }
   }
 }
 
-template <class Input>
-__global__ void __launch_bounds__(kGemvThreads, 2) gemv(const __grid_constant__ GemvGrid grid, const Input input) {
-  __shared__ TileSums sums[kGemvWarps];
+template <class Block, class Input>
+__global__ void __launch_bounds__(kThreadsOf<Block>, 2) gemv(const __grid_constant__ GemvGrid grid, const Input input) {
+  if (kVoltaCode && std::is_same_v<Block, LeanBlock>) __trap();  // its products need more registers
   release_next_kernel();
   int index = 0;
   while (blockIdx.x >= grid.first_block[index + 1]) ++index;
   const Product& product = grid.products[index];
-  const int first_row = (blockIdx.x - grid.first_block[index]) * grid.block_rows();
-  const int cols = input.shape().cols;
-  const SharedOperands operands(input.shape().rows, cols);
-  const int warp = warp_index();
-  const TileSlice slice(first_row + warp / grid.split * kGemvTileRows, 0, cols, warp % grid.split, grid.split);
-  multiply_tile<kFetchRegisters>(product.weights, slice, operands, sums[warp], [&] {
+  const int first_tile = (blockIdx.x - grid.first_block[index]) * grid.block_tiles;
+  const auto first_row_of = [&](int tile) { return (first_tile + tile) * kGemvTileRows; };
+  const GemvRoom room(input.shape().rows, input.shape().cols);
+  const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
+  const int slices = grid.block_tiles << grid.log_split;
+  const ColumnPart part(0, input.shape().cols, warp % (1 << grid.log_split), grid.log_split);
+  Block::choose_decoder(product.weights.format, [&](auto tag) {
+    TileReader<typename decltype(tag)::Type, Block::kFetchRegisters> reader(product.weights, part);
+    reader.start(first_row_of(warp >> grid.log_split));
     await_earlier_kernels();
-    stage_input(input, operands);
-  });
-
-  constexpr int kMostBlockRows = kGemvWarps * kGemvTileRows;
-  const int local = threadIdx.x % kMostBlockRows;
-  const int col = first_row + local;
-  if (local >= grid.block_rows() || col >= product.weights.rows) return;
-  for (int row = threadIdx.x / kMostBlockRows; row < operands.rows(); row += kGemvThreads / kMostBlockRows) {
-    float sum = 0;
-    for (int part = 0; part < grid.split; ++part) {
-      sum += sums[local / kGemvTileRows * grid.split + part][row][local % kGemvTileRows];
+    stage_input<kThreadsOf<Block>>(input, room);
+    __syncthreads();
+#pragma unroll 1
+    for (int slice = warp;; reader.start(first_row_of(slice >> grid.log_split))) {
+      reader.multiply(room, slice);
+      slice += Block::kWarps;
+      if (slice >= slices) break;
     }
-    input.finish(product.out[row] + col, row, col, sum);
+  });
+  __syncthreads();
+
+  constexpr int kTileThreads = kGemvRows * kGemvTileRows;
+  const int element = threadIdx.x % kTileThreads;
+  const int row = element / kGemvTileRows;
+  if (row >= room.rows()) return;
+#pragma unroll 1
+  for (int tile = threadIdx.x / kTileThreads; tile < grid.block_tiles; tile += kThreadsOf<Block> / kTileThreads) {
+    const int col = first_row_of(tile) + element % kGemvTileRows;
+    if (col < product.weights.rows)
+      input.finish(product.out[row] + col, row, col, room.total(tile, grid.log_split, element));
   }
+}
+
+// With the fewest tiles to a block that keep all blocks resident together.
+GemvGrid deal_tiles(const Architecture& architecture, Rows<const float> x, std::span<const Product> products,
+                    int warps) {
+  const int split = gemv_split(x.cols, warps);
+  const int resident = 2 * architecture.multiprocessors;
+  GemvGrid grid{.log_split = std::countr_zero(static_cast<unsigned>(split))};
+  std::ranges::copy(products, grid.products);
+  for (grid.block_tiles = warps / split;; ++grid.block_tiles) {
+    for (size_t i = 0; i < products.size(); ++i) {
+      grid.first_block[i + 1] =
+          grid.first_block[i] + ceil_div(products[i].weights.rows, grid.block_tiles * kGemvTileRows);
+    }
+    const int more = (grid.block_tiles + 1) * split;
+    if (grid.first_block[products.size()] <= resident || more > kGemvMostSlices ||
+        gemv_shared_bytes(x.rows, x.cols, more) > architecture.shared_bytes / 2) {
+      return grid;
+    }
+  }
+}
+
+template <class Block, class Input>
+void launch_blocks(const Queue& queue, std::string_view name, const Input& input, std::span<const Product> products) {
+  const Rows<const float>& x = input.shape();
+  const GemvGrid grid = deal_tiles(queue.architecture, x, products, Block::kWarps);
+  const LaunchShape shape{dim3(grid.first_block[products.size()]), kThreadsOf<Block>,
+                          gemv_shared_bytes(x.rows, x.cols, grid.block_tiles << grid.log_split)};
+  launch<gemv<Block, Input>>(queue, name, shape, grid, input);
 }
 
 template <class Input>
 void launch_gemv(const Queue& queue, std::string_view name, const Input& input, std::span<const Product> products) {
   if (products.size() > kMaxProducts)
     throw Failure("{} products at once; the most is {}", products.size(), kMaxProducts);
-  const Rows<const float>& x = input.shape();
-  int tiles = 0;
-  for (const Product& product : products) tiles += ceil_div(product.weights.rows, kGemvTileRows);
-  GemvGrid grid{.split = gemv_split(queue.architecture, tiles, x.cols)};
-  for (size_t i = 0; i < products.size(); ++i) {
-    grid.products[i] = products[i];
-    grid.first_block[i + 1] = grid.first_block[i] + ceil_div(products[i].weights.rows, grid.block_rows());
+  if (!queue.architecture.volta() &&
+      std::ranges::all_of(products, [](const Product& each) { return LeanBlock::takes(each.weights.format); })) {
+    launch_blocks<LeanBlock>(queue, name, input, products);
+  } else {
+    launch_blocks<GeneralBlock>(queue, name, input, products);
   }
-  const dim3 blocks(grid.first_block[products.size()]);
-  launch<gemv<Input>>(queue, name, {blocks, kGemvThreads, gemv_operand_bytes(x.rows, x.cols)}, grid, input);
 }
 
 __global__ void round_gated_operands(const GatedInput input, Rows<Half> operands) {

@@ -61,7 +61,7 @@ __global__ void activate_low_rank(const ResidualRead op, const TiledReadScratch 
         operand(col < op.shape.low_rank ? silu(scratch.down[row][col] / op.shape.streams) : 0);
   }
   for (int stream = threadIdx.x; stream < op.weights.inject.rows; stream += kThreads) {
-    op.gains[row][stream] = injection_gain(op.gains[row][stream], op.shape.streams);
+    op.gains[row][stream] = injection_gain(op.gains[row][stream] / op.shape.streams);
   }
 }
 
@@ -104,7 +104,7 @@ void read_residual(const Queue& queue, const ResidualRead& op, Carver scratch) {
   if (op.residual.rows == 0) return;
   if (op.shape.streams == 1) {
     launch<read_single_stream>(queue, "read_single_stream", {dim3(op.residual.rows), kThreads}, op);
-  } else if (can_fuse_read(queue.architecture, op.shape, op.residual.rows)) {
+  } else if (can_fuse_read(queue.architecture, op)) {
     read_fused(queue, op, scratch);
   } else {
     read_tiled(queue, op, scratch);

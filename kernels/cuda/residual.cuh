@@ -21,13 +21,13 @@ __device__ inline float written(const ResidualWrite& write, Rows<const float> re
 }
 
 __device__ inline float inverse_rms(float sum_of_squares, const ResidualShape& shape) {
-  return rsqrtf(sum_of_squares / shape.hidden + shape.epsilon);
+  return rsqrtf(__fdividef(sum_of_squares, shape.hidden) + shape.epsilon);
 }
 
-__device__ inline float injection_gain(float sum, int streams) { return 2 * sigmoid(sum / streams); }
+__device__ inline float injection_gain(float mean) { return 2 * sigmoid(mean); }
 
 // A hyper-connection read of a few rows in two launches, for the shapes that it can take.
-bool can_fuse_read(const Architecture& architecture, const ResidualShape& shape, int rows);
+bool can_fuse_read(const Architecture& architecture, const ResidualRead& op);
 void read_fused(const Queue& queue, const ResidualRead& op, Carver scratch);
 
 }  // namespace volley::cuda

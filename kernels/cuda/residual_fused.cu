@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "kernels/cuda/gemv.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/residual.cuh"
@@ -7,177 +9,220 @@
 namespace volley::cuda {
 namespace {
 
-// A warp's whole share of the real int8 matrices, five steps, is in registers before the kernel's input exists.
-constexpr int kFetchRegisters = 25;
-constexpr int kPasses = 3;
-constexpr int kPassCols = 4 * kGemvThreads;
+constexpr int kMaxStreams = FusedReadScratch::kMaxStreams;
+constexpr int kMaxHidden = 3072;
 
-__device__ float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
-__device__ float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
-__device__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-
-// A thread's columns of one stream.
+// A thread's columns of one stream, two at a time.
+template <int kThreads>
 struct StreamPart {
-  float4 values[kPasses];
+  static constexpr int kPasses = kMaxHidden / (2 * kThreads);
+  float2 values[kPasses];
 
   __device__ StreamPart(const float* row, int cols) {
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i) values[i] = load_four(row, col(i), cols);
+    for (int i = 0; i < kPasses; ++i)
+      values[i] = col(i) < cols ? *reinterpret_cast<const float2*>(row + col(i)) : float2{};
   }
-  __device__ static int col(int pass) { return pass * kPassCols + 4 * threadIdx.x; }
+  __device__ static int col(int pass) { return 2 * (pass * kThreads + threadIdx.x); }
 };
 
-// Leaves the stream's normalised values in `operands`, and returns its 1 / rms.
-__device__ float stage_stream(const ResidualRead& op, int row, int stream, const StreamPart& norm,
-                              const SharedOperands& operands) {
-  __shared__ float squares[kGemvRows][kGemvWarps];
+// Leaves the stream's normalised values in `room`, and returns its 1 / rms.
+template <int kThreads>
+__device__ float stage_stream(const ResidualRead& op, int row, int stream, const float2* norm, const GemvRoom& room) {
+  using Part = StreamPart<kThreads>;
+  constexpr int kWarps = kThreads / kWarp;
+  __shared__ __align__(16) float squares[kGemvRows][kWarps];
   const int hidden = op.shape.hidden;
-  StreamPart part(op.residual[row] + stream * hidden, hidden);
-  if (!op.pending.update.empty()) {
-    const StreamPart update(op.pending.update[row], hidden);
-    const float gain = gain_of(op.pending, row, stream);
+  Part part(op.residual[row] + stream * hidden, hidden);
+  const bool writes = !op.pending.update.empty();
+  const Part update(op.pending.update[row], writes ? hidden : 0);
+  const float gain = writes ? gain_of(op.pending, row, stream) : 0;
+  float own = 0;
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
-      const float4 x = part.values[i];
-      const float4 y = update.values[i];
-      part.values[i] = {written(x.x, gain, y.x), written(x.y, gain, y.y), written(x.z, gain, y.z),
-                        written(x.w, gain, y.w)};
-    }
+  for (int i = 0; i < Part::kPasses; ++i) {
+    float2& x = part.values[i];
+    x = {written(x.x, gain, update.values[i].x), written(x.y, gain, update.values[i].y)};
+    own += x.x * x.x + x.y * x.y;
   }
-  float4 own{};
-#pragma unroll
-  for (int i = 0; i < kPasses; ++i) own = own + part.values[i] * part.values[i];
-  const float warp_squares = warp_sum((own.x + own.y) + (own.z + own.w));
-  if (lane_index() == 0) squares[row][warp_index()] = warp_squares;
+  own = warp_sum(own);
+  if (lane_index() == 0) squares[row][warp_index()] = own;
   __syncthreads();
   float total = 0;
 #pragma unroll
-  for (int warp = 0; warp < kGemvWarps; ++warp) total += squares[row][warp];
+  for (int warp = 0; warp < kWarps; warp += 4) {
+    const float4 four = *reinterpret_cast<const float4*>(&squares[row][warp]);
+    total += (four.x + four.y) + (four.z + four.w);
+  }
   const float scale = inverse_rms(total, op.shape);
 #pragma unroll
-  for (int i = 0; i < kPasses; ++i) {
-    const int col = StreamPart::col(i);
-    if (col < operands.padded_cols()) operands.store(row, col, part.values[i] * scale * norm.values[i]);
+  for (int i = 0; i < Part::kPasses; ++i) {
+    const float2 x = part.values[i];
+    const float2 weight = norm[Part::col(i) / 2];
+    if (Part::col(i) < room.padded_cols())
+      room.store(row, Part::col(i), float2{x.x * scale * weight.x, x.y * scale * weight.y});
   }
   return scale;
 }
 
-// A block multiplies one stream by one tile of `down`, or by `inject`.
-__global__ void __launch_bounds__(kGemvThreads, 2)
-    hyper_down(const __grid_constant__ ResidualRead op, const FusedReadScratch scratch) {
-  __shared__ TileSums sums[kGemvWarps];
+constexpr size_t down_shared_bytes(int rows, int hidden) {
+  return gemv_shared_bytes(rows, hidden, GeneralBlock::kWarps) + kMaxHidden * sizeof(float);
+}
+
+// A block multiplies one stream by a tile or two of `down`, or by `inject`.
+__global__ void __launch_bounds__(kThreadsOf<GeneralBlock>, 2)
+    hyper_down(const __grid_constant__ ResidualRead op, const FusedReadScratch scratch, int log_down_split) {
+  using Block = GeneralBlock;
+  // A warp's whole share of the real int8 matrix, ten steps.
+  constexpr int kFetchRegisters = 50;
   release_next_kernel();
   const int stream = blockIdx.y;
   const int hidden = op.shape.hidden;
-  const bool inject = blockIdx.x * kGemvTileRows >= op.shape.low_rank;
+  const int block_row = blockIdx.x * (Block::kWarps >> log_down_split) * kGemvTileRows;
+  const bool inject = block_row >= op.shape.low_rank;
   const Matrix& matrix = inject ? op.weights.inject : op.weights.down;
-  const int first_row = inject ? 0 : blockIdx.x * kGemvTileRows;
-  const SharedOperands operands(op.residual.rows, hidden);
-  const StreamPart norm(op.weights.norm.data() + stream * hidden, hidden);
-  const TileSlice slice(first_row, stream * hidden, hidden, warp_index(), kGemvWarps);
-  multiply_tile<kFetchRegisters>(matrix, slice, operands, sums[warp_index()], [&] {
-    await_earlier_kernels();
-    for (int row = 0; row < operands.rows(); ++row) {
-      const float scale = stage_stream(op, row, stream, norm, operands);
+  const int log_split = inject ? std::countr_zero(unsigned{Block::kWarps}) : log_down_split;
+  const auto first_row_of = [&](int tile) { return inject ? 0 : block_row + tile * kGemvTileRows; };
+  const GemvRoom room(op.residual.rows, hidden);
+  // Each thread reads back only its own part, which would crowd the weights out of the registers.
+  using Part = StreamPart<kThreadsOf<Block>>;
+  auto* norm = reinterpret_cast<float2*>(room.sums(Block::kWarps));
+  const Part own_norm(op.weights.norm.data() + stream * hidden, hidden);
+#pragma unroll
+  for (int i = 0; i < Part::kPasses; ++i) norm[Part::col(i) / 2] = own_norm.values[i];
+
+  const auto stage = [&] {
+#pragma unroll 1
+    for (int row = 0; row < room.rows(); ++row) {
+      const float scale = stage_stream<kThreadsOf<Block>>(op, row, stream, norm, room);
       if (blockIdx.x == 0 && threadIdx.x == 0) scratch.inverse_rms[row][stream] = scale;
     }
-  });
+  };
+  const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
+  const ColumnPart part(stream * hidden, hidden, warp % (1 << log_split), log_split);
+  multiply_once<Block, kFetchRegisters>(matrix, first_row_of(warp >> log_split), part, room, stage);
 
-  const int row = threadIdx.x / kGemvTileRows;
-  const int local = threadIdx.x % kGemvTileRows;
-  if (row >= operands.rows() || first_row + local >= matrix.rows) return;
-  float sum = 0;
-#pragma unroll
-  for (int warp = 0; warp < kGemvWarps; ++warp) sum += sums[warp][row][local];
-  const int first_col = inject ? FusedReadScratch::inject_column(op.shape) : first_row;
-  scratch.partial[row * op.shape.streams + stream][first_col + local] = sum;
+  const int element = threadIdx.x % (kGemvTileRows * kGemvRows);
+  const int tile = threadIdx.x / (kGemvTileRows * kGemvRows);
+  const int row = element / kGemvTileRows;
+  const int output = first_row_of(tile) + element % kGemvTileRows;
+  if (row >= room.rows() || tile << log_split >= Block::kWarps || output >= matrix.rows) return;
+  const float sum = room.total(tile, log_split, element);
+  scratch.partial[row][((inject ? op.shape.low_rank : 0) + output) * kMaxStreams + stream] = sum;
 }
 
-// Four columns of down * n / streams, or of the inject product, from the streams' parts.
-__device__ float4 sum_streams(const FusedReadScratch& scratch, int streams, int row, int col, int cols) {
-  float4 parts[kGemvWarps];
-#pragma unroll
-  for (int stream = 0; stream < kGemvWarps; ++stream) {
-    parts[stream] = stream < streams ? load_four(scratch.partial[row * streams + stream], col, cols) : float4{};
-  }
-  float4 sum{};
-#pragma unroll
-  for (int stream = 0; stream < kGemvWarps; ++stream) sum = sum + parts[stream];
-  return sum;
+// One column of down * n, or of the inject product, from the streams' parts.
+__device__ float sum_streams(const float* partial, int streams, int col) {
+  const float4 parts = reinterpret_cast<const float4*>(partial)[col];
+  return (parts.x + parts.y) + ((streams > 2 ? parts.z : 0) + (streams > 3 ? parts.w : 0));
 }
 
 // A warp multiplies the tile of `up` that gates eight columns of one stream; a block has every stream of its columns.
-__global__ void __launch_bounds__(kGemvThreads, 2)
-    hyper_up(const __grid_constant__ ResidualRead op, const FusedReadScratch scratch) {
-  __shared__ TileSums sums[kGemvWarps];
-  __shared__ TileSums normalized[kGemvWarps];
+template <class Block>
+__global__ void __launch_bounds__(kThreadsOf<Block>, 2)
+    hyper_up(const __grid_constant__ ResidualRead op, const FusedReadScratch scratch, int block_tiles, float share) {
+  constexpr int kThreads = kThreadsOf<Block>;
   release_next_kernel();
   const int streams = op.shape.streams;
   const int hidden = op.shape.hidden;
-  const int block_tiles = kGemvWarps / streams;
   const auto first_col_of = [&](int warp) { return (blockIdx.x * block_tiles + warp / streams) * kGemvTileRows; };
-  const SharedOperands operands(op.residual.rows, op.shape.low_rank);
+  const GemvRoom room(op.residual.rows, op.shape.low_rank);
+  const auto normalized = [&](int warp) { return room.sums(Block::kWarps + warp); };
 
-  // The last two warps update the residual and the first makes the gains, while the others stage the operands.
-  constexpr int kUpdaters = kGemvWarps * kGemvTileRows;
-  const int updater = threadIdx.x - (kGemvThreads - kUpdaters);
-  const int stager = threadIdx.x - kWarp;
+  // The last warps update the residual and the one before them makes the gains, while the others stage the operands.
+  constexpr int kUpdaters = Block::kWarps * kGemvTileRows;
+  constexpr int kStagers = kThreads - kUpdaters - kWarp;
+  const int updater = threadIdx.x - (kThreads - kUpdaters);
   const int tile = updater / kGemvTileRows;
+  const int stream = tile % streams;
   const int col = first_col_of(tile) + updater % kGemvTileRows;
   const bool updates = updater >= 0 && tile < block_tiles * streams && col < hidden;
-  const float norm = updates ? op.weights.norm[tile % streams * hidden + col] : 0;
+  const float norm = updates ? op.weights.norm[stream * hidden + col] : 0;
 
-  const TileSlice slice(warp_index() % streams * hidden + first_col_of(warp_index()), 0, op.shape.low_rank, 0, 1);
-  multiply_tile<kFetchRegisters>(op.weights.up, slice, operands, sums[warp_index()], [&] {
-    await_earlier_kernels();
-    for (int row = 0; row < operands.rows(); ++row) {
+  const auto stage = [&] {
+#pragma unroll 1
+    for (int row = 0; row < room.rows(); ++row) {
       if (updates) {
-        const int stream = tile % streams;
         const float scale = scratch.inverse_rms[row][stream];
         const float value = written(op.pending, op.residual, hidden, row, stream, col);
         op.residual[row][stream * hidden + col] = value;
-        normalized[tile][row][updater % kGemvTileRows] = value * scale * norm;
-      } else if (stager >= 0 && updater < 0) {
-        for (int k = 4 * stager; k < operands.padded_cols(); k += 4 * (kGemvThreads - kUpdaters - kWarp)) {
-          const float4 x = sum_streams(scratch, streams, row, k, op.shape.low_rank) * (1.0F / streams);
-          operands.store(row, k, {silu(x.x), silu(x.y), silu(x.z), silu(x.w)});
+        normalized(tile)[row * kGemvTileRows + updater % kGemvTileRows] = value * scale * norm;
+      } else if (threadIdx.x < kStagers) {
+#pragma unroll 1
+        for (int k = 2 * threadIdx.x; k < room.padded_cols(); k += 2 * kStagers) {
+          const int last = op.shape.low_rank - 1;
+          const float low = silu(share * sum_streams(scratch.partial[row], streams, min(k, last)));
+          const float high = silu(share * sum_streams(scratch.partial[row], streams, min(k + 1, last)));
+          room.store(row, k, float2{k <= last ? low : 0, k < last ? high : 0});
         }
-      } else if (blockIdx.x == 0 && threadIdx.x < op.weights.inject.rows) {
-        const int at = FusedReadScratch::inject_column(op.shape) + threadIdx.x;
-        op.gains[row][threadIdx.x] = injection_gain(sum_streams(scratch, streams, row, at, at + 1).x, streams);
+      } else if (blockIdx.x == 0 && threadIdx.x - kStagers < op.weights.inject.rows) {
+        const float sum = sum_streams(scratch.partial[row], streams, op.shape.low_rank + lane_index());
+        op.gains[row][lane_index()] = injection_gain(share * sum);
       }
     }
-  });
+  };
+  // A warp's whole share of the real matrix, five steps.
+  constexpr int kFetchRegisters = std::is_base_of_v<LeanBlock, Block> ? 25 : 40;
+  const int first_row = warp_index() % streams * hidden + first_col_of(warp_index());
+  multiply_once<Block, kFetchRegisters>(op.weights.up, first_row, {0, op.shape.low_rank, 0, 0}, room, stage);
 
   const int first_warp = warp_index() * streams;
-  const int local = lane_index() % kGemvTileRows;
-  if (warp_index() >= block_tiles || first_col_of(first_warp) + local >= hidden) return;
-  for (int row = lane_index() / kGemvTileRows; row < operands.rows(); row += kWarp / kGemvTileRows) {
+  const int out_col = (blockIdx.x * block_tiles + warp_index()) * kGemvTileRows + lane_index() % kGemvTileRows;
+  if (warp_index() >= block_tiles || out_col >= hidden) return;
+#pragma unroll 1
+  for (int at = lane_index(); at < room.rows() * kGemvTileRows; at += kWarp) {
     float sum = 0;
-#pragma unroll 4
-    for (int warp = first_warp; warp < first_warp + streams; ++warp) {
-      sum += sigmoid(sums[warp][row][local]) * normalized[warp][row][local];
+#pragma unroll
+    for (int i = 0; i < kMaxStreams; ++i) {
+      if (i < streams) sum += sigmoid(room.sums(first_warp + i)[at]) * normalized(first_warp + i)[at];
     }
-    op.out[row][first_col_of(first_warp) + local] = sum / streams;
+    op.out[at / kGemvTileRows][out_col] = share * sum;
   }
+}
+
+// Fewer warps, for the registers that the second kernel needs beside its weights.
+struct LeanUpBlock : LeanBlock {
+  static constexpr int kWarps = 12;
+};
+
+template <class UpBlock>
+void launch_read(const Queue& queue, const ResidualRead& op, const FusedReadScratch& scratch) {
+  const ResidualShape& shape = op.shape;
+  const int rows = op.residual.rows;
+  using Block = GeneralBlock;
+  // As few warps to a tile as can fetch it at once: fewer blocks leave room for those of the second kernel.
+  const int log_split = op.weights.down.format.encoding == MatrixEncoding::kInt8 ? 2 : 3;
+  const int down_blocks =
+      ceil_div(shape.low_rank, (Block::kWarps >> log_split) * kGemvTileRows) + (op.weights.inject.empty() ? 0 : 1);
+  const LaunchShape down{dim3(down_blocks, shape.streams), kThreadsOf<Block>, down_shared_bytes(rows, shape.hidden)};
+  launch<hyper_down>(queue, "hyper_down", down, op, scratch, log_split);
+
+  const LaunchShape up{dim3(ceil_div(shape.hidden, UpBlock::kWarps / shape.streams * kGemvTileRows)),
+                       kThreadsOf<UpBlock>, gemv_shared_bytes(rows, shape.low_rank, 2 * UpBlock::kWarps)};
+  launch<hyper_up<UpBlock>>(queue, "hyper_up", up, op, scratch, UpBlock::kWarps / shape.streams, 1.0F / shape.streams);
+}
+
+bool holds_pairs(Rows<const float> rows) {
+  return reinterpret_cast<uintptr_t>(rows.data) % sizeof(float2) == 0 && rows.stride % 2 == 0;
 }
 
 }  // namespace
 
-bool can_fuse_read(const Architecture& architecture, const ResidualShape& shape, int rows) {
-  return shape.streams <= kGemvWarps && shape.hidden % kChunkWeights == 0 && shape.hidden <= kPasses * kPassCols &&
-         gemv_fits(architecture, rows, std::max(shape.hidden, shape.low_rank));
+bool can_fuse_read(const Architecture& architecture, const ResidualRead& op) {
+  const ResidualShape& shape = op.shape;
+  return shape.streams <= kMaxStreams && shape.hidden % kChunkWeights == 0 && shape.hidden <= kMaxHidden &&
+         shape.low_rank <= kMaxHidden / 2 && op.residual.rows <= kGemvRows &&
+         down_shared_bytes(op.residual.rows, shape.hidden) + kKiB <= architecture.shared_bytes &&
+         holds_pairs(op.residual) && holds_pairs(op.pending.update) && holds_pairs({op.weights.norm.data()});
 }
 
 void read_fused(const Queue& queue, const ResidualRead& op, Carver free) {
-  const ResidualShape& shape = op.shape;
-  const int rows = op.residual.rows;
-  const FusedReadScratch scratch(free, shape, rows);
-  const dim3 down_grid(ceil_div(shape.low_rank, kGemvTileRows) + (op.weights.inject.empty() ? 0 : 1), shape.streams);
-  launch<hyper_down>(queue, "hyper_down", {down_grid, kGemvThreads, gemv_operand_bytes(rows, shape.hidden)}, op,
-                     scratch);
-  const dim3 up_grid(ceil_div(shape.hidden, kGemvWarps / shape.streams * kGemvTileRows));
-  launch<hyper_up>(queue, "hyper_up", {up_grid, kGemvThreads, gemv_operand_bytes(rows, shape.low_rank)}, op, scratch);
+  const FusedReadScratch scratch(free, op.shape, op.residual.rows);
+  const ResidualReadWeights& weights = op.weights;
+  if (LeanBlock::takes(weights.up.format)) {
+    launch_read<LeanUpBlock>(queue, op, scratch);
+  } else {
+    launch_read<GeneralBlock>(queue, op, scratch);
+  }
 }
 
 }  // namespace volley::cuda

@@ -21,13 +21,14 @@ struct FeedForwardScratch {
 
 // A hyper-connection read of a few rows, between its two kernels.
 struct FusedReadScratch {
-  Rows<float> partial;      // [rows * streams, padded low_rank + streams]: each stream's part of down and inject
+  static constexpr int kMaxStreams = 4;
+
+  Rows<float> partial;      // [rows, low_rank + streams, kMaxStreams]: each stream's part of down and inject
   Rows<float> inverse_rms;  // [rows, streams]
 
   FusedReadScratch(Carver& scratch, const ResidualShape& shape, int rows)
-      : partial(scratch.take_rows<float>(rows * shape.streams, round_up(inject_column(shape) + shape.streams, 4))),
+      : partial(scratch.take_rows<float>(rows, (shape.low_rank + shape.streams) * kMaxStreams)),
         inverse_rms(scratch.take_rows<float>(rows, shape.streams)) {}
-  static constexpr int inject_column(const ResidualShape& shape) { return round_up(shape.low_rank, 4); }
 };
 
 // A hyper-connection read of many rows.
