@@ -18,5 +18,6 @@ dependencies:
   - pcre2=10.47
   - libutf8proc=2.11
   - libcurl=8
+  - openssl=3
   - gtest=1.17
   - cpp-httplib=0.43
