@@ -94,6 +94,7 @@ Measurement measure(World& world, OwnDevice device, const Run& run) {
 
 void calibrate(Options options) {
   if (started_by_mpi()) throw BadInput("--calibrate times one device; start it without mpirun or srun");
+  check_writable(*options.bench.calibrate);
   const Output output;
   options.device = choose_device(options);
   options.model = locate_model(options);

@@ -7,6 +7,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <filesystem>
 
 #include "base/error.h"
 
@@ -29,6 +30,16 @@ void write_all(int descriptor, std::string_view bytes, std::string_view name) {
       throw Failure("cannot write to {}: {}", name, std::strerror(errno));
     }
   }
+}
+
+void check_writable(const std::string& path) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored) || !fs::path(path).has_filename()) {
+    throw BadInput("cannot write '{}': it is not the name of a file", path);
+  }
+  const fs::path changed = fs::exists(path, ignored) ? fs::path(path) : fs::absolute(path).parent_path() / "";
+  if (access(changed.c_str(), W_OK) != 0) throw BadInput("cannot write {}: {}", path, std::strerror(errno));
 }
 
 void write_text_file(const std::string& path, std::string_view text) {

@@ -13,6 +13,8 @@ Descriptor opened(int number, std::string_view name);
 
 void write_all(int descriptor, std::string_view bytes, std::string_view name);
 
+// So that work is not lost to a mistyped path. BadInput gives the reason.
+void check_writable(const std::string& path);
 // Replaces the file's contents. BadInput if it cannot be opened.
 void write_text_file(const std::string& path, std::string_view text);
 

@@ -59,11 +59,13 @@ void measure_gpu(RankDevice& device, int sharers) {
 }
 
 RankDevice describe_cpu(const Catalogue& catalogue, int sharers) {
+  const size_t ram = available_ram();
   return {.host = host_name(),
           .name = "CPU",
-          .free_bytes = available_ram() / sharers,
+          .free_bytes = ram / sharers,
           .own_reserve = kStagingReserve,
-          .spec = catalogue.named("cpu")};
+          .spec = catalogue.named("cpu"),
+          .host_spec = {.ram_bytes = ram}};
 }
 
 std::optional<int> pcie_generation(const std::string& address, const std::filesystem::path& root) {

@@ -94,6 +94,9 @@ PlanReport make_report(const Options& options, const ModelDescription& descripti
 
 int answer(const Options& options, const ModelDescription& description, const Hardware& hardware,
            const Output& output) {
+  for (const std::optional<std::string>& file : {options.plan.out, options.plan.html}) {
+    if (file) check_writable(*file);
+  }
   const PlanReport report = make_report(options, description, hardware);
   if (options.plan.html) write_text_file(*options.plan.html, plan_html(report));
   if (options.plan.out && !report.refusal) {
@@ -123,6 +126,10 @@ int run_plan(Options options) {
   if (names_hardware(options)) {
     const Hardware hardware = named_hardware(options);
     return answer(options, describe_model(options), hardware, output);
+  }
+  if (!options.device && survey_gpus().gpus.empty()) {
+    notice("there is no GPU here, so this plan is for the processor; name GPUs with --gpus or --cluster");
+    options.device = DeviceKind::kCpu;
   }
   options.device = choose_device(options);
   const ModelDescription description = describe_model(options);

@@ -164,6 +164,7 @@ std::string host_line(const HostPlan& host) {
   if (host.ram_bytes) line += " and has " + format_bytes(*host.ram_bytes);
   line += fmt::format(": expert store {}, staging {}", format_bytes(host.expert_store_bytes),
                       format_bytes(host.staging_bytes));
+  if (host.arena_bytes > 0) line += ", arenas " + format_bytes(host.arena_bytes);
   if (host.ple_table_bytes == 0) return line;
   return line + fmt::format("; the PLE table of {} is mapped from disk", format_bytes(host.ple_table_bytes));
 }

@@ -49,6 +49,7 @@ class RunCommand final : public Command {
     if (run_.save_heat && model.mixture.experts == 0) {
       throw BadInput("--save-heat was given, but this model has no routed experts");
     }
+    if (run_.save_heat) check_writable(*run_.save_heat);
     if (!run_.raw) {
       template_ = open_chat_template(options);
       if (const auto end = tokenizer_->added_token(template_->end_token())) generate_.stop_tokens.push_back(*end);

@@ -1,11 +1,8 @@
-#include <unistd.h>
-
-#include <cerrno>
-#include <cstring>
 #include <filesystem>
 
 #include "base/error.h"
 #include "launch/command.h"
+#include "launch/descriptors.h"
 #include "launch/input.h"
 #include "launch/model_source.h"
 #include "launch/reference_file.h"
@@ -35,8 +32,7 @@ void check_target(const fs::path& target, const fs::path& text) {
   }
   if (fs::equivalent(target, text, ignored))
     throw BadInput("--save-reference {} would replace the text", target.string());
-  const fs::path changed = fs::exists(target, ignored) ? target : fs::absolute(target).parent_path() / "";
-  if (access(changed.c_str(), W_OK) != 0) throw BadInput("cannot write {}: {}", target.string(), std::strerror(errno));
+  check_writable(target);
 }
 
 class ScoreCommand final : public Command {

@@ -78,6 +78,7 @@ void add_to_hosts(const ModelSpec& model, Range layers, const StagePrice& price,
     HostPlan& host =
         known != hosts.end() ? *known : hosts.emplace_back(HostPlan{device.host, device.host_spec.ram_bytes});
     host.expert_store_bytes += price.store_bytes;
+    host.arena_bytes += price.arena_in_ram;
     host.staging_bytes += kStagingReserve;
     if (&*std::ranges::find(group, device.host, &RankDevice::host) == &device) {
       host.ple_table_bytes += tables * ple_table_bytes(model.ngram);

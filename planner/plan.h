@@ -40,9 +40,10 @@ struct HostPlan {
   std::optional<size_t> ram_bytes;
   size_t expert_store_bytes = 0;
   size_t staging_bytes = 0;
+  size_t arena_bytes = 0;      // of ranks on its processor
   size_t ple_table_bytes = 0;  // mapped from its file, so RAM only makes it faster
 
-  size_t need_bytes() const { return expert_store_bytes + staging_bytes; }
+  size_t need_bytes() const { return expert_store_bytes + staging_bytes + arena_bytes; }
   bool fits() const { return need_bytes() <= ram_bytes.value_or(need_bytes()); }
 };
 

@@ -115,6 +115,7 @@ double StagePrice::fullness() const {
 
 GroupPrices::GroupPrices(const ModelPrices& prices, std::span<const RankDevice> devices)
     : prices_(prices),
+      on_gpus_(devices.front().spec.gpu()),
       capacity_alone_(devices.front().capacity(devices.size() == 1)),
       capacity_(devices.front().capacity(false)),
       pcie_bandwidth_(devices.front().pcie_bandwidth()),
@@ -170,6 +171,7 @@ StagePrice GroupPrices::price(Range layers) const {
   if (price.fits() && fewest < most) {
     price.slots = std::min(most, prices_.slots_within(layers, price.capacity_bytes - fixed));
   }
+  if (!on_gpus_) price.arena_in_ram = fixed + prices_.slot_bytes(layers, price.slots);
   if (price.slots < experts) add_misses(layers, price);
   return price;
 }

@@ -57,7 +57,8 @@ struct StagePrice {
   size_t need_bytes = 0;  // with the fewest slots that it can have
   size_t capacity_bytes = 0;
   int slots = 0;
-  size_t store_bytes = 0;  // each rank's experts in host RAM
+  size_t store_bytes = 0;   // each rank's experts in host RAM
+  size_t arena_in_ram = 0;  // of each rank on a processor
   double hit_rate = 1;
   StepTimes times;
 
@@ -76,6 +77,7 @@ class GroupPrices {
   void add_misses(Range layers, StagePrice& price) const;
 
   const ModelPrices& prices_;
+  bool on_gpus_;
   size_t capacity_alone_;
   size_t capacity_;
   double pcie_bandwidth_;

@@ -61,8 +61,9 @@ class Search {
   }
 
   bool ram_can_run_out(const RankDevice& device) const {
-    const size_t most = prices_.expert_bytes() + kStagingReserve * devices_.size();
-    return goal_ != Goal::kNearest && device.host_spec.ram_bytes.value_or(most) < most;
+    const std::optional<size_t>& ram = device.host_spec.ram_bytes;
+    if (goal_ == Goal::kNearest || !ram) return false;
+    return !device.spec.gpu() || *ram < prices_.expert_bytes() + kStagingReserve * devices_.size();
   }
 
   // By first layer and end.
@@ -80,7 +81,7 @@ class Search {
         const StagePrice price = stage.price({first, end - first});
         const double time = price.fits() ? price.times.decode.total() : kNever;
         entries[first * cuts_ + end] = {goal_ == Goal::kNearest ? price.fullness() : time,
-                                        counted_ranks * (price.store_bytes + kStagingReserve)};
+                                        counted_ranks * (price.store_bytes + price.arena_in_ram + kStagingReserve)};
       }
     }
     return entries;

@@ -111,10 +111,15 @@ TEST(Plan, ARefusalNamesTheNeedAndASettingThatFits) {
 }
 
 TEST(Plan, RefusesAHostWithTooLittleRam) {
-  std::vector<RankDevice> devices = equal_devices(1, 16 * kGiB);
+  std::vector<RankDevice> devices = parse_gpus("t4", {});
   devices[0].host_spec.ram_bytes = 64 * kGiB;
   EXPECT_THAT(message_of<DoesNotFit>([&] { make_plan(real_model(), {.expert_cache = true}, devices); }),
-              HasSubstr("host node0 needs 67.05 GiB of RAM and has 64.00 GiB"));
+              HasSubstr("host localhost needs 67.05 GiB of RAM and has 64.00 GiB"));
+  // A processor's arena comes out of the same RAM.
+  devices = equal_devices(1, 16 * kGiB);
+  devices[0].host_spec.ram_bytes = 80 * kGiB;
+  EXPECT_THAT(message_of<DoesNotFit>([&] { make_plan(real_model(), {.expert_cache = true}, devices); }),
+              HasSubstr("arenas 16.00 GiB"));
 }
 
 ModelSpec model_with(std::string_view experts) {

@@ -86,6 +86,11 @@ void EngineTest::run_job(const WeightSource& weights, const Settings& settings,
   const int ranks = settings.tp.value_or(1) * settings.pp.value_or(1);
   const Plan plan =
       make_plan(weights.model(), settings, std::vector<RankDevice>(ranks, {"host", GetParam(), 64 * kGiB}));
+  run_plan(weights, plan, drive);
+}
+
+void EngineTest::run_plan(const WeightSource& weights, const Plan& plan, const std::function<void(Engine&)>& drive) {
+  const int ranks = static_cast<int>(plan.ranks.size());
   const bool gpu = on_gpu();
   Mailboxes mail;
   const auto run_rank = [&](int rank) {
