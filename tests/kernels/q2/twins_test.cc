@@ -8,7 +8,9 @@ namespace volley {
 namespace {
 
 // Their down matrices have a scale for 64, 32 and 16 weights.
-const std::array kLayouts{q2_layout(128, 128, 1), q2_layout(320, 640, 4), q2_layout(64, 192, 4)};
+std::array<ExpertLayout, 3> layouts() {
+  return {q2_layout(128, 128, 1), q2_layout(320, 640, 4), q2_layout(64, 192, 4)};
+}
 
 std::vector<float> exact_row(const ExpertPool& pool, ExpertPart part, int row) {
   std::vector<float> weights(part == ExpertPart::kDown ? pool.layout.width : pool.layout.hidden);
@@ -38,7 +40,7 @@ float weight_in_copy(const std::byte* copy, int outputs, int inputs, int group, 
 }
 
 TEST(Qpn8Repack, CopiesEveryWeightToItsDocumentedPlace) {
-  for (const ExpertLayout& layout : kLayouts) {
+  for (const ExpertLayout& layout : layouts()) {
     HostExperts experts(layout, 1);
     experts.admit({0, 1});
     const std::byte* gate_up = experts.pool().base + layout.slot_bytes() / 2;
@@ -60,7 +62,7 @@ TEST(Qpn8Repack, CopiesEveryWeightToItsDocumentedPlace) {
 }
 
 TEST(Qpn8Repack, WritesOnlyTheSecondHalfOfItsSlots) {
-  for (const ExpertLayout& layout : kLayouts) {
+  for (const ExpertLayout& layout : layouts()) {
     const HostExperts before(layout, 3);
     HostExperts after(layout, 3);
     after.admit({1, 1});
@@ -72,7 +74,7 @@ TEST(Qpn8Repack, WritesOnlyTheSecondHalfOfItsSlots) {
 }
 
 TEST(Q2Twins, AgreeWithEachOtherAndWithExactArithmetic) {
-  for (const ExpertLayout& layout : kLayouts) {
+  for (const ExpertLayout& layout : layouts()) {
     HostExperts experts(layout, 1);
     experts.admit({0, 1});
     const ExpertPool& pool = experts.pool();

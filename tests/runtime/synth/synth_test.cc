@@ -132,7 +132,21 @@ TEST_P(SynthRun, KeepsActivationsInRangeWithAQuantizedTrunk) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, SynthRun, testing::Values("cpu"));
-GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(EngineTest);
+
+// On Volta code the longer steps read the copy that loading made, and on any GPU the single rows take DP4A.
+TEST_P(EngineTest, ScoresQ2ExpertsAlikeWithQpn8AndRowByRow) {
+  const TemporaryFolder folder;
+  synth({.out = folder.path(), .experts = "q2_0"});
+  const auto file = open_checkpoint(folder.path());
+  const auto generated = generated_weights(file->model(), 1);
+  std::vector<int32_t> tokens(40);
+  std::iota(tokens.begin(), tokens.end(), 300);
+  for (const WeightSource* source : {file.get(), generated.get()}) {
+    const Scores single = score_with(*source, {.context = 64, .chunk = 1, .qpn8_where_free = false}, tokens);
+    const Scores doubled = score_with(*source, {.context = 64, .chunk = 32, .weights = {.qpn8 = true}}, tokens);
+    EXPECT_LT(mean_difference(doubled.logprobs, single.logprobs), 0.005);
+  }
+}
 
 TEST(Synth, WritesATokenizerAndATemplateInBothContainers) {
   const TemporaryFolder folder;
