@@ -94,17 +94,6 @@ struct Staged {
 };
 
 template <int kDim>
-__device__ void stage_queries(const AttentionStep& step, const Assignment& work, Shared<kDim>& shared) {
-  const int dim = step.op.shape.head_dim;
-  int column = lane_index() * kChunk;
-  asm volatile("" : "+r"(column));  // or its addresses would hold registers throughout the caller's loop
-  const Half* query = step.scratch.queries[work.row] + (work.heads.first + warp_index()) * dim + column;
-  const uint4 chunk =
-      warp_index() < work.heads.count && column < dim ? *reinterpret_cast<const uint4*>(query) : uint4{};
-  if (column < kDim) *reinterpret_cast<uint4*>(&shared.queries[warp_index()][column]) = chunk;
-}
-
-template <int kDim>
 __device__ void score_tile(Shared<kDim>& shared) {
   const int first = warp_index() % kTokenSquares * kSquare;
   const int part = warp_index() / kTokenSquares;
@@ -208,27 +197,26 @@ __global__ void __launch_bounds__(kThreads, kEncoding == KvEncoding::kF16 ? kBlo
   const AttentionCache& cache = step.op.cache;
   const int dim = step.op.shape.head_dim;
   const float scale = std::numbers::log2e_v<float> * rsqrtf(dim);
+  const int column = lane_index() * kChunk;
+  const Half* query = step.scratch.queries[work.row] + (work.heads.first + warp_index()) * dim + column;
   if (work.first_token >= work.end_token) return leave_idle_block();
+  await_earlier_kernels();
+
+  int slot = work.locate(step, work.first_token);
+  const uint4 chunk =
+      warp_index() < work.heads.count && column < dim ? *reinterpret_cast<const uint4*>(query) : uint4{};
+  if (column < kDim) *reinterpret_cast<uint4*>(&shared.queries[warp_index()][column]) = chunk;
 
   Softmax softmax;
   SquareSums sums;
-  int slot = 0;
-  // The round before the first is a rehearsal, as in rehearse_and_run().
 #pragma unroll 1
-  for (int first = work.first_token - step.rehearsals * kTileTokens;; first += kTileTokens) {
-    if (first == work.first_token) {
-      await_earlier_kernels();
-      slot = work.locate(step, first);
-      stage_queries(step, work, shared);
-      softmax = {};
-      sums = {};
-    }
+  for (int first = work.first_token;; first += kTileTokens) {
     const bool last = first + kTileTokens >= work.end_token;
     Staged<kDim, kEncoding> keys;
     Staged<kDim, kEncoding> values;
     keys.fetch(cache.keys, step.cache_row(slot, work.kv_head));
     values.fetch(cache.values, step.cache_row(slot, work.kv_head));
-    if (!last && first >= work.first_token) slot = work.locate(step, first + kTileTokens);
+    if (!last) slot = work.locate(step, first + kTileTokens);
     keys.store(shared);
     __syncthreads();
     score_tile(shared);
@@ -344,8 +332,6 @@ void attend(const Queue& queue, const Batch& batch, const Attention& op, Carver 
   AttentionStep step{batch, op, carve_attention_scratch(op.shape, batch.size(), batch.max_length, scratch)};
   step.shares_tiles = sharing_tiles_pays(queue.architecture, step);
   if (!step.shares_tiles) step.ranked_blocks = most_ranked_blocks(queue.architecture, batch.size());
-  step.rehearsals = queue.architecture.dependent_launch() && batch.size() <= 8 ? knob("SEQ_REHEARSE", 1) : 0;
-  step.prefetches = knob("SEQ_PREFETCH", 1) != 0;
   prepare_attention(queue, step);
   if (const Rows<float>& scores = step.scratch.scores; !scores.empty()) {
     for (int first = 0; first < batch.size(); first += scores.rows) {

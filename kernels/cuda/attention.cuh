@@ -18,8 +18,6 @@ struct AttentionStep {
   AttentionScratch scratch;
   bool shares_tiles = false;  // scratch.visible then holds masks: a bit for each token up to the row's own
   int ranked_blocks = 0;      // rows with up to this many competing blocks are ranked, and the others searched
-  int rehearsals = 0;
-  bool prefetches = true;
 
   // Where the token at `position` is cached: page * kPageTokens + place in the page.
   __device__ int cache_slot(int segment, unsigned position) const {
@@ -47,18 +45,6 @@ __device__ inline const float* gate_logits(const Attention& op, int row, int hea
 // that waits is enough to keep the order.
 __device__ inline void leave_idle_block() {
   if (blockIdx.x == 0) await_earlier_kernels();
-}
-
-// Calls body(false) for each rehearsal, waits for earlier kernels and calls body(true). Code that runs once a launch is
-// bound by fetching its instructions, which a rehearsal does beforehand. It writes nothing, and reads past L1.
-template <class Body>
-__device__ __forceinline__ void rehearse_and_run(int rehearsals, Body body) {
-#pragma unroll 1
-  for (int left = rehearsals; left >= 0; --left) {
-    if (left == 0) await_earlier_kernels();
-    body(left == 0);
-    if (left > 0) __syncthreads();
-  }
 }
 
 // exp2f() without its care for subnormal results.

@@ -15,7 +15,7 @@ struct KvChunk<KvEncoding::kF16> {
 
   __device__ void load(const KvVectors& cache, int vector, int column) {
     const auto* values = reinterpret_cast<const Half*>(cache.elements);
-    bits = __ldcg(reinterpret_cast<const uint4*>(values + int64_t{vector} * cache.format.dim + column));
+    bits = *reinterpret_cast<const uint4*>(values + int64_t{vector} * cache.format.dim + column);
   }
 
   __device__ uint4 halves() const { return bits; }
@@ -28,8 +28,8 @@ struct KvChunk<KvEncoding::kInt8> {
 
   __device__ void load(const KvVectors& cache, int vector, int column) {
     const KvVectors known{{KvEncoding::kInt8, cache.format.dim}, cache.elements, cache.scales};
-    codes = __ldcg(reinterpret_cast<const uint2*>(known.elements_of(vector) + column));
-    scale = __ldcg(&known.scales_of(vector)[column / KvFormat::kGroup].bits);
+    codes = *reinterpret_cast<const uint2*>(known.elements_of(vector) + column);
+    scale = known.scales_of(vector)[column / KvFormat::kGroup].bits;
   }
 
   __device__ uint4 halves() const {

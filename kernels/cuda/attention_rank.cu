@@ -24,7 +24,7 @@ __device__ void stage_keys(const float* scores, int blocks, int4* keys) {
     int4 loaded[kLoads];
 #pragma unroll
     for (int j = 0; j < kLoads; ++j) {
-      loaded[j] = __ldcg(reinterpret_cast<const int4*>(scores) + min(first + j * kThreads, (blocks - 1) / kQuad));
+      loaded[j] = reinterpret_cast<const int4*>(scores)[min(first + j * kThreads, (blocks - 1) / kQuad)];
     }
 #pragma unroll
     for (int j = 0; j < kLoads; ++j) {
@@ -69,7 +69,7 @@ __device__ void prefetch_token(const AttentionStep& step, int slot) {
   const AttentionCache& cache = step.op.cache;
   const int bytes = cache.keys.format.element_bytes();
   const int byte = lane_index() % kTokenLanes * kPrefetchBytes;
-  if (!step.prefetches || byte >= bytes) return;
+  if (byte >= bytes) return;
   int64_t offset = int64_t{step.cache_row(slot, 0)} * bytes + byte;
 #pragma unroll 1
   for (int head = 0; head < step.op.shape.kv_heads; ++head, offset += kPageTokens * bytes) {
@@ -97,27 +97,27 @@ __global__ void __launch_bounds__(kThreads) rank_row(AttentionStep step, int fir
 #pragma unroll
   for (int i = 0; i < kQuad; ++i) first_slots[i] = slot_of(quad * kQuad + i, first_token);
   int32_t* visible = step.scratch.visible[row];
-  rehearse_and_run(step.rehearsals, [&](bool real) {
-    stage_keys(step.scratch.scores[blockIdx.y], blocks, row_keys);
-    __syncthreads();
-    if (quad * kQuad >= blocks) return;
-    int ranks[kQuad];
-    rank_quad(row_keys, ceil_div(blocks, kQuad), quad, ranks);
+  await_earlier_kernels();
+
+  stage_keys(step.scratch.scores[blockIdx.y], blocks, row_keys);
+  __syncthreads();
+  if (quad * kQuad >= blocks) return;
+  int ranks[kQuad];
+  rank_quad(row_keys, ceil_div(blocks, kQuad), quad, ranks);
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i) {
-      if (real && ranks[i] >= wanted) continue;
+  for (int i = 0; i < kQuad; ++i) {
+    if (ranks[i] >= wanted) continue;
 #pragma unroll 1
-      for (int token = first_token; token < indexer.ratio; token += kWarpTokens) {
-        const int slot = token == first_token ? first_slots[i] : slot_of(quad * kQuad + i, token);
-        if (real && lane_index() % kTokenLanes == 0) visible[ranks[i] * indexer.ratio + token] = slot;
-        prefetch_token(step, real ? slot : 0);
-      }
+    for (int token = first_token; token < indexer.ratio; token += kWarpTokens) {
+      const int slot = token == first_token ? first_slots[i] : slot_of(quad * kQuad + i, token);
+      if (lane_index() % kTokenLanes == 0) visible[ranks[i] * indexer.ratio + token] = slot;
+      prefetch_token(step, slot);
     }
-    if (!real || quad != 0) return;
-    for (int token = lane_index(); blocks * indexer.ratio + token <= at.position; token += kWarp) {
-      visible[wanted * indexer.ratio + token] = slot_of(blocks, token);
-    }
-  });
+  }
+  if (quad != 0) return;
+  for (int token = lane_index(); blocks * indexer.ratio + token <= at.position; token += kWarp) {
+    visible[wanted * indexer.ratio + token] = slot_of(blocks, token);
+  }
 }
 
 }  // namespace

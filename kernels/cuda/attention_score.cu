@@ -32,20 +32,19 @@ __device__ float4 widen(uint2 halves) {
 template <int kDim>
 struct KeyShare {
   static constexpr int kQuads = kDim / 4 / kGroupLanes;
-  uint2 quads[kGroupKeys][kQuads];
+  uint2 quads[kGroupKeys][kQuads] = {};
 
   __device__ static int block(int round_first, int k) {
     return round_first + threadIdx.x / kGroupLanes * kGroupKeys + k;
   }
   __device__ static int quad(int j) { return threadIdx.x % kGroupLanes + j * kGroupLanes; }
 
-  // Keeps what it holds of the blocks before `held`.
-  __device__ void fetch(const AttentionStep& step, int segment, int round_first, int blocks, int held = 0) {
+  // Leaves alone what it holds for blocks outside `wanted`. It reads past L1, where a line may be half written.
+  __device__ void fetch(const AttentionStep& step, int segment, int round_first, Range wanted) {
 #pragma unroll
     for (int k = 0; k < kGroupKeys; ++k) {
-      const int index = min(block(round_first, k), blocks - 1);
-      if (index < held) continue;
-      const Half* key = step.block_key(segment, index);
+      if (!wanted.contains(block(round_first, k))) continue;
+      const Half* key = step.block_key(segment, block(round_first, k));
 #pragma unroll
       for (int j = 0; j < kQuads; ++j) {
         quads[k][j] =
@@ -83,31 +82,30 @@ __global__ void __launch_bounds__(kThreads) score_row(AttentionStep step, int fi
   const int row = first_row + blockIdx.y;
   const BatchRow at = step.batch.rows[row];
   const int blocks = competing_blocks(indexer, at.position + 1);
-  const int start = blockIdx.x * kRoundKeys;
-  if (start >= blocks) return leave_idle_block();
-  // A rehearsal leaves the keys that earlier steps wrote in the registers.
-  const int held = step.rehearsals > 0 ? step.batch.segments[at.segment].first_position / indexer.ratio : 0;
+  int first = blockIdx.x * kRoundKeys;
+  if (first >= blocks) return leave_idle_block();
+  const int old_blocks = step.batch.segments[at.segment].first_position / indexer.ratio;
   Keys next;
-  rehearse_and_run(step.rehearsals, [&](bool real) {
-    next.fetch(step, at.segment, start, blocks, real ? held : 0);
-    const auto* queries = reinterpret_cast<const float4*>(step.scratch.index_queries[row]);
-    for (int i = threadIdx.x; i < indexer.heads * indexer.dim / 4; i += kThreads) row_queries[i] = __ldcg(queries + i);
-    __syncthreads();
+  next.fetch(step, at.segment, first, {0, old_blocks});
+  await_earlier_kernels();
 
-    const int stride = gridDim.x * kRoundKeys;
-    for (int first = start; first < (real ? blocks : start + 1); first += stride) {
-      const Keys keys = next;
-      if (real && first + stride < blocks) next.fetch(step, at.segment, first + stride, blocks);
-      float scores[kGroupKeys] = {};
-      keys.score(row_queries, indexer, scores);
+  next.fetch(step, at.segment, first, {old_blocks, blocks - old_blocks});
+  const auto* queries = reinterpret_cast<const float4*>(step.scratch.index_queries[row]);
+  for (int i = threadIdx.x; i < indexer.heads * indexer.dim / 4; i += kThreads) row_queries[i] = queries[i];
+  __syncthreads();
+
+  const int stride = gridDim.x * kRoundKeys;
+  for (; first < blocks; first += stride) {
+    const Keys keys = next;
+    if (first + stride < blocks) next.fetch(step, at.segment, first + stride, {0, blocks});
+    float scores[kGroupKeys] = {};
+    keys.score(row_queries, indexer, scores);
 #pragma unroll
-      for (int k = 0; k < kGroupKeys; ++k) {
-        const int block = Keys::block(first, k);
-        if (real && threadIdx.x % kGroupLanes == k && block < blocks)
-          step.scratch.scores[blockIdx.y][block] = scores[k];
-      }
+    for (int k = 0; k < kGroupKeys; ++k) {
+      const int block = Keys::block(first, k);
+      if (threadIdx.x % kGroupLanes == k && block < blocks) step.scratch.scores[blockIdx.y][block] = scores[k];
     }
-  });
+  }
 }
 
 // Many rows: tensor cores multiply kTile rows with kTile block keys. The queries enter as the sum of two FP16 parts,

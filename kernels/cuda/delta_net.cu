@@ -24,10 +24,10 @@ struct alignas(16) Token {
 };
 
 struct Shared {
-  Token tokens[1 + kMaxRows];                    // a blank one first
+  Token tokens[kMaxRows];
   alignas(16) float recalled[2][kSlices][kDim];  // each slice's share of S'q and S'k
   alignas(16) float deltas[kDim];
-  alignas(16) float squares[kDim];  // each warp's sum, in all of its columns
+  alignas(16) float squares[kDim / kWarp];
 };
 
 __device__ float4& own_columns(float* row) { return reinterpret_cast<float4*>(row)[lane_index()]; }
@@ -144,7 +144,7 @@ __device__ void prepare_tokens(const DeltaNet& op, const Segment& segment, int* 
   float next = has_input ? *inputs : 0.0F;
   if (makes_gates) {
     const int row = segment.first_row + gated_row;
-    shared.tokens[1 + gated_row].gates = delta_gates(rate, op.a[row][head] + bias, op.b[row][head]);
+    shared.tokens[gated_row].gates = delta_gates(rate, op.a[row][head] + bias, op.b[row][head]);
   }
   const bool keeps_keys = writes_key_history(op, segment, tickets, group, first_of_group);
   const bool keeps = convolves && (part == kValue || keeps_keys);
@@ -153,7 +153,7 @@ __device__ void prepare_tokens(const DeltaNet& op, const Segment& segment, int* 
     const float input = next;
     inputs += source.stride;
     if (has_input && offset + 1 < segment.rows) next = *inputs;
-    shared.tokens[1 + offset].inputs[part][column] =
+    shared.tokens[offset].inputs[part][column] =
         part == kGate ? norm * output_gate(shape.gate, input) : convolution.advance(input);
     if (keeps) history.data[(int64_t{segment.slot} * history.length + entry) * history.width + channel] = input;
     entry = entry + 1 == history.length ? 0 : entry + 1;
@@ -163,25 +163,20 @@ __device__ void prepare_tokens(const DeltaNet& op, const Segment& segment, int* 
 
 // Grid: (value head, segment). What earlier steps left is in registers before the wait; with only half of a
 // multiprocessor's, a block can get that far beside the kernel before it.
-__global__ void __launch_bounds__(kThreads, kBlocksSideBySide)
-    step_delta_net(Batch batch, DeltaNet op, int* tickets, int rehearsals) {
+__global__ void __launch_bounds__(kThreads, kBlocksSideBySide) step_delta_net(Batch batch, DeltaNet op, int* tickets) {
   __shared__ Shared shared;
   release_next_kernel();
   const Segment segment = batch.segments[blockIdx.y];
   if (segment.rows == 0) return await_earlier_kernels();
   StateSlice state(op, segment);
+  prepare_tokens(op, segment, tickets, shared);
 
   const DeltaNetShape& shape = op.shape;
   const int column = threadIdx.x - kGate * kDim;
   const bool outputs = column >= 0;
-  // Offset -1 rehearses with a token that changes nothing, which fetches the loop's instructions before the wait.
-  shared.tokens[0].inputs[threadIdx.x / kDim][threadIdx.x % kDim] = 0;
-  if (threadIdx.x == 0) shared.tokens[0].gates = {.decay = 1, .beta = 0};
-  __syncthreads();
 #pragma unroll 1
-  for (int offset = -rehearsals; offset < segment.rows; ++offset) {
-    if (offset == 0) prepare_tokens(op, segment, tickets, shared);
-    const Token& token = shared.tokens[1 + offset];
+  for (int offset = 0; offset < segment.rows; ++offset) {
+    const Token& token = shared.tokens[offset];
     own_columns(shared.recalled[kQuery][warp_index()]) = state.dot(token.inputs[kQuery]);
     own_columns(shared.recalled[kKey][warp_index()]) = state.dot(token.inputs[kKey]);
     const Scales scales = outputs ? find_scales(token, shape.key_dim) : Scales{};
@@ -191,14 +186,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksSideBySide)
     if (outputs) {
       output = find_delta(shared, token, scales);
       const float squares = warp_sum(output * output);
-      shared.squares[threadIdx.x % kDim] = squares;
+      if (lane_index() == 0) shared.squares[column / kWarp] = squares;
     }
     __syncthreads();
 
     state.update(token.gates.decay, token.inputs[kKey], own_columns(shared.deltas));
-    if (offset >= 0 && outputs && column < shape.value_dim) {
-      const float total =
-          (shared.squares[0] + shared.squares[kWarp]) + (shared.squares[2 * kWarp] + shared.squares[3 * kWarp]);
+    if (outputs && column < shape.value_dim) {
+      const float total = (shared.squares[0] + shared.squares[1]) + (shared.squares[2] + shared.squares[3]);
       const float scale = rsqrtf(__fdividef(total, shape.value_dim) + shape.epsilon);
       op.out[segment.first_row + offset][blockIdx.x * shape.value_dim + column] =
           output * scale * token.inputs[kGate][column];
@@ -217,8 +211,7 @@ bool fits_one_launch(const Batch& batch, const DeltaNetShape& shape) {
 void delta_net(const Queue& queue, const Batch& batch, const DeltaNet& op, Carver scratch) {
   if (!fits_one_launch(batch, op.shape)) return delta_net_in_stages(queue, batch, op, scratch);
   const dim3 grid(op.shape.value_heads, batch.segments.size());
-  launch<step_delta_net>(queue, "delta_net_step", {grid, kThreads}, batch, op, queue.tickets,
-                         queue.architecture.dependent_launch() ? knob("SEQ_REHEARSE", 1) : 0);
+  launch<step_delta_net>(queue, "delta_net_step", {grid, kThreads}, batch, op, queue.tickets);
 }
 
 }  // namespace volley::cuda
