@@ -21,3 +21,4 @@ dependencies:
   - openssl=3
   - gtest=1.17
   - cpp-httplib=0.43
+  - prometheus-cpp=1.3

@@ -15,6 +15,8 @@ namespace {
 using Tile = SmallTile;
 static_assert(Tile::kRows == ExpertBatch::kMaxPairs);
 
+// An expert's weights come from memory, whose latency is longer than a step.
+constexpr int kStepsAhead = 3;
 constexpr int kSortWarps = 16;
 constexpr int kSumThreads = 128;
 
@@ -105,7 +107,7 @@ __global__ void __launch_bounds__(kSortWarps* kWarp) sort_kernel(MixtureScratch 
 // A block is (tile of outputs, batch). x[row_of(pair)] is a pair's input; emit(pair, output, sums) takes its results.
 template <class Bank, class RowOf, class Emit>
 __device__ __forceinline__ void multiply_batch(const Bank& bank, const MixtureScratch& scratch, Rows<const Half> x,
-                                               int ahead, RowOf row_of, Emit emit) {
+                                               RowOf row_of, Emit emit) {
   __shared__ int pairs[Tile::kRows];
   const ExpertBatch batch = scratch.batches.data()[blockIdx.y];
   if (batch.count == 0) return;
@@ -113,18 +115,17 @@ __device__ __forceinline__ void multiply_batch(const Bank& bank, const MixtureSc
   if (threadIdx.x < batch.count) pairs[threadIdx.x] = scratch.order.data()[batch.first + threadIdx.x];
   __syncthreads();
   const int first_output = blockIdx.x * Tile::kOutputs;
-  multiply_tile<Tile>(
+  multiply_tile<Tile, kStepsAhead>(
       bank.template quad<1>(batch.slot, first_output + Tile::quad_output()), bank.inputs(), x, batch.count,
       [&](int row) { return row_of(pairs[row]); },
-      [&](int row, int output, float4 sums) { emit(pairs[row], first_output + output, sums); }, ahead);
+      [&](int row, int output, float4 sums) { emit(pairs[row], first_output + output, sums); });
 }
 
 template <class Bank>
-__global__ void __launch_bounds__(Tile::kThreads)
-    gate_up_kernel(Bank bank, MixtureScratch scratch, int top_k, int ahead) {
+__global__ void __launch_bounds__(Tile::kThreads) gate_up_kernel(Bank bank, MixtureScratch scratch, int top_k) {
   enter_kernel();
   multiply_batch(
-      bank, scratch, scratch.operands, ahead, [&](int pair) { return pair / top_k; },
+      bank, scratch, scratch.operands, [&](int pair) { return pair / top_k; },
       [&](int pair, int output, float4 sums) {
         if (output / 2 >= scratch.intermediate.cols) return;
         *reinterpret_cast<uint32_t*>(scratch.intermediate[pair] + output / 2) =
@@ -133,10 +134,10 @@ __global__ void __launch_bounds__(Tile::kThreads)
 }
 
 template <class Bank>
-__global__ void __launch_bounds__(Tile::kThreads) down_kernel(Bank bank, MixtureScratch scratch, int ahead) {
+__global__ void __launch_bounds__(Tile::kThreads) down_kernel(Bank bank, MixtureScratch scratch) {
   enter_kernel();
   multiply_batch(
-      bank, scratch, scratch.intermediate, ahead, [](int pair) { return pair; },
+      bank, scratch, scratch.intermediate, [](int pair) { return pair; },
       [&](int pair, int output, float4 sums) {
         if (output >= bank.outputs()) return;
         *reinterpret_cast<uint2*>(scratch.results[pair] + output) = {pack_operands(sums.x, sums.y),
@@ -186,12 +187,10 @@ void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& sc
                        Tile::shared_bytes(queue.architecture)};
   };
   with_bank(op.weights.pool, ExpertMatrix::kGateUp, [&]<class Bank>(const Bank& gate_up) {
-    launch<gate_up_kernel<Bank>>(queue, "experts_grouped_w13", tiles(gate_up.outputs()), gate_up, scratch, shape.top_k,
-                                 knob("EXPERT_AHEAD", 3));
+    launch<gate_up_kernel<Bank>>(queue, "experts_grouped_w13", tiles(gate_up.outputs()), gate_up, scratch, shape.top_k);
   });
   with_bank(op.weights.pool, ExpertMatrix::kDown, [&]<class Bank>(const Bank& down) {
-    launch<down_kernel<Bank>>(queue, "experts_grouped_w2", tiles(down.outputs()), down, scratch,
-                              knob("EXPERT_AHEAD", 3));
+    launch<down_kernel<Bank>>(queue, "experts_grouped_w2", tiles(down.outputs()), down, scratch);
   });
   launch<sum_kernel>(queue, "experts_sum",
                      {dim3(op.x.rows, ceil_div(shape.hidden, kQuad * kSumThreads)), dim3(kSumThreads)}, scratch,

@@ -14,32 +14,34 @@
 #include "kernels/cuda/ops.h"
 #include "kernels/cuda/routing.cuh"
 #include "kernels/cuda/shared_expert.cuh"
-#include "kernels/cuda/stamps.cuh"
 #include "kernels/cuda/strip.cuh"
 
 namespace volley::cuda {
 namespace {
 
-constexpr int kMaxGateUpWarps = 10;
-constexpr int kMaxDownWarps = MixtureShape::kMaxTopK;
-
-#if __CUDA_ARCH__ >= 900
-constexpr bool kLaunchesOverlap = true;
-#else
-constexpr bool kLaunchesOverlap = false;
-#endif
-
 template <class Bank>
 constexpr bool kAwq = std::is_same_v<Bank, AwqExperts>;
 
-// With these, twelve warps of each kernel fit on a multiprocessor together.
+// Where launches overlap, the blocks of a kernel go to whichever multiprocessors have room when it is released, and
+// small ones pile up there. So they are wide instead: one to a multiprocessor.
 template <class Bank>
-constexpr bool kSharesRegisters =
-    kLaunchesOverlap && !std::is_same_v<Bank, DenseExperts<F32Decoder>> && !std::is_same_v<Bank, PackedExperts<4>>;
+constexpr bool has_wide_blocks(int architecture_code) {
+  return architecture_code == 90 && !std::is_same_v<Bank, DenseExperts<F32Decoder>> &&
+         !std::is_same_v<Bank, PackedExperts<4>>;
+}
+#ifdef __CUDA_ARCH__
 template <class Bank>
-constexpr int kGateUpRegisters = kSharesRegisters<Bank> ? 80 : 128;
+constexpr bool kWide = has_wide_blocks<Bank>(__CUDA_ARCH__ / 10);
+#else
 template <class Bank>
-constexpr int kDownRegisters = kSharesRegisters<Bank> ? 88 : 128;
+constexpr bool kWide = false;
+#endif
+
+constexpr int kMostNarrowParts = 10;
+constexpr int kNarrowWarps = MixtureShape::kMaxTopK;
+constexpr int kWideGateUpWarps = 20;
+constexpr int kWideDownWarps = 24;
+constexpr int kMostBlockStrips = 4;
 
 template <class Bank, class Element>
 using Rounding = ExpertRounding<Bank, std::is_same_v<Element, float>>;
@@ -58,22 +60,17 @@ struct Routes {
   }
 };
 
-// A block of the first kernel is (strip, route, row). One warp finds its slot, and then publishes what it must.
-__device__ int find_slot(const Routes& routes, int& /*expert*/) {
-  return routes.slot(blockIdx.z * routes.top_k + blockIdx.y);
-}
-__device__ void publish(const Routes& /*routes*/, int /*expert*/) {}
+// A block of the first kernel is (some strips, route, row), and one of its warps finds the slot.
+__device__ int find_slot(const Routes& routes, int route) { return routes.slot(blockIdx.z * routes.top_k + route); }
 
 // Routing again in every block is quicker than a launch for it, and the first routes' weights are asked for sooner.
-__device__ int find_slot(const Router& router, int& expert) {
-  expert = router.choose(blockIdx.z, blockIdx.y + 1);
-  return router.map().slot(__shfl_sync(kAllLanes, expert, blockIdx.y));
+__device__ int find_slot(const Router& router, int route) {
+  return router.map().slot(__shfl_sync(kAllLanes, router.choose(blockIdx.z, route + 1), route));
 }
-__device__ void publish(const Router& router, int expert) {
-  if (blockIdx.x != 0 || blockIdx.y + 1 != gridDim.y) return;
-  router.record(blockIdx.z, expert);
-  __threadfence();
-}
+
+// With a router, the grid starts with a route -1, in which one warp publishes all routes.
+template <class Routing>
+constexpr int kPublishers = std::is_same_v<Routing, Router> ? 1 : 0;
 
 // What the first kernel brings into L2; any of it may be empty.
 struct Prefetches {
@@ -81,7 +78,6 @@ struct Prefetches {
   Matrix shared_down;
   BankBytes gate_up;
   BankBytes down;
-  int down_mode;
 
   // What is needed whatever the routes are.
   __device__ void fixed() const {
@@ -99,56 +95,60 @@ struct GateUp {
   Rows<const Element> x;
   Rows<Half> intermediate;
   Prefetches prefetches;
-  Stamps stamps;
+  int parts;  // the warps that share the inputs of a strip
 };
 
-// The warps of a block share the inputs of one strip.
 template <class Bank, class Element, class Routing>
-__global__ void __maxnreg__(kGateUpRegisters<Bank>) gate_up_kernel(GateUp<Bank, Element> op, Routing routing) {
-  __shared__ float4 parts[kMaxGateUpWarps][kWarpOutputs / kQuad];
+__global__ void __launch_bounds__((kWide<Bank> ? kWideGateUpWarps : kNarrowWarps) * kWarp, 1)
+    gate_up_kernel(GateUp<Bank, Element> op, Routing routing) {
+  constexpr int kQuads = kWarpOutputs / kQuad;
+  __shared__ float4 parts[kWideGateUpWarps][kQuads];
   __shared__ int found;
-  op.stamps.mark(0);
   const int warp = warp_uniform(warp_index());
+  const int route = blockIdx.y - kPublishers<Routing>;
   if (warp == 0 && blockIdx.z == 0) op.prefetches.fixed();
   op.bank.prepare();
   await_earlier_kernels();
-  op.stamps.mark(1);
 
+  if constexpr (kPublishers<Routing> > 0) {
+    if (route < 0) {
+      if (blockIdx.x == 0 && warp == 0) routing.publish(blockIdx.z, routing.choose(blockIdx.z, routing.top_k()));
+      return;
+    }
+  }
   if (warp == 0) {
-    int expert = -1;
-    const int slot = find_slot(routing, expert);
+    const int slot = find_slot(routing, route);
     if (lane_index() == 0) found = slot;
     if (slot >= 0) op.prefetches.gate_up.prefetch(slot, blockIdx.x, gridDim.x);
-    if (slot >= 0 && op.prefetches.down_mode == 2) op.prefetches.down.prefetch(slot, blockIdx.x, gridDim.x);
-    publish(routing, expert);
   }
   __syncthreads();
   release_next_kernel();
-  op.stamps.mark(2);
 
   const int slot = warp_uniform(found);
-  const int warps = blockDim.x / kWarp;
-  const int first_output = blockIdx.x * kWarpOutputs;
+  const int strips = blockDim.x / kWarp / op.parts;
+  const int first_output = blockIdx.x * strips * kWarpOutputs;
   if (slot >= 0) {
     const int inputs = op.bank.inputs();
-    multiply_strip(op.bank.template quad<Bank::kStripChunks>(slot, first_output + kQuad * Strip::quad()),
-                   OperandRow<Element>{op.x[blockIdx.z], inputs}, inputs, warp, warps, &parts[warp][0].x, [] {});
-    if (warp + 1 == warps && op.prefetches.down_mode == 1) op.prefetches.down.prefetch(slot, blockIdx.x, gridDim.x);
+    const int output = first_output + warp / op.parts * kWarpOutputs + kQuad * Strip::quad();
+    multiply_strip(op.bank.template quad<Bank::kStripChunks>(slot, output),
+                   OperandRow<Element>{op.x[blockIdx.z], inputs}, inputs, warp % op.parts, op.parts, &parts[warp][0].x,
+                   [] {});
+    if (warp == 0) op.prefetches.down.prefetch(slot, blockIdx.x, gridDim.x);
   }
   __syncthreads();
-  op.stamps.mark(3);
 
-  if (threadIdx.x >= kWarpOutputs / kQuad) return;
+  const int output = first_output + kQuad * threadIdx.x;
+  if (threadIdx.x >= strips * kQuads || output / 2 >= op.intermediate.cols) return;
   float4 sums{};
 #pragma unroll 2
-  for (int i = 0; i < (slot >= 0 ? warps : 0); ++i) {
-    const float4 part = parts[i][threadIdx.x];
+  for (int i = 0; i < (slot >= 0 ? op.parts : 0); ++i) {
+    const float4 part = parts[threadIdx.x / kQuads * op.parts + i][threadIdx.x % kQuads];
     sums = {sums.x + part.x, sums.y + part.y, sums.z + part.z, sums.w + part.w};
   }
-  const int output = first_output + kQuad * threadIdx.x;
-  *reinterpret_cast<uint32_t*>(op.intermediate[blockIdx.z * gridDim.y + blockIdx.y] + output / 2) =
+  const int top_k = gridDim.y - kPublishers<Routing>;
+  const int pair = blockIdx.z * top_k + route;
+  *reinterpret_cast<uint32_t*>(op.intermediate[pair] + output / 2) =
       Rounding<Bank, Element>::swiglu(op.bank, output, sums);
-  op.stamps.mark(4);
 }
 
 template <class Bank, class Element>
@@ -159,25 +159,24 @@ struct Down {
   SharedExpert shared;
   bool accumulate;
   Rows<Element> out;
-  Stamps stamps;
+  int parts;  // the warps that share the inputs of a route: one or two
 
-  // A term is what one warp computes: a route, or a part of the shared expert.
-  constexpr int terms() const { return routes.top_k + (shared.down.empty() ? 0 : kSharedParts); }
+  // A term is what one warp computes: a part of a route or of the shared expert.
+  constexpr int routed_terms() const { return routes.top_k * parts; }
+  constexpr int terms() const { return routed_terms() + (shared.down.empty() ? 0 : kSharedParts); }
 };
 
 // A block of the second kernel is (strip, row). This stores a term and returns its factor.
-template <class Bank>
-__device__ float routed_term(const Bank& bank, const Routes& routes, Rows<const Half> intermediate, int route,
-                             float* sums, const Stamps& stamps) {
-  const int pair = blockIdx.y * routes.top_k + route;
-  const float weight = __ldcg(routes.weights + pair);
-  const int slot = warp_uniform(routes.slot(pair));
+template <class Bank, class Element>
+__device__ __forceinline__ float routed_term(const Down<Bank, Element>& op, int term, float* sums) {
+  const int pair = blockIdx.y * op.routes.top_k + term / op.parts;
+  const float weight = __ldcg(op.routes.weights + pair);
+  const int slot = warp_uniform(op.routes.slot(pair));
+  const int inputs = op.bank.inputs();
   if (slot >= 0) {
-    multiply_strip(bank.template quad<Bank::kStripChunks>(slot, blockIdx.x * kWarpOutputs + kQuad * Strip::quad()),
-                   OperandRow<Half>{intermediate[pair], bank.inputs()}, bank.inputs(), 0, 1, sums, [&] {
-                     await_earlier_kernels();
-                     stamps.mark(1);
-                   });
+    multiply_strip(op.bank.template quad<Bank::kStripChunks>(slot, blockIdx.x * kWarpOutputs + kQuad * Strip::quad()),
+                   OperandRow<Half>{op.intermediate[pair], inputs}, inputs, term % op.parts, op.parts, sums,
+                   [] { await_earlier_kernels(); });
   } else {
     sums[lane_index()] = 0;
   }
@@ -185,81 +184,85 @@ __device__ float routed_term(const Bank& bank, const Routes& routes, Rows<const 
 }
 
 template <class Bank, class Element>
-__global__ void __maxnreg__(kDownRegisters<Bank>) down_kernel(Down<Bank, Element> op) {
-  constexpr int kMaxTerms = MixtureShape::kMaxTopK + kSharedParts;
+__global__ void __launch_bounds__((kWide<Bank> ? kWideDownWarps : kNarrowWarps) * kWarp, 1)
+    down_kernel(Down<Bank, Element> op) {
   constexpr bool kMixture = std::is_same_v<Element, float>;
-  __shared__ __align__(16) float terms[kMaxTerms][kWarpOutputs];
-  __shared__ float factors[kMaxTerms];
+  __shared__ __align__(16) float terms[kWideDownWarps][kWarpOutputs];
+  __shared__ float factors[kWideDownWarps];
   release_next_kernel();
-  op.stamps.mark(0);
   op.bank.prepare();
 
-  const int top_k = op.routes.top_k;
+  const int routed = op.routed_terms();
   const int warp = warp_uniform(warp_index());
   // Warps without a route are the first to take a part of the shared expert.
-  const int term = warp < top_k ? warp + blockDim.x / kWarp : warp;
+  const int term = warp < routed ? warp + blockDim.x / kWarp : warp;
   if (kMixture && term < op.terms()) {
-    const float factor = shared_term(op.shared, term - top_k, terms[term]);
+    const float factor = shared_term(op.shared, term - routed, terms[term]);
     if (lane_index() == 0) factors[term] = factor;
   }
-  if (warp < top_k) {
-    const float factor = routed_term(op.bank, op.routes, op.intermediate, warp, terms[warp], op.stamps);
+  if (warp < routed) {
+    const float factor = routed_term(op, warp, terms[warp]);
     if (lane_index() == 0) factors[warp] = factor;
   }
-  op.stamps.mark(2);
   await_earlier_kernels();
   __syncthreads();
-  op.stamps.mark(3);
 
   const int output = blockIdx.x * kWarpOutputs + threadIdx.x;
   if (threadIdx.x >= kWarpOutputs || output >= op.bank.outputs()) return;
   float sum = 0;
-#pragma unroll 4
-  for (int i = 0; i < op.terms(); ++i) {
-    const float value = terms[i][threadIdx.x];
-    sum = fmaf(factors[i], i < top_k ? Rounding<Bank, Element>::step(value) : value, sum);
+#pragma unroll 5
+  for (int i = 0; i < routed; i += op.parts) {
+    const float result = terms[i][threadIdx.x] + (op.parts == 2 ? terms[i + 1][threadIdx.x] : 0);
+    sum = fmaf(factors[i], Rounding<Bank, Element>::step(result), sum);
   }
+#pragma unroll 1
+  for (int i = routed; i < op.terms(); ++i) sum = fmaf(factors[i], terms[i][threadIdx.x], sum);
   Element& out = op.out[blockIdx.y][output];
   if constexpr (kMixture) {
     out = op.accumulate ? out + sum : sum;
   } else {
     out = {__half_as_ushort(__float2half_rn(sum))};
   }
-  op.stamps.mark(4);
-}
-
-// As many as keep the blocks of one row resident together, with the steps shared evenly.
-int gate_up_warps(const Architecture& architecture, int blocks, int steps) {
-  const int warps_per_multiprocessor = architecture.dependent_launch() ? knob("EXPERT_WARPS", 13) : 16;
-  const int most = std::clamp(architecture.multiprocessors * warps_per_multiprocessor / blocks, 4, kMaxGateUpWarps);
-  return ceil_div(steps, ceil_div(steps, most));
 }
 
 Prefetches within_budget(Prefetches wanted, const Architecture& architecture, int pairs) {
   const size_t budget = prefetch_budget(architecture);
   if (wanted.shared_down.bytes() > budget / 2) wanted.shared_down = {};
-  if (pairs * wanted.gate_up.size() > budget || knob("EXPERT_BULK", 1) == 0) wanted.gate_up = {};
+  if (pairs * wanted.gate_up.size() > budget) wanted.gate_up = {};
   if (pairs * wanted.down.size() > budget) wanted.down = {};
-  wanted.down_mode = knob("EXPERT_DOWN", 1);
   return wanted;
 }
 
 template <class Bank, class Element, class Routing>
 void launch_gate_up(const Queue& queue, GateUp<Bank, Element> op, const Routing& routing, int top_k) {
+  constexpr int kWarpsPerMultiprocessor = 16;
+  const Architecture& architecture = queue.architecture;
   const int strips = ceil_div(op.bank.outputs(), kWarpOutputs);
-  const int warps = gate_up_warps(queue.architecture, strips * top_k, strip_steps(op.x.cols, Bank::kStripChunks));
-  op.prefetches = within_budget(op.prefetches, queue.architecture, op.x.rows * top_k);
-  op.stamps = next_stamps(strips * top_k, op.x.rows);
+  const int steps = strip_steps(op.x.cols, Bank::kStripChunks);
+  // The warps of one row are all resident together, and share the steps evenly.
+  int block_strips = 1;
+  int most_parts =
+      std::clamp(architecture.multiprocessors * kWarpsPerMultiprocessor / (strips * top_k), 4, kMostNarrowParts);
+  if (has_wide_blocks<Bank>(architecture.code)) {
+    block_strips = std::min(ceil_div(strips * top_k, architecture.multiprocessors), kMostBlockStrips);
+    most_parts = kWideGateUpWarps / block_strips;
+  }
+  op.parts = ceil_div(steps, ceil_div(steps, most_parts));
+  op.prefetches = within_budget(op.prefetches, architecture, op.x.rows * top_k);
+  const dim3 grid(ceil_div(strips, block_strips), top_k + kPublishers<Routing>, op.x.rows);
   launch<gate_up_kernel<Bank, Element, Routing>>(queue, kAwq<Bank> ? "awq_m1_w13" : "experts_w13",
-                                                 {dim3(strips, top_k, op.x.rows), dim3(warps * kWarp)}, op, routing);
+                                                 {grid, dim3(block_strips * op.parts * kWarp)}, op, routing);
 }
 
 template <class Bank, class Element>
 void launch_down(const Queue& queue, Down<Bank, Element> op) {
-  op.stamps = next_stamps(ceil_div(op.out.cols, kWarpOutputs), op.out.rows);
-  launch<down_kernel<Bank, Element>>(
-      queue, kAwq<Bank> ? "awq_m1_w2" : "experts_w2",
-      {dim3(ceil_div(op.out.cols, kWarpOutputs), op.out.rows), dim3(std::min(op.terms(), kMaxDownWarps) * kWarp)}, op);
+  const bool wide = has_wide_blocks<Bank>(queue.architecture.code);
+  const bool halves = wide && 2 * op.routes.top_k + kSharedParts <= kWideDownWarps &&
+                      strip_steps(op.bank.inputs(), Bank::kStripChunks) > 1;
+  op.parts = halves ? 2 : 1;
+  const dim3 grid(ceil_div(op.out.cols, kWarpOutputs), op.out.rows);
+  const int warps = std::min(op.terms(), wide ? kWideDownWarps : kNarrowWarps);
+  launch<down_kernel<Bank, Element>>(queue, kAwq<Bank> ? "awq_m1_w2" : "experts_w2", {grid, dim3(warps * kWarp)}, op);
 }
 
 }  // namespace

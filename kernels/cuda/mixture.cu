@@ -41,7 +41,7 @@ void mix_experts(const Queue& queue, const Mixture& op, Carver scratch) {
                   scratch);
   }
   const Q2Kernel q2 = choose_q2_kernel(queue.architecture, weights.pool.layout, shape.top_k, op.x.rows);
-  if (q2 == Q2Kernel::kDp4a && knob("Q2_DP4A", 1) != 0) return mix_dp4a(queue, op, buffers);
+  if (q2 == Q2Kernel::kDp4a) return mix_dp4a(queue, op, buffers);
   if (q2 == Q2Kernel::kQpn8) return mix_qpn8(queue, op, buffers, scratch);
   grouped ? mix_grouped(queue, op, buffers) : mix_ungrouped(queue, op, buffers);
 }

@@ -40,16 +40,14 @@ __device__ __forceinline__ void store_quad(const TiledProduct& op, bool aligned,
 
 // Neighbouring blocks have the same weights, so that those come from memory once.
 template <class Shape, class Quad>
-__global__ void __launch_bounds__(Shape::kThreads)
-    tiled_kernel(TiledProduct op, QuadMatrix weights, bool aligned, int ahead) {
+__global__ void __launch_bounds__(Shape::kThreads) tiled_kernel(TiledProduct op, QuadMatrix weights, bool aligned) {
   enter_kernel();
   const int first_row = blockIdx.x * Shape::kRows;
   const int first_output = blockIdx.y * Shape::kOutputs;
   multiply_tile<Shape>(
       Quad(weights, first_output + Shape::quad_output()), op.weights.cols, op.x,
       min(op.x.rows - first_row, Shape::kRows), [&](int row) { return first_row + row; },
-      [&](int row, int output, float4 sums) { store_quad(op, aligned, first_row + row, first_output + output, sums); },
-      ahead);
+      [&](int row, int output, float4 sums) { store_quad(op, aligned, first_row + row, first_output + output, sums); });
 }
 
 template <class Shape>
@@ -69,13 +67,13 @@ void launch_tiles(const Queue& queue, const TiledProduct& op) {
                        op.weights.rows % kQuad == 0;
   launch<tiled_kernel<Shape, Quad>>(
       queue, "project_tiled", {grid_of<Shape>(op), dim3(Shape::kThreads), Shape::shared_bytes(queue.architecture)}, op,
-      QuadMatrix(op.weights), aligned, knob("TILE_AHEAD", 2));
+      QuadMatrix(op.weights), aligned);
 }
 
 // Large tiles run one to a multiprocessor, so they pay only where their waves are well filled with real outputs.
 bool large_tiles_pay(const TiledProduct& op, int multiprocessors) {
   const int64_t covered = round_up(blocks_of<LargeTile>(op), multiprocessors) * LargeTile::kRows * LargeTile::kOutputs;
-  return 10 * int64_t{op.x.rows} * op.weights.rows >= knob("TILE_FILL", 7) * covered;
+  return 10 * int64_t{op.x.rows} * op.weights.rows >= 7 * covered;
 }
 
 template <class Quad>
@@ -85,8 +83,7 @@ void choose_and_launch(const Queue& queue, const TiledProduct& op) {
   if (blocks_of<DeepTile>(op) <= 5 * multiprocessors / 2) return launch_tiles<DeepTile, Quad>(queue, op);
   // FP32 weights are rare, and converting them takes registers that a large tile does not leave.
   if constexpr (!std::is_same_v<Quad, MatrixQuad<F32Decoder>>) {
-    if (blocks_of<SplitTile>(op) <= multiprocessors && knob("TILE_SPLIT", 1) != 0)
-      return launch_tiles<SplitTile, Quad>(queue, op);
+    if (blocks_of<SplitTile>(op) <= multiprocessors) return launch_tiles<SplitTile, Quad>(queue, op);
     if (large_tiles_pay(op, multiprocessors)) return launch_tiles<LargeTile, Quad>(queue, op);
   }
   launch_tiles<SmallTile, Quad>(queue, op);

@@ -108,7 +108,6 @@ struct GateUp {
   // What it brings into L2; any of it may be empty.
   Matrix shared_down;
   BankBytes own, down;
-  bool rehearse;
 };
 
 // One warp routes while the others quantize the row. All get the route's slot.
@@ -120,10 +119,7 @@ __device__ __forceinline__ int route_and_stage(const GateUp& op, int warp, Quant
     const int slot = op.router.map().slot(__shfl_sync(kAllLanes, expert, blockIdx.y));
     if (lane_index() == 0) found = slot;
     if (slot >= 0) op.own.prefetch(slot, blockIdx.x, gridDim.x);
-    if (blockIdx.x == 0 && blockIdx.y + 1 == gridDim.y) {
-      op.router.record(row, expert);
-      __threadfence();
-    }
+    if (blockIdx.x == 0 && blockIdx.y + 1 == gridDim.y) op.router.publish(row, expert);
   } else {
 #pragma unroll 1
     for (int chunk = threadIdx.x - kWarp; chunk < op.weights.chunks; chunk += blockDim.x - kWarp) {
@@ -138,7 +134,7 @@ __device__ __forceinline__ int route_and_stage(const GateUp& op, int warp, Quant
 // A block is (some strips, route, row).
 __global__ void __maxnreg__(kGateUpRegisters) gate_up_kernel(GateUp op) {
   extern __shared__ QuantizedChunk staged[];
-  __shared__ __align__(16) float channels[2][kMaxStrips * kChunkWeights];
+  __shared__ __align__(16) float channels[kMaxStrips * kChunkWeights];
   const int warp = warp_uniform(warp_index());
   if (warp == 0 && blockIdx.z == 0) {
     const int part = blockIdx.y * gridDim.x + blockIdx.x;
@@ -151,31 +147,22 @@ __global__ void __maxnreg__(kGateUpRegisters) gate_up_kernel(GateUp op) {
   const int strips = blockDim.x / kStripThreads;
   const int first_strip = blockIdx.x * strips;
   const bool has_strip = first_strip + warp / (kStripThreads / kWarp) < op.intermediate.cols;
-#pragma unroll 1
-  for (int pass = op.rehearse ? 0 : 1; pass < 2; ++pass) {
-    asm volatile("" : "+r"(pass));
-    const bool real = pass == 1;
-    int slot = warp == 1 ? 0 : -1;
-    if (real) {
-      await_earlier_kernels();
-      slot = route_and_stage(op, warp, staged);
-    }
-    if (slot >= 0 && has_strip) {
-      const int band = threadIdx.x / kChains;
-      const std::byte* weights = op.weights.at(slot, pass * first_strip * kStripBands + band);
-      const float4 sums = multiply_band<kChains, kGateUpBatch>(op.weights, weights, staged, [] {});
-      if (real && warp == 1) op.down.prefetch(slot, blockIdx.x, gridDim.x);
-      const bool odd = threadIdx.x % kChains == 1;
-      const float channel = gated_channel(odd ? sums.z : sums.x, odd ? sums.w : sums.y);
-      if (threadIdx.x % kChains < 2) channels[pass][2 * band + odd] = channel;
-    }
-    __syncthreads();
-    if (threadIdx.x < strips && first_strip + threadIdx.x < op.intermediate.cols) {
-      QuantizedChunk* row = op.intermediate[blockIdx.z * gridDim.y + blockIdx.y];
-      __shared__ QuantizedChunk unused[kMaxStrips];
-      quantize_chunk(channels[pass] + threadIdx.x * kChunkWeights)
-          .store((slot >= 0 ? row + first_strip : unused) + threadIdx.x);
-    }
+  await_earlier_kernels();
+  const int slot = route_and_stage(op, warp, staged);
+  if (slot < 0) return;
+  if (has_strip) {
+    const int band = threadIdx.x / kChains;
+    const std::byte* weights = op.weights.at(slot, first_strip * kStripBands + band);
+    const float4 sums = multiply_band<kChains, kGateUpBatch>(op.weights, weights, staged, [] {});
+    if (warp == 1) op.down.prefetch(slot, blockIdx.x, gridDim.x);
+    const bool odd = threadIdx.x % kChains == 1;
+    const float channel = gated_channel(odd ? sums.z : sums.x, odd ? sums.w : sums.y);
+    if (threadIdx.x % kChains < 2) channels[2 * band + odd] = channel;
+  }
+  __syncthreads();
+  if (threadIdx.x < strips && first_strip + threadIdx.x < op.intermediate.cols) {
+    QuantizedChunk* row = op.intermediate[blockIdx.z * gridDim.y + blockIdx.y];
+    quantize_chunk(channels + threadIdx.x * kChunkWeights).store(row + first_strip + threadIdx.x);
   }
 }
 
@@ -188,21 +175,19 @@ struct Down {
   SharedExpert shared;
   bool accumulate;
   Rows<float> out;
-  bool rehearse;
 
   // A term is what one warp computes: a route, or a part of the shared expert.
   constexpr int terms() const { return top_k + (shared.down.empty() ? 0 : kSharedParts); }
 };
 
 // Stores a route's term and returns its factor. `staged` is the warp's own.
-__device__ __forceinline__ float routed_term(const Down& op, int route, QuantizedChunk* staged, float* term,
-                                             bool real) {
+__device__ __forceinline__ float routed_term(const Down& op, int route, QuantizedChunk* staged, float* term) {
   const int pair = blockIdx.y * op.top_k + route;
   const float weight = __ldcg(op.route_weights + pair);
   const int slot = warp_uniform(__ldcg(op.slots + pair));
   const int band = lane_index() / kLanesPerQuad;
   const auto stage = [&] {
-    if (real) await_earlier_kernels();
+    await_earlier_kernels();
     const auto* source = reinterpret_cast<const uint4*>(op.intermediate[pair]);
     const int words = op.weights.chunks * static_cast<int>(sizeof(QuantizedChunk) / sizeof(uint4));
 #pragma unroll 1
@@ -241,25 +226,18 @@ __global__ void __maxnreg__(kDownRegisters) down_kernel(Down op) {
     const float factor = shared_term(op.shared, term - op.top_k, terms[term]);
     if (lane_index() == 0) factors[term] = factor;
   }
-#pragma unroll 1
-  for (int pass = op.rehearse ? 0 : 1; pass < 2; ++pass) {
-    asm volatile("" : "+r"(pass));
-    const bool real = pass == 1;
-    if (warp < (real ? op.top_k : 1)) {
-      const float factor = routed_term(op, warp, staged + warp * op.weights.chunks, terms[warp], real);
-      if (lane_index() == 0) factors[warp] = factor;
-    }
-    if (real) await_earlier_kernels();
-    __syncthreads();
-    if (warp == 0) {
-      float* out = op.out[blockIdx.y] + blockIdx.x * kWarpOutputs + threadIdx.x;
-      float sum = 0;
-#pragma unroll 4
-      for (int i = 0; i < op.terms(); ++i) sum = fmaf(factors[i], terms[i][threadIdx.x], sum);
-      *(real ? out : &terms[0][threadIdx.x]) = op.accumulate ? __ldcg(out) + sum : sum;
-    }
-    if (!real) __syncthreads();
+  if (warp < op.top_k) {
+    const float factor = routed_term(op, warp, staged + warp * op.weights.chunks, terms[warp]);
+    if (lane_index() == 0) factors[warp] = factor;
   }
+  await_earlier_kernels();
+  __syncthreads();
+  if (warp != 0) return;
+  float* out = op.out[blockIdx.y] + blockIdx.x * kWarpOutputs + threadIdx.x;
+  float sum = 0;
+#pragma unroll 4
+  for (int i = 0; i < op.terms(); ++i) sum = fmaf(factors[i], terms[i][threadIdx.x], sum);
+  *out = op.accumulate ? __ldcg(out) + sum : sum;
 }
 
 }  // namespace
@@ -274,29 +252,27 @@ void mix_dp4a(const Queue& queue, const Mixture& op, const MixtureScratch& scrat
   const Matrix w13 = pool.layout.dense_gate_up(pool.base);
   const Matrix w2 = pool.layout.dense_down(pool.base);
   const size_t budget = prefetch_budget(queue.architecture);
-  const auto if_it_can_wait = [&](const Matrix& matrix, const char* name) {
-    const bool fits = op.x.rows * top_k * matrix.code_bytes() <= budget && knob(name, 1) != 0;
+  const auto if_it_can_wait = [&](const Matrix& matrix) {
+    const bool fits = op.x.rows * top_k * matrix.code_bytes() <= budget;
     return BankBytes{{matrix.codes, static_cast<int64_t>(pool.layout.slot_bytes()), fits ? matrix.code_bytes() : 0}};
   };
 
-  const int rehearsals = queue.architecture.dependent_launch() && pool.slots > 0 ? knob("Q2_REHEARSE", 0) : 0;
   const GateUp gate_up{{pool, w13},
                        {op, scratch},
                        op.x,
                        scratch.quantized,
                        shared.down.bytes() <= budget / 2 ? shared.down : Matrix{},
-                       if_it_can_wait(w13, "Q2_BULK"),
-                       if_it_can_wait(w2, "Q2_DOWN"),
-                       (rehearsals & 1) != 0};
+                       if_it_can_wait(w13),
+                       if_it_can_wait(w2)};
   const Down down{
       {pool, w2}, scratch.slots.data(), scratch.route_weights.data(), top_k, scratch.quantized, shared, applied,
-      op.out,     (rehearsals & 2) != 0};
+      op.out};
   // Blocks that start early crowd onto the multiprocessors that are free first, so there should be few of them.
   const int share = ceil_div(down.weights.chunks * top_k, queue.architecture.multiprocessors);
-  const int strips = queue.architecture.dependent_launch() ? std::min(share, knob("Q2_STRIPS", kMaxStrips)) : 1;
+  const int strips = queue.architecture.dependent_launch() ? std::min(share, kMaxStrips) : 1;
   launch<gate_up_kernel>(queue, "q2_dp4a_w13",
                          {dim3(ceil_div(down.weights.chunks, strips), top_k, op.x.rows), dim3(strips * kStripThreads),
-                          gate_up.weights.chunks * sizeof(QuantizedChunk) + knob("Q2_PAD", 0) * kKiB},
+                          gate_up.weights.chunks * sizeof(QuantizedChunk)},
                          gate_up);
   launch<down_kernel>(queue, "q2_dp4a_w2",
                       {dim3(op.out.cols / kWarpOutputs, op.x.rows), dim3(std::min(down.terms(), kMaxDownWarps) * kWarp),

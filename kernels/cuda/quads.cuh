@@ -66,18 +66,8 @@ class MatrixQuad {
     }
     return raw;
   }
-  __device__ void prefetch(int chunk) const {
-    constexpr int kChunkBytes = std::is_same_v<Decoder, Int8Decoder>  ? 16
-                                : std::is_same_v<Decoder, F16Decoder> ? 32
-                                                                      : 64;
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i) {
-      prefetch_to_l2(matrix_.codes + size_t{rows_[i] * row_chunks_ + chunk} * kChunkBytes);
-      if (std::is_same_v<Decoder, Int8Decoder> && i == lane_index() % kQuad) {
-        prefetch_to_l2(matrix_.scales + (rows_[i] * row_scales_ + group_of_(chunk)));
-      }
-    }
-  }
+  // Measured to cost more than it gains, since there are four addresses.
+  __device__ void prefetch(int /*chunk*/) const {}
   __device__ QuadChunk decode(const Raw& raw, int /*chunk*/) const {
     QuadChunk result;
 #pragma unroll

@@ -8,11 +8,6 @@ void check(cudaError_t status, std::string_view what) {
   if (status != cudaSuccess) throw Failure("CUDA failed in {}: {}", what, cudaGetErrorString(status));
 }
 
-int knob(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text == nullptr ? otherwise : std::stoi(text);
-}
-
 std::vector<const void*>& kernel_registry() {
   static std::vector<const void*> kernels;
   return kernels;

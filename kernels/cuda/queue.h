@@ -14,9 +14,6 @@ namespace volley::cuda {
 // A Failure that names `what` unless the status is success.
 void check(cudaError_t status, std::string_view what);
 
-// For tuning only: the number in the environment variable `name`.
-int knob(const char* name, int otherwise);
-
 struct LaunchShape {
   dim3 grid;
   dim3 block;

@@ -50,6 +50,23 @@ class Router {
 
   // Writes the slots and weights of all routes, as choose() gave them, and counts them. Once for each row.
   __device__ void record(int row, int expert) const {
+    store_routes(row, expert);
+    count_route(expert);
+  }
+  // The same, for a kernel that reads the routes before this one ends. The counters are seldom in L2, so the fence
+  // does not wait for them.
+  __device__ void publish(int row, int expert) const {
+    store_routes(row, expert);
+    __threadfence();
+    __syncwarp();
+    count_route(expert);
+  }
+
+ private:
+  static_assert(MixtureShape::kMaxExperts <= 32 * kWarp && MixtureShape::kMaxTopK <= kWarp);
+  static constexpr uint32_t kNoKey = 0;  // below every logit's
+
+  __device__ void store_routes(int row, int expert) const {
     const float* logits = logits_[row];
     const float logit = expert >= 0 ? logits[expert] : 0;
     const float greatest = __shfl_sync(kAllLanes, logit, 0);
@@ -62,18 +79,18 @@ class Router {
     total = warp_sum(total);
     if (expert < 0) return;
     const int pair = row * shape_.top_k + lane_index();
-    const int slot = map_.slot(expert);
-    slots_[pair] = slot;
+    slots_[pair] = map_.slot(expert);
     weights_[pair] = share / total;
-    if (!counters_.uses.empty()) count(counters_.uses.data() + expert);
-    if (counters_.misses != nullptr && slot < 0 && map_.table.data()[expert] == kAbsentExpert) count(counters_.misses);
   }
 
- private:
-  static_assert(MixtureShape::kMaxExperts <= 32 * kWarp && MixtureShape::kMaxTopK <= kWarp);
-  static constexpr uint32_t kNoKey = 0;  // below every logit's
-
-  __device__ static void count(uint64_t* counter) { atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1); }
+  __device__ void count_route(int expert) const {
+    const auto count = [](uint64_t* counter) { atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1); };
+    if (expert < 0) return;
+    if (counters_.misses != nullptr && !map_.table.empty() && map_.table.data()[expert] == kAbsentExpert) {
+      count(counters_.misses);
+    }
+    if (!counters_.uses.empty()) count(counters_.uses.data() + expert);
+  }
 
   __device__ static int first_lane_where(bool holds) { return __ffs(__ballot_sync(kAllLanes, holds)) - 1; }
 

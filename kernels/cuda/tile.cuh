@@ -185,11 +185,6 @@ class RowCarrier {
 #pragma unroll
     for (int i = 0; i < kShare; ++i) held_[i] = row(i) < rows_ && octet < octets_ ? x_[starts_[i] + octet] : uint4{};
   }
-  __device__ void prefetch(int step) const {
-    const int octet = min(step * kStepOctets + static_cast<int>(threadIdx.x % kStepOctets), octets_ - 1);
-#pragma unroll
-    for (int i = 0; i < kShare; ++i) prefetch_to_l2(x_ + (starts_[i] + octet));
-  }
   __device__ void store(uint4* buffer) const {
 #pragma unroll
     for (int i = 0; i < kShare; ++i) buffer[row(i) * kOctetPitch + threadIdx.x % kStepOctets] = held_[i];
@@ -258,9 +253,10 @@ __device__ __forceinline__ void emit_pair_sums(const WarpTile<Shape::kRows>& til
 // For a whole block with Shape::shared_bytes of dynamic shared memory. `weights` starts at Shape::quad_output().
 // Row r of the tile, below `rows`, is x[row_at(r)]: 16-byte aligned, and padded with zeros to whole chunks.
 // emit(r, output, sums) gets each quad of each row once; `output` counts from the tile's first and may be past the end.
-template <class Shape, class Quad, class RowAt, class Emit>
+// Weights are asked into L2 kAhead steps before they are fetched.
+template <class Shape, int kAhead = 0, class Quad, class RowAt, class Emit>
 __device__ __forceinline__ void multiply_tile(const Quad& weights, int inputs, Rows<const Half> x, int rows,
-                                              RowAt row_at, Emit emit, int ahead) {
+                                              RowAt row_at, Emit emit) {
   static_assert(Quad::kChunks == 1);
   extern __shared__ uint4 tile_memory[];
   const int chunks = ceil_div(inputs, kChunkWeights);
@@ -277,17 +273,13 @@ __device__ __forceinline__ void multiply_tile(const Quad& weights, int inputs, R
     carrier.fetch(step);
   };
 
-  // A step is quicker than the memory's latency. Large tiles have longer steps, and no registers to spare.
   const auto prefetch = [&](int step) {
-    if (std::is_same_v<Shape, LargeTile> || ahead == 0 || step >= steps) return;
-    weights.prefetch(chunk_of(step));
-    // With so few outputs, the rows are the larger operand.
-    if (std::is_same_v<Shape, SplitTile>) carrier.prefetch(step);
+    if (kAhead > 0 && step < steps) weights.prefetch(chunk_of(step));
   };
 
   fetch(team);
 #pragma unroll 1
-  for (int i = 1; i <= ahead; ++i) prefetch(team + i * Shape::kTeams);
+  for (int i = 1; i <= kAhead; ++i) prefetch(team + i * Shape::kTeams);
 #pragma unroll 1
   for (int step = team; step < steps; step += Shape::kTeams) {
     // With two buffers one barrier a step is enough: this one's last readers have all passed the previous barrier.
@@ -297,7 +289,7 @@ __device__ __forceinline__ void multiply_tile(const Quad& weights, int inputs, R
     carrier.store(buffer);
     tile.take(weights.decode(raw, 0));
     if (step + Shape::kTeams < steps) fetch(step + Shape::kTeams);
-    prefetch(step + (1 + ahead) * Shape::kTeams);
+    prefetch(step + (1 + kAhead) * Shape::kTeams);
     Shape::sync_team();
     tile.multiply(buffer, rows);
   }

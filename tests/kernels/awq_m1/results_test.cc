@@ -13,7 +13,8 @@ using contract::Result;
 
 constexpr LayerShape kTp4{2560, 160, 32, 10, 512};
 constexpr LayerShape kSmall{256, 96, 32, 10, 4};
-const std::vector<float> kWeights{0.21F, 0.17F, 0.13F, 0.11F, 0.1F, 0.08F, 0.07F, 0.06F, 0.04F, 0.03F};
+
+std::vector<float> ten_weights() { return {0.21F, 0.17F, 0.13F, 0.11F, 0.1F, 0.08F, 0.07F, 0.06F, 0.04F, 0.03F}; }
 
 LayerShape with_metadata(LayerShape shape, int bytes) {
   shape.metadata_bytes = bytes;
@@ -36,7 +37,7 @@ Token random_token(const LayerShape& shape, uint64_t key, double bound = 2) {
   Token token{random_input(shape.hidden, bound, key)};
   for (int route = 0; route < shape.top_k; ++route) {
     token.ids.push_back(static_cast<int32_t>((route + key) % shape.slots));
-    token.weights.push_back(kWeights[(route + key) % kWeights.size()]);
+    token.weights.push_back(ten_weights()[(route + key) % 10]);
   }
   return token;
 }
@@ -61,7 +62,8 @@ TEST(AwqM1Contract, PacksEvenInputsInTheLowHalfOfAWord) {
 
 TEST_P(AwqM1Test, BothMetadataLayoutsMatchFp64AndEachOther) {
   const std::vector<Expert> experts = random_experts(kTp4, 3);
-  const Token token{random_input(kTp4.hidden, 2, 0), {511, 0, 300, 512, 511, -1, 0, INT_MAX, INT_MIN, 300}, kWeights};
+  const Token token{
+      random_input(kTp4.hidden, 2, 0), {511, 0, 300, 512, 511, -1, 0, INT_MAX, INT_MIN, 300}, ten_weights()};
   std::vector<Result> results;
   for (const int bytes : {3, 4}) {
     Layer layer(backend(), with_metadata(kTp4, bytes));
@@ -182,8 +184,8 @@ TEST_P(AwqM1Test, AddsRoundedRoutesInRouterOrder) {
 
 TEST_P(AwqM1Test, GivesZerosForInvalidIds) {
   Layer layer(backend(), kSmall);
-  const Result got =
-      layer.run({random_input(kSmall.hidden, 2, 3), {-1, 4, 5, -2, INT_MIN, INT_MAX, 512, 1 << 16, 4, -1}, kWeights});
+  const Result got = layer.run(
+      {random_input(kSmall.hidden, 2, 3), {-1, 4, 5, -2, INT_MIN, INT_MAX, 512, 1 << 16, 4, -1}, ten_weights()});
   expect_same(got, {std::vector<double>(got.intermediate.size()), std::vector<double>(kSmall.hidden)});
 }
 
@@ -202,7 +204,7 @@ TEST_P(AwqM1Test, FindsExpertsThroughASlotTable) {
   const std::vector<Expert> experts = random_experts(kSmall, kSmall.slots);
   Layer layer = full_layer(backend(), kSmall, experts);
   layer.use_slot_table({3, -1, 0, 2, 4, 1, INT_MIN});
-  const Token token{random_input(kSmall.hidden, 2, 5), {5, 1, 0, 7, 4, 2, -1, 3, 6, 0}, kWeights};
+  const Token token{random_input(kSmall.hidden, 2, 5), {5, 1, 0, 7, 4, 2, -1, 3, 6, 0}, ten_weights()};
   expect_close(layer.run(token), layer.expected(token));
 }
 
