@@ -273,7 +273,8 @@ class StageBuilder {
             .output_rows = buffers.take<int32_t>(limits.rows),
             .requests = buffers.take<SampleRequest>(limits.rows),
             .samples = buffers.take<Sample>(limits.rows),
-            .seen = buffers.take<SeenToken>(limits.sequences * distinct_tokens)};
+            .seen = buffers.take<SeenToken>(limits.sequences * distinct_tokens),
+            .masks = buffers.take<uint32_t>(static_cast<size_t>(limits.sequences) * mask_words(model_.vocabulary))};
   }
 
   Activations activations(size_t mixer_bytes) {

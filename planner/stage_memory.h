@@ -65,6 +65,7 @@ struct Head {
   std::span<SampleRequest> requests;
   std::span<Sample> samples;
   std::span<SeenToken> seen;  // [limits.sequences * min(limits.context, vocabulary)]
+  std::span<uint32_t> masks;  // [limits.sequences * mask_words(vocabulary)]
 };
 
 struct DeltaNetBuffers {

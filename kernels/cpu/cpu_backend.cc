@@ -13,7 +13,8 @@ namespace {
 
 // The likeliest token or a given one: no pass over the logits but those that the log probability needs.
 bool draws_nothing(const SampleRequest& request) {
-  return request.forced != kNoToken || (request.settings.temperature <= 0 && !request.settings.penalizes());
+  return request.forced != kNoToken ||
+         (request.settings.temperature <= 0 && !request.settings.penalizes() && request.mask.count == 0);
 }
 
 Sample sample_without_draw(const Simd& simd, std::span<const float> logits, int32_t forced) {

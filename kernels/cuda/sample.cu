@@ -84,6 +84,7 @@ __global__ void summarize_logits(const Sampling op, const SamplingScratch scratc
     if (token >= op.logits.cols) continue;
     raw = better(raw, {logits[i], token});
     float score = settings.penalizes() ? with_penalties(logits[i], token, request, op.seen.data()) : logits[i];
+    if (!mask_allows(request, op.masks, token)) score = -INFINITY;
     scratch.adjusted[row][token] = score;
     if (draws_now) score += settings.temperature * gumbel_noise(settings.seed, request.position, token);
     adjusted = better(adjusted, {score, token});
@@ -284,10 +285,11 @@ __global__ void __launch_bounds__(kChoiceThreads) choose_token(const Sampling op
 
   const SampleRequest request = op.requests[row];
   int token = request.forced == kNoToken ? adjusted.token : request.forced;
-  if (sum > 0 && draws(request) && filters(request.settings))
+  const bool possible = sum > 0 && (request.forced != kNoToken || adjusted.score > -INFINITY);
+  if (possible && draws(request) && filters(request.settings))
     token = draw_filtered(request, scratch, row, adjusted.score);
   if (threadIdx.x != 0) return;
-  op.out[row] = sum > 0 && token < op.logits.cols
+  op.out[row] = possible && token < op.logits.cols
                     ? Sample{token, op.logits[row][token] - raw.score - logf(sum), raw.token}
                     : Sample{kNoToken, NAN, kNoToken};
 }

@@ -10,8 +10,8 @@
 
 namespace volley {
 
-// Applied in this order: penalties, temperature, top-k, top-p (on what top-k kept), min-p. Each filter is a threshold
-// on the logit, so tokens that tie with the last one kept stay too.
+// Applied in this order: the mask, penalties, temperature, top-k, top-p (on what top-k kept), min-p. Each filter is a
+// threshold on the logit, so tokens that tie with the last one kept stay too.
 struct SamplingSettings {
   float temperature = 0;  // 0 takes the likeliest token, ties to the lower id
   int32_t top_k = 0;      // 0 keeps all
@@ -40,10 +40,11 @@ struct SampleRequest {
   int32_t position = 0;       // of the row that gave the logits
   int32_t forced = kNoToken;  // taken in place of a draw, to score a given text
   Range seen;                 // within Sampling::seen, in rising token order
+  Range mask;                 // within Sampling::masks; if empty, any token may come
 };
 
 struct Sample {
-  int32_t token;   // kNoToken if a logit is NaN or +infinity, or all are -infinity
+  int32_t token;   // kNoToken if a logit is NaN or +infinity, or all that the mask allows are -infinity
   float logprob;   // of `token` in the model's own distribution, before any setting
   int32_t argmax;  // of that distribution
 };
@@ -53,7 +54,16 @@ struct Sampling {
   std::span<const SampleRequest> requests;
   std::span<const SeenToken> seen;
   std::span<Sample> out;
+  std::span<const uint32_t> masks;
 };
+
+constexpr int mask_words(int vocabulary) { return (vocabulary + 31) / 32; }
+
+// Token t has bit t % 32 of word t / 32. Tokens past the mask's end may not come.
+constexpr bool mask_allows(const SampleRequest& request, std::span<const uint32_t> masks, int32_t token) {
+  if (request.mask.count == 0) return true;
+  return token / 32 < request.mask.count && (masks.data()[request.mask.first + token / 32] >> (token % 32) & 1U) != 0;
+}
 
 constexpr float penalized(float logit, const SamplingSettings& settings, SeenToken seen) {
   logit = logit > 0 ? logit / settings.repetition_penalty : logit * settings.repetition_penalty;

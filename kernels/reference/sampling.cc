@@ -78,25 +78,28 @@ int32_t draw(std::span<const float> logits, const SampleRequest& request) {
   return chosen;
 }
 
-int32_t choose(std::span<const float> logits, const SampleRequest& request, std::span<const SeenToken> all_seen) {
+int32_t choose(std::span<const float> logits, const SampleRequest& request, const Sampling& op) {
   if (request.forced != kNoToken) return request.forced;
-  if (!request.settings.penalizes()) return draw(logits, request);
+  if (!request.settings.penalizes() && request.mask.count == 0) return draw(logits, request);
   std::vector<float> adjusted(logits.begin(), logits.end());
-  for (const SeenToken seen : all_seen.subspan(request.seen.first, request.seen.count)) {
+  for (const SeenToken seen : op.seen.subspan(request.seen.first, request.seen.count)) {
     if (seen.token < 0 || seen.token >= std::ssize(logits)) continue;
     adjusted[seen.token] = penalized(logits[seen.token], request.settings, seen);
   }
-  return draw(adjusted, request);
+  for (int32_t token = 0; token < std::ssize(logits); ++token) {
+    if (!mask_allows(request, op.masks, token)) adjusted[token] = -kInfinity;
+  }
+  return std::ranges::max(adjusted) == -kInfinity ? kNoToken : draw(adjusted, request);
 }
 
-Sample sample_row(std::span<const float> logits, const SampleRequest& request, std::span<const SeenToken> seen) {
+Sample sample_row(std::span<const float> logits, const SampleRequest& request, const Sampling& op) {
   constexpr Sample kNoSample{kNoToken, std::numeric_limits<float>::quiet_NaN(), kNoToken};
   const int32_t argmax = likeliest(logits);
   double total = 0;
   for (const float logit : logits) total += std::exp(logit - logits[argmax]);
   // Exactly if a logit is NaN or +infinity, or all are -infinity.
   if (std::isnan(total)) return kNoSample;
-  const int32_t token = choose(logits, request, seen);
+  const int32_t token = choose(logits, request, op);
   if (token < 0 || token >= std::ssize(logits)) return kNoSample;
   return {token, static_cast<float>(double{logits[token]} - logits[argmax] - std::log(total)), argmax};
 }
@@ -106,7 +109,7 @@ Sample sample_row(std::span<const float> logits, const SampleRequest& request, s
 void ReferenceBackend::sample(const Sampling& op) {
   note_kernel("sample");
   for_each(static_cast<int>(op.requests.size()),
-           [&](int row) { op.out[row] = sample_row(op.logits.row(row), op.requests[row], op.seen); });
+           [&](int row) { op.out[row] = sample_row(op.logits.row(row), op.requests[row], op); });
 }
 
 }  // namespace volley

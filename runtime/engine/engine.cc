@@ -42,7 +42,7 @@ void Engine::follow() {
         const Step step = message.read<Step>();
         stage_->enqueue(step);
         if (world_.rank() == sampling_rank()) {
-          world_.send(0, Channel::kSamples, wire::encode(stage_->samples(step.requests.size())));
+          world_.send(0, Channel::kSamples, wire::encode(stage_->result(step.requests.size())));
         }
         break;
       }
@@ -72,30 +72,30 @@ void Engine::submit(const Step& step) {
   check_step(step, plan_.ranks.front().shard, model().vocabulary);
   // The device holds the samples of one step only.
   if (sampling_rank() == 0 && finished_.size() < uncollected_.size()) {
-    finished_.push_back(stage_->samples(uncollected_.back()));
+    finished_.push_back(stage_->result(uncollected_.back()));
   }
   if (world_.size() > 1) broadcast(wire::encode(Command::kStep, step));
   stage_->enqueue(step);
   uncollected_.push_back(step.requests.size());
 }
 
-std::vector<Sample> Engine::collect() {
+StepResult Engine::collect() {
   if (uncollected_.empty()) throw Failure("no step is waiting to be collected");
   const size_t count = uncollected_.front();
   uncollected_.pop_front();
   if (sampling_rank() != 0) {
-    return wire::Reader(world_.receive(sampling_rank(), Channel::kSamples)).read<std::vector<Sample>>();
+    return wire::Reader(world_.receive(sampling_rank(), Channel::kSamples)).read<StepResult>();
   }
-  if (finished_.empty()) return stage_->samples(count);
-  std::vector<Sample> samples = std::move(finished_.front());
+  if (finished_.empty()) return stage_->result(count);
+  StepResult result = std::move(finished_.front());
   finished_.pop_front();
-  return samples;
+  return result;
 }
 
 std::vector<Sample> Engine::run(const Step& step) {
   if (!uncollected_.empty()) throw Failure("{} earlier steps have not been collected", uncollected_.size());
   submit(step);
-  return collect();
+  return collect().samples;
 }
 
 std::vector<Distribution> Engine::take_distributions() {

@@ -33,8 +33,8 @@ class Engine {
   // The rest is for rank 0. Steps run in order, and up to one for each stage at the same time.
   // BadInput for a step past the plan's limits.
   void submit(const Step& step);
-  // The samples of the oldest step that has not been collected, one for each of its requests.
-  std::vector<Sample> collect();
+  // Of the oldest step that has not been collected.
+  StepResult collect();
   std::vector<Sample> run(const Step& step);
   int in_flight() const { return static_cast<int>(uncollected_.size()); }
   // Those of the steps that asked for them, since the last call.
@@ -62,8 +62,8 @@ class Engine {
   Plan plan_;
   const WeightSource& weights_;
   std::unique_ptr<Stage> stage_;
-  std::deque<size_t> uncollected_;            // the requests of each step
-  std::deque<std::vector<Sample>> finished_;  // where rank 0 samples: those that left the device before collect()
+  std::deque<size_t> uncollected_;   // the requests of each step
+  std::deque<StepResult> finished_;  // where rank 0 samples: those that left the device before collect()
 };
 
 }  // namespace volley

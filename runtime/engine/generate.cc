@@ -21,7 +21,7 @@ std::vector<Sample> run_in_chunks(Engine& engine, Sequence& sequence, int end, c
       ask(step);
       engine.submit(step);
     } else {
-      std::ranges::copy(engine.collect(), std::back_inserter(samples));
+      std::ranges::copy(engine.collect().samples, std::back_inserter(samples));
     }
   }
   return samples;

@@ -53,8 +53,11 @@ void Stage::enqueue(const Step& step) {
   const bool recorded = rows <= recordings_.size();
   if (memory_.head) upload_requests(step, *memory_.head, recorded ? rows : step.requests.size());
   LogitsObserver observe;
-  if (step.describe && memory_.head && plan_.shard.tp_rank == 0) {
-    observe = [&](int first, Rows<float> logits) { describe_outputs(step, first, logits); };
+  if (memory_.head && plan_.shard.tp_rank == 0) {
+    observe = [&](int first, Rows<float> logits) {
+      if (step.describe) describe_outputs(step, first, logits);
+      rank_outputs(step, first, logits);
+    };
   }
   if (recorded) {
     static_assert(kRecordedRows <= kLogitRows);
@@ -108,6 +111,7 @@ void Stage::upload_requests(const Step& step, const Head& head, size_t count) {
   backend_->upload<int32_t>(rows, head.output_rows.data());
   backend_->upload<SampleRequest>(requests, head.requests.data());
   backend_->upload(std::span(step.seen), head.seen.data());
+  backend_->upload(std::span(step.masks), head.masks.data());
 }
 
 void Stage::describe_outputs(const Step& step, int first, Rows<float> logits) {
@@ -118,9 +122,17 @@ void Stage::describe_outputs(const Step& step, int first, Rows<float> logits) {
   }
 }
 
-std::vector<Sample> Stage::samples(size_t count) {
+void Stage::rank_outputs(const Step& step, int first, Rows<float> logits) {
+  for (const int32_t output : step.ranked) {
+    if (output < first || output >= first + logits.rows) continue;
+    const Sample sample = backend_->download(memory_.head->samples.subspan(output, 1)).front();
+    alternatives_.push_back(alternatives_to(sample, backend_->download(logits.row(output - first))));
+  }
+}
+
+StepResult Stage::result(size_t count) {
   if (!memory_.head) throw Failure("stage {} has no head to sample from", plan_.stage);
-  return backend_->download(memory_.head->samples.first(count));
+  return {backend_->download(memory_.head->samples.first(count)), std::exchange(alternatives_, {})};
 }
 
 RankReport Stage::report() {

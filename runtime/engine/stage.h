@@ -26,7 +26,7 @@ class Stage {
   // Waits for the step before, and may return while this one still runs.
   void enqueue(const Step& step);
   // On the last stage: waits for the answers to the latest step.
-  std::vector<Sample> samples(size_t count);
+  StepResult result(size_t count);
   std::vector<Distribution> take_distributions() { return std::exchange(distributions_, {}); }
   void wait() { backend_->wait(); }
 
@@ -48,6 +48,7 @@ class Stage {
   void upload_ngrams(const Step& step, const NgramLookup& lookup);
   void upload_requests(const Step& step, const Head& head, size_t count);
   void describe_outputs(const Step& step, int first, Rows<float> logits);
+  void rank_outputs(const Step& step, int first, Rows<float> logits);
 
   RankPlan plan_;
   std::unique_ptr<Backend> backend_;
@@ -58,6 +59,7 @@ class Stage {
   std::unique_ptr<Links> links_;
   std::vector<Recording> recordings_;  // [rows - 1]
   std::vector<Distribution> distributions_;
+  std::vector<std::vector<TokenLogprob>> alternatives_;  // of the latest step
 };
 
 }  // namespace volley

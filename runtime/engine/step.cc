@@ -58,6 +58,11 @@ void Step::sample(int row, const SamplingSettings& settings, std::span<const See
   seen.insert(seen.end(), seen_tokens.begin(), seen_tokens.end());
 }
 
+void Step::restrict_to(std::span<const uint32_t> mask) {
+  requests.back().mask = {static_cast<int>(masks.size()), static_cast<int>(mask.size())};
+  masks.insert(masks.end(), mask.begin(), mask.end());
+}
+
 void Step::score(int row, int32_t token) {
   sample(row, {});
   requests.back().forced = token;
@@ -69,6 +74,8 @@ void check_step(const Step& step, const StageShard& shard, int vocabulary) {
   require_below(std::ssize(step.requests), std::ssize(step.rows) + 1, "an output count of");
   require_below(std::ssize(step.seen), int64_t{limits.sequences} * std::min(limits.context, vocabulary) + 1,
                 "a penalty count of");
+  require_below(std::ssize(step.masks), int64_t{limits.sequences} * mask_words(vocabulary) + 1, "a mask length of");
+  for (const int32_t output : step.ranked) require_below(output, std::ssize(step.requests), "ranked output");
   for (const BatchRow& row : step.rows) require_below(row.token, vocabulary, "token");
   for (const SeenToken& seen : step.seen) require_below(seen.token, vocabulary, "token");
   for (const SampleRequest& request : step.requests) {

@@ -6,6 +6,7 @@
 
 #include "kernels/operators.h"
 #include "planner/stage_memory.h"
+#include "runtime/engine/distribution.h"
 
 namespace volley {
 
@@ -35,6 +36,8 @@ struct Step {
   std::vector<int32_t> output_rows;
   std::vector<SampleRequest> requests;  // one for each output row
   std::vector<SeenToken> seen;
+  std::vector<uint32_t> masks;
+  std::vector<int32_t> ranked;   // outputs whose likeliest tokens are wanted, in rising order
   bool describe = false;         // keeps a Distribution of each output
   std::vector<int32_t> buckets;  // for those: none, or bucket_tokens for each output
 
@@ -42,8 +45,17 @@ struct Step {
   int add(Sequence& sequence, int count);
   // Asks for the token after `row`; `seen_tokens` matters only to penalties.
   void sample(int row, const SamplingSettings& settings, std::span<const SeenToken> seen_tokens = {});
+  // Limits the latest output to the tokens of a mask (see mask_allows); at most one for each sequence of the plan.
+  void restrict_to(std::span<const uint32_t> mask);
+  // Asks for the kMaxAlternatives likeliest tokens of the latest output. That copies its logits to the host.
+  void rank_alternatives() { ranked.push_back(static_cast<int32_t>(requests.size()) - 1); }
   // Asks for the log probability of `token` after `row`.
   void score(int row, int32_t token);
+};
+
+struct StepResult {
+  std::vector<Sample> samples;                          // one for each request
+  std::vector<std::vector<TokenLogprob>> alternatives;  // one for each of Step::ranked; empty where the sample failed
 };
 
 // The pages that a segment's sequence has reached.

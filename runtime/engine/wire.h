@@ -20,8 +20,15 @@ concept MaybeConst = std::is_same_v<std::remove_const_t<T>, Type>;
 
 // Naming every member makes a forgotten one a compile error.
 auto fields(MaybeConst<Step> auto& step) {
-  auto& [copies, rows, segments, pages, preceding, output_rows, requests, seen, describe, buckets] = step;
-  return std::tie(copies, rows, segments, pages, preceding, output_rows, requests, seen, describe, buckets);
+  auto& [copies, rows, segments, pages, preceding, output_rows, requests, seen, masks, ranked, describe, buckets] =
+      step;
+  return std::tie(copies, rows, segments, pages, preceding, output_rows, requests, seen, masks, ranked, describe,
+                  buckets);
+}
+
+auto fields(MaybeConst<StepResult> auto& result) {
+  auto& [samples, alternatives] = result;
+  return std::tie(samples, alternatives);
 }
 
 auto fields(MaybeConst<Distribution> auto& distribution) {

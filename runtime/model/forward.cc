@@ -99,7 +99,7 @@ class ForwardPass {
       ops_.project(inputs, std::array{Product{head.matrix, logits.columns(head.first_token, head.matrix.rows)}});
       links_.all_gather_columns(logits);
       ops_.sample({logits.columns(0, head.vocabulary), head.requests.subspan(first, count), head.seen,
-                   head.samples.subspan(first, count)});
+                   head.samples.subspan(first, count), head.masks});
       if (observe) observe(first, logits.columns(0, head.vocabulary));
     }
   }

@@ -79,9 +79,10 @@ Sampling make_requests(Twin& twin, int vocabulary, int count, int first_settings
 void check_samples(Twin& twin, const Sampling& op) {
   const std::string what = text("sample, {} requests over {} tokens", op.logits.rows, op.logits.cols);
   // The samples are compared below, field by field.
-  expect_agreement(
-      twin, what, sampling_scratch_bytes(op.logits.cols, op.logits.rows), {{"out", {1e30, 1}}},
-      [=](const Twin::Side& on) { on->sample({on(op.logits), on(op.requests), on(op.seen), on(op.out)}); });
+  expect_agreement(twin, what, sampling_scratch_bytes(op.logits.cols, op.logits.rows), {{"out", {1e30, 1}}},
+                   [=](const Twin::Side& on) {
+                     on->sample({on(op.logits), on(op.requests), on(op.seen), on(op.out), on(op.masks)});
+                   });
   const std::span<const Sample> results = twin.result<Sample>("out");
   std::string report;
   int wrong = 0;
@@ -100,6 +101,33 @@ void check_samples(Twin& twin, const Sampling& op) {
 }
 
 const int kAllSettings = static_cast<int>(kSettings.size());
+
+TEST_P(Conformance, SampleOnlyWhatAMaskAllows) {
+  for (const int vocabulary : {70, 4099}) {
+    Sampling op = make_requests(twin(), vocabulary, 4 * kAllSettings, 0);
+    std::vector<SampleRequest> requests(op.requests.begin(), op.requests.end());
+    std::vector<uint32_t> masks;
+    // Request 0 allows nothing, and every fifth has no mask. Odd ones' masks end early.
+    for (int row = 0; row < op.logits.rows; ++row) {
+      if (row % 5 == 4) continue;
+      requests[row].mask = {static_cast<int>(masks.size()), mask_words(vocabulary) - row % 2};
+      for (int word = 0; word < requests[row].mask.count; ++word) {
+        masks.push_back(row == 0 ? 0 : 1U << twin().random_below(32));
+      }
+    }
+    op.requests = twin().array("masked requests", requests);
+    op.masks = twin().array("masks", masks);
+    check_samples(twin(), op);
+    EXPECT_EQ(op.out[0].token, kNoToken);
+    for (int row = 1; row < op.logits.rows; ++row) {
+      const int32_t token = op.out[row].token;
+      ASSERT_GE(token, 0);
+      if (row % 5 == 4) continue;
+      ASSERT_LT(token / 32, requests[row].mask.count);
+      EXPECT_EQ(masks[requests[row].mask.first + token / 32], 1U << token % 32) << row;
+    }
+  }
+}
 
 TEST_P(Conformance, SampleSmallVocabularies) {
   for (const int vocabulary : {1, 5, 1000, 4099}) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/ops/sampling.h"
+#include "runtime/engine/distribution.h"
 
 namespace volley {
 
@@ -21,8 +22,6 @@ class Constraint {
   virtual void accept(int32_t token) = 0;
 };
 
-inline constexpr int kMaxAlternatives = 20;
-
 struct Request {
   std::vector<int32_t> prompt;
   // Lengths of prefixes that later prompts are likely to share, such as all that precedes a turn. The prompt without
@@ -34,12 +33,6 @@ struct Request {
   bool ignore_eos = false;  // stop tokens count as ordinary ones
   int alternatives = 0;     // the likeliest tokens to report at each position
   std::shared_ptr<Constraint> constraint;
-};
-
-// In the model's own distribution, before any setting or constraint.
-struct TokenLogprob {
-  int32_t token = kNoToken;
-  float logprob = 0;
 };
 
 struct AnswerToken {
