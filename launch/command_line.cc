@@ -196,6 +196,7 @@ void add_bench(CLI::App& app, Options& options) {
       ->needs(synthetic);
   command.add_option("--runs", bench.runs, "Report the median of this many. Default: 5")
       ->check(CLI::Range(1, 1000).description(""));
+  command.add_option("--sequences", bench.sequences, "Different prompts that are decoded together. Default: 1");
   command.add_option("--shard", bench.shard, "Time the part of one of this many tensor ranks alone")->needs(synthetic);
   add_file(command, "--calibrate", bench.calibrate,
            "Time a dozen generated settings on one device, and write its constants for --device-file");
@@ -225,8 +226,9 @@ void add_plan(CLI::App& app, Options& options) {
 
 // Calibration chooses all of these itself.
 void check_calibration_flags(const CLI::App& bench) {
-  for (const char* flag : {"--experts", "--shard", "--plan", "--tp", "--pp", "--context", "--chunk", "--expert-slots",
-                           "--trunk", "--trunk-group", "--hc", "--kv", "--awq-metadata", "--qpn8", "--runs"}) {
+  for (const char* flag :
+       {"--experts", "--shard", "--plan", "--tp", "--pp", "--context", "--chunk", "--expert-slots", "--trunk",
+        "--trunk-group", "--hc", "--kv", "--awq-metadata", "--qpn8", "--runs", "--sequences"}) {
     if (bench.count(flag) > 0) throw BadInput("--calibrate has settings of its own, so leave out {}", flag);
   }
 }
@@ -292,9 +294,12 @@ void complete(Options& options) {
     throw BadInput("--device cpu cannot go with --gpus or --cluster");
   }
   if (options.command == CommandKind::kSynth || options.command == CommandKind::kPlan) return;
+  if (options.command == CommandKind::kBench) options.settings.sequences = options.bench.sequences;
   if (options.bench.calibrate) options.bench.synthetic = true;
   if (options.model.empty() && !options.bench.synthetic) options.model = kDefaultModel;
   if (options.command != CommandKind::kRun || options.run.prompt) return;
+  // The state before the latest answer, for a template that rewrites it.
+  options.settings.saved_states = 1;
   if (options.json) throw BadInput("--json needs a prompt, since a chat has no single result");
   if (options.run.raw) throw BadInput("--raw needs a prompt, since a chat needs the template");
 }

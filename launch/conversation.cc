@@ -26,7 +26,16 @@ void Conversation::add_answer(std::string_view text) {
 }
 
 std::vector<int32_t> Conversation::prompt(const ChatTemplate& chat_template, const Tokenizer& tokenizer) const {
-  nlohmann::ordered_json variables{{"add_generation_prompt", true}};
+  return encode(chat_template, tokenizer, /*asks=*/true);
+}
+
+std::vector<int32_t> Conversation::history(const ChatTemplate& chat_template, const Tokenizer& tokenizer) const {
+  return encode(chat_template, tokenizer, /*asks=*/false);
+}
+
+std::vector<int32_t> Conversation::encode(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
+                                          bool asks) const {
+  nlohmann::ordered_json variables{{"add_generation_prompt", asks}};
   if (no_think_) variables["enable_thinking"] = false;
   for (const Turn& turn : turns_) {
     nlohmann::ordered_json message{{"role", turn.role}, {"content", turn.content}};

@@ -20,6 +20,8 @@ class Conversation {
   void add_answer(std::string_view text);
   // Asks for the next answer. No message can bring in a control token.
   std::vector<int32_t> prompt(const ChatTemplate& chat_template, const Tokenizer& tokenizer) const;
+  // The same without asking.
+  std::vector<int32_t> history(const ChatTemplate& chat_template, const Tokenizer& tokenizer) const;
 
  private:
   struct Turn {
@@ -27,6 +29,8 @@ class Conversation {
     std::string content;
     std::optional<std::string> reasoning;
   };
+
+  std::vector<int32_t> encode(const ChatTemplate& chat_template, const Tokenizer& tokenizer, bool asks) const;
 
   bool no_think_;
   std::vector<Turn> turns_;

@@ -15,20 +15,22 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-struct Ending {
+struct EndingText {
   const char* name;
   const char* remark;
 };
 
-Ending ending_of(FinishReason reason) {
-  switch (reason) {
-    case FinishReason::kMaxTokens:
+EndingText text_of(Ending ending) {
+  switch (ending) {
+    case Ending::kMaxTokens:
       return {"max_tokens", "; cut short by --max-tokens"};
-    case FinishReason::kContextFull:
+    case Ending::kContextFull:
       return {"context_full", "; cut short by --context"};
-    case FinishReason::kCancelled:
+    case Ending::kCancelled:
       return {"cancelled", "; cancelled"};
-    case FinishReason::kStopToken:
+    case Ending::kFailed:
+      return {"failed", "; failed"};
+    case Ending::kStopToken:
       break;
   }
   return {"stop", ""};
@@ -59,6 +61,13 @@ SelfTestResult combine(std::span<const SelfTestResult> ranks) {
   return all;
 }
 
+double milliseconds(Seconds time) { return std::chrono::duration<double, std::milli>(time).count(); }
+
+// The floor is that of a step of one row.
+bool has_floor(const BenchmarkResult& result, const BenchOptions& options) {
+  return options.sequences == 1 && result.drafts.proposed == 0;
+}
+
 double floor_share(const BenchmarkResult& result) {
   return result.decode_tokens_per_second / result.floor_tokens_per_second;
 }
@@ -74,15 +83,15 @@ std::string plan_summary(const Plan& plan, const ModelSpec& model) {
                      plan.limits().context, format_bytes(largest), plan.ranks.size() > 1 ? " on the fullest rank" : "");
 }
 
-std::string answer_summary(const Answer& answer) {
+std::string answer_summary(const RunAnswer& answer) {
   const Generation& generation = answer.generation;
-  const std::string reused = answer.reused_tokens > 0 ? fmt::format(" ({} reused)", answer.reused_tokens) : "";
+  const std::string reused = generation.cached_tokens > 0 ? fmt::format(" ({} reused)", generation.cached_tokens) : "";
   return fmt::format("{} prompt tokens{} in {:.2f} s, {} new tokens in {:.2f} s{}", answer.prompt_tokens, reused,
                      generation.prefill_time.count(), generation.tokens.size(), generation.decode_time.count(),
-                     ending_of(generation.reason).remark);
+                     text_of(generation.ending).remark);
 }
 
-std::string run_json(const Answer& answer, uint64_t seed, const Plan& plan, std::span<const RankReport> ranks) {
+std::string run_json(const RunAnswer& answer, uint64_t seed, const Plan& plan, std::span<const RankReport> ranks) {
   std::set<std::string> kernels;
   Json rank_list = Json::array();
   for (const RankReport& rank : ranks) {
@@ -95,12 +104,13 @@ std::string run_json(const Answer& answer, uint64_t seed, const Plan& plan, std:
                          {"expert_misses", rank.expert_misses},
                          {"expert_uploads", rank.expert_uploads}});
   }
+  const DraftCounts& drafts = answer.generation.drafts;
   return line_of({{"text", answer.text},
                   {"prompt_tokens", answer.prompt_tokens},
                   {"tokens", answer.generation.tokens},
-                  {"finish_reason", ending_of(answer.generation.reason).name},
+                  {"finish_reason", text_of(answer.generation.ending).name},
                   {"seed", seed},
-                  {"draft", {{"proposed", 0}, {"accepted", 0}}},
+                  {"draft", {{"proposed", drafts.proposed}, {"accepted", drafts.accepted}}},
                   {"tp", plan.tp},
                   {"pp", plan.pp},
                   {"kernels", kernels},
@@ -163,12 +173,15 @@ std::string bench_json(const BenchmarkResult& result, const std::optional<Reserv
   }
   return line_of({{"decode_tokens_per_second", result.decode_tokens_per_second},
                   {"prefill_tokens_per_second", result.prefill_tokens_per_second},
+                  {"round_milliseconds", milliseconds(result.round)},
                   {"floor_tokens_per_second", result.floor_tokens_per_second},
-                  {"floor_share", floor_share(result)},
+                  {"floor_share", has_floor(result, options) ? Json(floor_share(result)) : Json()},
                   {"launches_per_token", result.launches_per_token},
+                  {"distinct_experts_step", result.distinct_experts_step},
                   {"distinct_experts_4", result.distinct_experts_4},
                   {"distinct_experts_64", result.distinct_experts_64},
                   {"prompt_tokens", result.prompt_tokens},
+                  {"sequences", options.sequences},
                   {"device", device_names(plan)},
                   {"tp", plan.tp},
                   {"pp", plan.pp},
@@ -183,14 +196,19 @@ std::string bench_json(const BenchmarkResult& result, const std::optional<Reserv
 
 std::string bench_table(const BenchmarkResult& result, const std::optional<ReserveUse>& reserve, const Plan& plan,
                         const BenchOptions& options) {
+  const bool several = options.sequences > 1;
+  std::string decode = fmt::format("{:.1f} tok/s", result.decode_tokens_per_second);
+  if (several) decode += fmt::format(" over {} sequences", options.sequences);
+  if (has_floor(result, options)) {
+    decode += fmt::format(", {:.0f}% of the bandwidth floor of {:.1f}", 100 * floor_share(result),
+                          result.floor_tokens_per_second);
+  }
   std::string table =
       row("device", fmt::format("{}, tp {} x pp {}", device_names(plan), plan.tp, plan.pp)) +
       row("weights", options.synthetic ? "generated" : "the checkpoint's") + row("runs", std::to_string(options.runs)) +
-      row("prefill",
-          fmt::format("{:.1f} tok/s over {} tokens", result.prefill_tokens_per_second, result.prompt_tokens)) +
-      row("decode",
-          fmt::format("{:.1f} tok/s, {:.0f}% of the bandwidth floor of {:.1f}", result.decode_tokens_per_second,
-                      100 * floor_share(result), result.floor_tokens_per_second));
+      row("prefill", fmt::format("{:.1f} tok/s over {}{} tokens", result.prefill_tokens_per_second,
+                                 several ? fmt::format("{} x ", options.sequences) : "", result.prompt_tokens)) +
+      row("decode", decode) + row("a round", fmt::format("{:.2f} ms", milliseconds(result.round)));
   if (options.shard) table += row("shard", fmt::format("one of {} tensor ranks, without collectives", *options.shard));
   table += row("predicted", fmt::format("prefill {:.1f} tok/s, decode {:.1f}", plan.prefill_tokens_per_second(),
                                         plan.decode_tokens_per_second()));
@@ -201,8 +219,9 @@ std::string bench_table(const BenchmarkResult& result, const std::optional<Reser
   }
   if (result.launches_per_token > 0) table += row("launches a token", std::to_string(result.launches_per_token));
   if (result.distinct_experts_64 > 0) {
-    table += row("distinct experts", fmt::format("{:.1f} a layer in 4 tokens, {:.1f} in 64", result.distinct_experts_4,
-                                                 result.distinct_experts_64));
+    table += row("distinct experts",
+                 fmt::format("{:.1f} a layer in one step, {:.1f} in 4, {:.1f} in all", result.distinct_experts_step,
+                             result.distinct_experts_4, result.distinct_experts_64));
   }
   return table;
 }

@@ -12,10 +12,9 @@
 // Results as they are printed; docs/usage.md describes the JSON.
 namespace volley {
 
-struct Answer {
+struct RunAnswer {
   std::string text;
   size_t prompt_tokens = 0;
-  size_t reused_tokens = 0;  // of the prompt, from the previous turn
   Generation generation;
 };
 
@@ -35,9 +34,9 @@ struct ReserveUse {
 
 // One line each, for the log.
 std::string plan_summary(const Plan& plan, const ModelSpec& model);
-std::string answer_summary(const Answer& answer);
+std::string answer_summary(const RunAnswer& answer);
 
-std::string run_json(const Answer& answer, uint64_t seed, const Plan& plan, std::span<const RankReport> ranks);
+std::string run_json(const RunAnswer& answer, uint64_t seed, const Plan& plan, std::span<const RankReport> ranks);
 std::string score_json(const ScoreReport& report);
 std::string score_table(const ScoreReport& report);
 std::string bench_json(const BenchmarkResult& result, const std::optional<ReserveUse>& reserve, const Plan& plan,

@@ -14,6 +14,7 @@
 #include "launch/reports.h"
 #include "planner/defaults.h"
 #include "planner/plan_file.h"
+#include "runtime/engine/scheduler/batcher.h"
 
 namespace volley {
 namespace {
@@ -30,11 +31,6 @@ std::optional<std::string> read_question(bool at_terminal) {
   }
   if (at_terminal) std::fputc('\n', stderr);
   return std::nullopt;
-}
-
-bool extends(const std::vector<int32_t>& prompt, const Sequence& sequence) {
-  return std::ssize(prompt) > sequence.processed &&
-         std::equal(prompt.begin(), prompt.begin() + sequence.processed, sequence.tokens.begin());
 }
 
 class RunCommand final : public Command {
@@ -69,12 +65,12 @@ class RunCommand final : public Command {
 
   void drive(Engine& engine, const Output& output) override {
     explain_sampling();
-    Sequence sequence = engine.new_sequence();
+    Batcher batcher(engine, {.prefix_cache = !run_.prompt});
     if (run_.prompt) {
-      const Answer result = answer(engine, sequence, first_prompt_, output);
+      const RunAnswer result = answer(batcher, first_prompt_, output);
       if (json_) output.write(run_json(result, generate_.sampling.seed, engine.plan(), engine.reports()));
     } else {
-      chat(engine, sequence, output);
+      chat(engine, batcher, output);
     }
     if (run_.save_heat) {
       write_text_file(*run_.save_heat, heat_file_text(engine.expert_uses(), engine.model().mixture.experts));
@@ -98,30 +94,36 @@ class RunCommand final : public Command {
     }
   }
 
-  void chat(Engine& engine, Sequence& sequence, const Output& output) {
+  void chat(const Engine& engine, Batcher& batcher, const Output& output) {
     if (run_.at_terminal) notice("type a message; Ctrl-D ends the chat");
     while (std::optional<std::string> question = read_question(run_.at_terminal)) {
       conversation_.add_question(std::move(*question));
       const std::vector<int32_t> prompt = conversation_.prompt(*template_, *tokenizer_);
       check_length("the chat", prompt.size() + 1, engine.plan().limits().context, engine.model());
-      conversation_.add_answer(answer(engine, sequence, prompt, output).text);
+      conversation_.add_answer(answer(batcher, prompt, output).text);
     }
   }
 
-  Answer answer(Engine& engine, Sequence& sequence, const std::vector<int32_t>& prompt, const Output& output) const {
-    // Recurrent state cannot be wound back, so a prompt that rewrites the past starts over.
-    if (!extends(prompt, sequence)) sequence = engine.new_sequence();
-    sequence.tokens = prompt;
-    Answer result{.prompt_tokens = prompt.size(), .reused_tokens = static_cast<size_t>(sequence.processed)};
+  // Where the template opens the answer. What follows is often written another way once the answer is history.
+  std::vector<int> last_boundary(std::span<const int32_t> prompt) const {
+    if (run_.prompt) return {};
+    return {common_length(prompt, conversation_.history(*template_, *tokenizer_))};
+  }
+
+  RunAnswer answer(Batcher& batcher, const std::vector<int32_t>& prompt, const Output& output) const {
+    const Request request{.prompt = prompt,
+                          .boundaries = last_boundary(prompt),
+                          .sampling = generate_.sampling,
+                          .max_tokens = generate_.max_tokens,
+                          .stop_tokens = generate_.stop_tokens};
+    RunAnswer result{.prompt_tokens = prompt.size()};
     const auto emit = [&](const std::string& text) {
       result.text += text;
       if (!json_) output.write(text);
     };
     TextDecoder decoder;
-    result.generation = generate(engine, sequence, generate_, [&](int32_t token) {
-      emit(decoder.push(tokenizer_->bytes_of(token)));
-      return true;
-    });
+    result.generation =
+        generate(batcher, request, [&](int32_t token) { emit(decoder.push(tokenizer_->bytes_of(token))); });
     emit(decoder.finish());
     if (!json_) output.write("\n");
     notice(answer_summary(result));

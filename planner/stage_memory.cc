@@ -68,16 +68,24 @@ class StageBuilder {
     return {state(static_cast<size_t>(length) * width), length, width};
   }
 
+  void note_paged(void* base, size_t bytes_per_page) {
+    if (bytes_per_page > 0) memory_.paged.push_back({static_cast<std::byte*>(base), bytes_per_page});
+  }
+
   Half* paged(int entries_per_page, int width) {
-    return arena_[LedgerItem::kKvCache]
-        .take<Half>(static_cast<size_t>(shard_.kv_pages) * entries_per_page * width)
-        .data();
+    const size_t per_page = static_cast<size_t>(entries_per_page) * width;
+    Half* all = arena_[LedgerItem::kKvCache].take<Half>(shard_.kv_pages * per_page).data();
+    note_paged(all, per_page * sizeof(Half));
+    return all;
   }
 
   KvVectors kv_vectors(const AttentionShape& shape) {
     const KvFormat format{shard_.weights.kv == Precision::kInt8 ? KvEncoding::kInt8 : KvEncoding::kF16, shape.head_dim};
-    const size_t count = static_cast<size_t>(shard_.kv_pages) * shape.kv_heads * kPageTokens;
-    return carve_kv_vectors(format, count, arena_[LedgerItem::kKvCache]);
+    const size_t per_page = static_cast<size_t>(shape.kv_heads) * kPageTokens;
+    const KvVectors vectors = carve_kv_vectors(format, shard_.kv_pages * per_page, arena_[LedgerItem::kKvCache]);
+    note_paged(vectors.elements, per_page * format.element_bytes());
+    note_paged(vectors.scales, per_page * format.scales() * sizeof(Half));
+    return vectors;
   }
 
   Embedding embedding() {

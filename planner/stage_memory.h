@@ -131,6 +131,7 @@ struct StageMemory {
 
   std::vector<ExpertPool> pools;  // one for each layout
   std::vector<StateRegion> state;
+  std::vector<StateRegion> paged;  // the same for KV pages
   std::vector<MatrixLoad> matrices;
   std::vector<VectorLoad> vectors;
   std::vector<ExpertLoad> experts;

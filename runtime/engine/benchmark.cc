@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <chrono>
+#include <memory>
+#include <utility>
 
 #include "base/error.h"
 #include "base/random.h"
-#include "runtime/engine/generate.h"
+#include "runtime/engine/scheduler/batcher.h"
 
 namespace volley {
 namespace {
@@ -13,25 +15,80 @@ namespace {
 using Clock = std::chrono::steady_clock;
 constexpr int kDecodeTokens = BenchmarkOptions::kDecodeTokens;
 
-// Prefills a prompt that is different in each run and decodes. `after_step` is told the decode steps so far, from 0.
-void run_once(Engine& engine, const BenchmarkOptions& options, int prompt_tokens, int run,
-              const std::function<void(int)>& after_step) {
-  Sequence sequence = engine.new_sequence();
-  for (int position = 0; position < prompt_tokens; ++position) {
-    sequence.tokens.push_back(static_cast<int32_t>(random_bits(mix_bits(run), position) % engine.model().vocabulary));
+// One set of prompts on its way through the scheduler's loop.
+class Run {
+ public:
+  Run(Engine& engine, const BenchmarkOptions& options, int prompt_tokens, int index)
+      : batcher_(engine, {.prefix_cache = false}) {
+    for (int sequence = 0; sequence < options.sequences; ++sequence) {
+      const uint64_t key = static_cast<uint64_t>(index) * options.sequences + sequence;
+      Request request{.sampling = options.sampling, .max_tokens = kDecodeTokens + 1};
+      request.sampling.seed += sequence;
+      for (int position = 0; position < prompt_tokens; ++position) {
+        request.prompt.push_back(
+            static_cast<int32_t>(random_bits(mix_bits(key), position) % engine.model().vocabulary));
+      }
+      batcher_.check(request);
+      batcher_.add(std::move(request), answers_.emplace_back(std::make_shared<Answer>()));
+    }
   }
-  int steps = 0;
-  generate(engine, sequence, {.sampling = options.sampling, .max_tokens = kDecodeTokens + 1}, [&](int32_t) {
-    after_step(steps++);
-    return true;
-  });
-}
 
-double distinct_experts_since(Engine& engine, const std::vector<uint64_t>& before) {
-  const std::vector<uint64_t> now = engine.expert_uses();
-  double used = 0;
-  for (size_t index = 0; index < now.size(); ++index) used += now[index] != before[index] ? 1 : 0;
-  return used / static_cast<double>(engine.model().layers.size());
+  void prefill() {
+    batcher_.hold_decodes(true);
+    for (bool busy = true; busy;) busy = batcher_.advance();
+    batcher_.hold_decodes(false);
+    first_has_news();
+  }
+
+  void decode_one_step() {
+    batcher_.advance();
+    batcher_.collect_all();
+  }
+
+  // Returns the seconds of each of the first sequence's rounds.
+  std::vector<double> decode() {
+    std::vector<double> rounds;
+    for (auto then = Clock::now(); batcher_.advance();) {
+      if (!first_has_news()) continue;
+      const auto now = Clock::now();
+      rounds.push_back(Seconds(now - std::exchange(then, now)).count());
+    }
+    for (const std::shared_ptr<Answer>& answer : answers_) {
+      const AnswerUpdate update = answer->wait(Seconds::zero());
+      if (update.ending == Ending::kFailed) throw Failure("{}", update.error);
+    }
+    return rounds;
+  }
+
+  DraftCounts drafts() const { return batcher_.stats().drafts; }
+
+ private:
+  bool first_has_news() { return !answers_.front()->wait(Seconds::zero()).tokens.empty(); }
+
+  Batcher batcher_;
+  std::vector<std::shared_ptr<Answer>> answers_;
+};
+
+// Reading the counters stalls the pipeline, so this run is not timed. It doubles as the warm-up.
+void count_experts(Engine& engine, const BenchmarkOptions& options, BenchmarkResult& result) {
+  constexpr int kSteps = 4;
+  using Uses = std::vector<uint64_t>;
+  const auto distinct = [&](const Uses& before, const Uses& after) {
+    double used = 0;
+    for (size_t index = 0; index < after.size(); ++index) used += after[index] != before[index] ? 1 : 0;
+    return used / static_cast<double>(engine.model().layers.size());
+  };
+  Run run(engine, options, result.prompt_tokens, 0);
+  run.prefill();
+  std::vector<Uses> uses{engine.expert_uses()};
+  for (int step = 0; step < kSteps; ++step) {
+    run.decode_one_step();
+    uses.push_back(engine.expert_uses());
+    result.distinct_experts_step += distinct(uses[step], uses.back()) / kSteps;
+  }
+  result.distinct_experts_4 = distinct(uses.front(), uses.back());
+  run.decode();
+  result.distinct_experts_64 = distinct(uses.front(), engine.expert_uses());
 }
 
 double median(std::vector<double> values) {
@@ -47,23 +104,26 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
   if (result.prompt_tokens < 1)
     throw BadInput("a benchmark needs a context of {} or more, not {}", kDecodeTokens + 2, context);
   if (options.runs < 1) throw BadInput("a benchmark needs at least one run, not {}", options.runs);
-
-  // Reading the counters stalls the pipeline, so it happens in a run that is not timed and doubles as the warm-up.
-  std::vector<uint64_t> uses;
-  run_once(engine, options, result.prompt_tokens, 0, [&](int steps) {
-    if (steps == 0) uses = engine.expert_uses();
-    if (steps == 4) result.distinct_experts_4 = distinct_experts_since(engine, uses);
-    if (steps == kDecodeTokens) result.distinct_experts_64 = distinct_experts_since(engine, uses);
-  });
+  if (const int most = engine.plan().limits().sequences; options.sequences < 1 || options.sequences > most) {
+    throw BadInput("a benchmark of {} sequences was asked for, and the plan runs 1 to {}", options.sequences, most);
+  }
+  count_experts(engine, options, result);
 
   std::vector<double> prefill;
   std::vector<double> decode;
-  for (int run = 1; run <= options.runs; ++run) {
-    std::vector<Clock::time_point> times{Clock::now()};
-    run_once(engine, options, result.prompt_tokens, run, [&](int) { times.push_back(Clock::now()); });
-    prefill.push_back(result.prompt_tokens / Seconds(times[1] - times[0]).count());
-    decode.push_back(kDecodeTokens / Seconds(times.back() - times[1]).count());
+  std::vector<double> rounds;
+  const double sequences = options.sequences;
+  for (int index = 1; index <= options.runs; ++index) {
+    Run run(engine, options, result.prompt_tokens, index);
+    const auto start = Clock::now();
+    run.prefill();
+    const auto prefilled = Clock::now();
+    rounds.push_back(median(run.decode()));
+    decode.push_back(sequences * kDecodeTokens / Seconds(Clock::now() - prefilled).count());
+    prefill.push_back(sequences * result.prompt_tokens / Seconds(prefilled - start).count());
+    result.drafts += run.drafts();
   }
+  result.round = Seconds(median(rounds));
   result.prefill_tokens_per_second = median(prefill);
   result.decode_tokens_per_second = median(decode);
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/engine/engine.h"
+#include "runtime/engine/scheduler/answer.h"
 
 namespace volley {
 
@@ -9,20 +10,24 @@ struct BenchmarkOptions {
 
   int runs = 5;
   SamplingSettings sampling;
+  int sequences = 1;
 };
 
-// Speeds are medians over the runs.
+// Speeds are medians over the runs, and count all sequences together.
 struct BenchmarkResult {
-  int prompt_tokens = 0;
+  int prompt_tokens = 0;  // of each sequence
   double prefill_tokens_per_second = 0;
   double decode_tokens_per_second = 0;
-  double floor_tokens_per_second = 0;
-  int launches_per_token = 0;     // on the first rank of each stage, summed
-  double distinct_experts_4 = 0;  // a layer, over that many decoded tokens
-  double distinct_experts_64 = 0;
+  double floor_tokens_per_second = 0;  // for one sequence, without drafts
+  Seconds round{};                     // from one decode step of a sequence to its next
+  DraftCounts drafts;                  // of all runs
+  int launches_per_token = 0;          // on the first rank of each stage, summed
+  double distinct_experts_step = 0;    // a layer, in one decode step
+  double distinct_experts_4 = 0;       // in four
+  double distinct_experts_64 = 0;      // in all of a run
 };
 
-// Each run prefills random tokens, then takes the kDecodeTokens decode steps that fill the context.
+// Each run prefills different random tokens for every sequence, then decodes the kDecodeTokens that fill the context.
 // BadInput if the context is too short for that; a Failure if the logits are not finite.
 BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options);
 

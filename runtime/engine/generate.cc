@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
+#include <memory>
+#include <utility>
 
 #include "base/error.h"
+#include "runtime/engine/scheduler/batcher.h"
 
 namespace volley {
 namespace {
@@ -31,79 +33,29 @@ void require_finite(const Sample& sample, size_t position) {
   if (sample.token == kNoToken) throw Failure("the model's logits are not finite at position {}", position);
 }
 
-// What the penalties need to know of a sequence; nothing if there are none.
-class SeenTokens {
- public:
-  SeenTokens(const SamplingSettings& settings, std::span<const int32_t> prompt) : needed_(settings.penalizes()) {
-    for (const int32_t token : prompt) add(token, 0);
-  }
-
-  void add(int32_t token, int times_generated) {
-    if (!needed_) return;
-    auto place = std::ranges::lower_bound(tokens_, token, {}, &SeenToken::token);
-    if (place == tokens_.end() || place->token != token) place = tokens_.insert(place, {token, 0});
-    place->times_generated += times_generated;
-  }
-  std::span<const SeenToken> all() const { return tokens_; }
-
- private:
-  bool needed_;
-  std::vector<SeenToken> tokens_;
-};
-
 }  // namespace
 
-void check_sampling(const SamplingSettings& settings) {
-  const auto require = [](const char* name, double value, bool valid, const char* range) {
-    if (!valid || !std::isfinite(value)) throw BadInput("{} is {:g}, and must be {}", name, value, range);
-  };
-  require("the temperature", settings.temperature, settings.temperature >= 0, "0 or more");
-  require("top-k", settings.top_k, settings.top_k >= 0, "0 or more");
-  require("top-p", settings.top_p, settings.top_p > 0 && settings.top_p <= 1, "above 0 and at most 1");
-  require("min-p", settings.min_p, settings.min_p >= 0 && settings.min_p <= 1, "from 0 to 1");
-  require("the repetition penalty", settings.repetition_penalty, settings.repetition_penalty > 0, "above 0");
-  require("the presence penalty", settings.presence_penalty, true, "finite");
-  require("the frequency penalty", settings.frequency_penalty, true, "finite");
-}
-
-Generation generate(Engine& engine, Sequence& sequence, const GenerateOptions& options,
-                    const std::function<bool(int32_t)>& on_token) {
-  check_sampling(options.sampling);
-  const int context = engine.plan().limits().context;
-  std::vector<int32_t>& tokens = sequence.tokens;
-  if (sequence.processed >= std::ssize(tokens)) throw BadInput("the prompt has no tokens to continue from");
-  if (std::ssize(tokens) >= context) {
-    throw BadInput("the prompt has {} tokens, which leaves no room in a context of {}", tokens.size(), context);
-  }
-  SeenTokens seen(options.sampling, tokens);
-  const auto ask_at_end = [&](Step& step) {
-    if (sequence.processed < std::ssize(tokens)) return;
-    step.sample(static_cast<int>(step.rows.size()) - 1, options.sampling, seen.all());
-  };
-
+Generation generate(Batcher& batcher, Request request, const std::function<void(int32_t)>& on_token) {
+  batcher.check(request);
+  const auto answer = std::make_shared<Answer>();
+  batcher.add(std::move(request), answer);
   Generation result;
-  while (std::ssize(result.tokens) < options.max_tokens) {
-    if (std::ssize(tokens) == context) {
-      result.reason = FinishReason::kContextFull;
-      break;
+  for (auto then = Clock::now();;) {
+    batcher.advance();
+    const auto now = Clock::now();
+    (result.tokens.empty() ? result.prefill_time : result.decode_time) += now - std::exchange(then, now);
+    const AnswerUpdate update = answer->wait(Seconds::zero());
+    for (const AnswerToken& token : update.tokens) {
+      result.tokens.push_back(token.token);
+      if (on_token) on_token(token.token);
     }
-    const auto start = Clock::now();
-    const Sample sample = run_in_chunks(engine, sequence, static_cast<int>(tokens.size()), ask_at_end).front();
-    (result.tokens.empty() ? result.prefill_time : result.decode_time) += Clock::now() - start;
-    require_finite(sample, tokens.size() - 1);
-    tokens.push_back(sample.token);
-    if (std::ranges::count(options.stop_tokens, sample.token) > 0) {
-      result.reason = FinishReason::kStopToken;
-      break;
-    }
-    seen.add(sample.token, 1);
-    result.tokens.push_back(sample.token);
-    if (!on_token(sample.token)) {
-      result.reason = FinishReason::kCancelled;
-      break;
-    }
+    if (!update.ending) continue;
+    if (update.ending == Ending::kFailed) throw Failure("{}", update.error);
+    result.ending = *update.ending;
+    result.cached_tokens = update.cached_tokens;
+    result.drafts = update.drafts;
+    return result;
   }
-  return result;
 }
 
 Scores score(Engine& engine, std::span<const int32_t> tokens, const ScoreDetail& detail) {

@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "runtime/engine/engine.h"
+#include "runtime/engine/scheduler/answer.h"
 
 namespace volley {
 
-// BadInput names a setting that is out of range.
-void check_sampling(const SamplingSettings& settings);
+class Batcher;
 
 struct GenerateOptions {
   SamplingSettings sampling;
@@ -18,19 +18,17 @@ struct GenerateOptions {
   std::vector<int32_t> stop_tokens;
 };
 
-enum class FinishReason : uint8_t { kStopToken, kMaxTokens, kContextFull, kCancelled };
-
 struct Generation {
   std::vector<int32_t> tokens;  // without the stop token
-  FinishReason reason = FinishReason::kMaxTokens;
+  Ending ending = Ending::kMaxTokens;
+  int cached_tokens = 0;
+  DraftCounts drafts;
   Seconds prefill_time{};
   Seconds decode_time{};
 };
 
-// Continues sequence.tokens, of which at least one is unprocessed, and appends the answer to them, stop token included.
-// `on_token` returns false to cancel. BadInput if the prompt fills the context; a Failure if the logits are not finite.
-Generation generate(Engine& engine, Sequence& sequence, const GenerateOptions& options,
-                    const std::function<bool(int32_t)>& on_token);
+// Answers one request on the calling thread. BadInput if it can never run; a Failure if it fails.
+Generation generate(Batcher& batcher, Request request, const std::function<void(int32_t)>& on_token = {});
 
 struct Scores {
   std::vector<float> logprobs;  // of tokens[i + 1] after tokens[0..i]

@@ -41,11 +41,12 @@ Batch Stage::batch(int rows, int max_length) const {
 
 void Stage::enqueue(const Step& step) {
   backend_->wait();
-  for (const auto [from, to] : step.copies) {
-    if (from == to) continue;
-    for (const auto [base, bytes] : memory_.state)
-      backend_->copy_bytes({base + from * bytes, bytes}, base + to * bytes);
-  }
+  const auto copy = [&](std::span<const StateRegion> regions, int from, int to) {
+    if (from == to) return;
+    for (const auto [base, bytes] : regions) backend_->copy_bytes({base + from * bytes, bytes}, base + to * bytes);
+  };
+  for (const auto [from, to] : step.copies) copy(memory_.state, from, to);
+  for (const auto [from, to] : step.page_copies) copy(memory_.paged, from, to);
   const size_t rows = step.rows.size();
   if (rows == 0) return;
   upload_batch(step);

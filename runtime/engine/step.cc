@@ -25,6 +25,9 @@ void check_segments(const Step& step, const StageShard& shard) {
   for (const StateCopy& copy : step.copies) {
     for (const int32_t slot : {copy.from_slot, copy.to_slot}) require_below(slot, shard.state_slots, "state slot");
   }
+  for (const PageCopy& copy : step.page_copies) {
+    for (const int32_t page : {copy.from_page, copy.to_page}) require_below(page, shard.kv_pages, "KV page");
+  }
 }
 
 }  // namespace

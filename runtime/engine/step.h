@@ -23,12 +23,18 @@ struct StateCopy {
   int32_t to_slot;
 };
 
+struct PageCopy {
+  int32_t from_page;
+  int32_t to_page;
+};
+
 // One pass through the model. It is complete in itself: between steps a rank keeps only KV pages and state slots.
 struct Step {
   // Enough for any n-gram that PLE hashes.
   static constexpr int kPrecedingTokens = 7;
 
-  std::vector<StateCopy> copies;  // made first; they save and restore recurrent state
+  std::vector<StateCopy> copies;      // made first; they save and restore recurrent state
+  std::vector<PageCopy> page_copies;  // made first too; both kinds are made in order
   std::vector<BatchRow> rows;
   std::vector<Segment> segments;
   std::vector<int32_t> pages;      // each segment's, up to its last position

@@ -20,10 +20,10 @@ concept MaybeConst = std::is_same_v<std::remove_const_t<T>, Type>;
 
 // Naming every member makes a forgotten one a compile error.
 auto fields(MaybeConst<Step> auto& step) {
-  auto& [copies, rows, segments, pages, preceding, output_rows, requests, seen, masks, ranked, describe, buckets] =
-      step;
-  return std::tie(copies, rows, segments, pages, preceding, output_rows, requests, seen, masks, ranked, describe,
-                  buckets);
+  auto& [copies, page_copies, rows, segments, pages, preceding, output_rows, requests, seen, masks, ranked, describe,
+         buckets] = step;
+  return std::tie(copies, page_copies, rows, segments, pages, preceding, output_rows, requests, seen, masks, ranked,
+                  describe, buckets);
 }
 
 auto fields(MaybeConst<StepResult> auto& result) {

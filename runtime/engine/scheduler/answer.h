@@ -14,9 +14,21 @@ namespace volley {
 
 enum class Ending : uint8_t { kStopToken, kMaxTokens, kContextFull, kCancelled, kFailed };
 
+struct DraftCounts {
+  uint64_t proposed = 0;
+  uint64_t accepted = 0;
+
+  DraftCounts& operator+=(const DraftCounts& more) {
+    proposed += more.proposed;
+    accepted += more.accepted;
+    return *this;
+  }
+};
+
 struct AnswerUpdate {
   std::vector<AnswerToken> tokens;  // since the last update; never the stop token
   int cached_tokens = 0;            // of the prompt; known from the first token on
+  DraftCounts drafts;               // of the whole answer; known at its end
   std::optional<Ending> ending;     // no tokens follow these
   std::string error;                // if it failed
 };
@@ -32,12 +44,14 @@ class Answer {
 
   // The rest is for the scheduler.
   bool cancelled() const { return cancelled_; }
+  bool ended() const;
   void start(int cached_tokens);
   void add(AnswerToken token);
-  void end(Ending ending, std::string error = {});
+  // Only the first call counts.
+  void end(Ending ending, std::string error = {}, DraftCounts drafts = {});
 
  private:
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable changed_;
   AnswerUpdate unread_;
   std::atomic<bool> cancelled_ = false;

@@ -22,6 +22,9 @@ class Constraint {
   virtual void accept(int32_t token) = 0;
 };
 
+// BadInput names a setting that is out of range.
+void check_sampling(const SamplingSettings& settings);
+
 struct Request {
   std::vector<int32_t> prompt;
   // Lengths of prefixes that later prompts are likely to share, such as all that precedes a turn. The prompt without

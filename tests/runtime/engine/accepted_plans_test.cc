@@ -4,6 +4,7 @@
 #include <random>
 #include <set>
 
+#include "runtime/engine/scheduler/batcher.h"
 #include "tests/runtime/engine/job.h"
 
 namespace volley {
@@ -87,12 +88,16 @@ TEST_P(EngineTest, EveryAcceptedPlanFillsEachContextWithinItsBytes) {
     if (!plan.fits()) continue;
     grids.emplace(plan.tp > 1, plan.pp > 1);
     run_plan(*generated_weights(job.model, seed), plan, [&](Engine& engine) {
-      for (int slot = 0; slot < job.settings.sequences; ++slot) {
-        Sequence sequence = engine.new_sequence(slot);
-        for (int at = 1; at < *job.settings.context; ++at) sequence.tokens.push_back(at * 7 % job.model.vocabulary);
-        EXPECT_EQ(generate(engine, sequence, {.max_tokens = 9}, [](int32_t) { return true; }).reason,
-                  FinishReason::kContextFull);
+      Batcher batcher(engine, {.prefix_cache = false});
+      std::vector<std::shared_ptr<Answer>> answers(job.settings.sequences);
+      for (std::shared_ptr<Answer>& answer : answers) {
+        Request request{.max_tokens = 9};
+        for (int at = 1; at < *job.settings.context; ++at) request.prompt.push_back(at * 7 % job.model.vocabulary);
+        answer = std::make_shared<Answer>();
+        batcher.add(request, answer);
       }
+      while (!batcher.idle()) batcher.advance();
+      for (const auto& answer : answers) EXPECT_EQ(answer->wait({}).ending, Ending::kContextFull);
       const std::vector<RankReport> reports = engine.reports();
       for (size_t rank = 0; rank < reports.size(); ++rank) {
         EXPECT_EQ(reports[rank].allocated_bytes, plan.ranks[rank].ledger.total());

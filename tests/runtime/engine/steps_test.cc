@@ -5,6 +5,7 @@
 #include <set>
 
 #include "runtime/engine/benchmark.h"
+#include "runtime/engine/scheduler/batcher.h"
 #include "tests/runtime/engine/job.h"
 #include "tests/support/errors.h"
 
@@ -99,10 +100,12 @@ TEST_P(EngineTest, ASeedReplaysAnAnswerFromAnyPoint) {
   const RecordedModel model("qwen3_5");
   run_job(*model.weights, {.context = kContext, .chunk = 1}, [&](Engine& engine) {
     const auto answer = [&](std::span<const int32_t> prompt, uint64_t seed, int count) {
-      Sequence sequence = with_tokens(engine, 0, prompt);
+      Batcher batcher(engine);
+      std::vector<int32_t> tokens(prompt.begin(), prompt.end());
       const SamplingSettings sampling{.temperature = 1, .top_k = 40, .top_p = 0.95F, .seed = seed};
-      generate(engine, sequence, {sampling, count}, [](int32_t) { return true; });
-      return sequence.tokens;
+      generate(batcher, {.prompt = tokens, .sampling = sampling, .max_tokens = count},
+               [&](int32_t token) { tokens.push_back(token); });
+      return tokens;
     };
     const auto prompt = std::span(model.tokens).first(10);
     const std::vector<int32_t> whole = answer(prompt, 1, 20);
@@ -114,22 +117,25 @@ TEST_P(EngineTest, ASeedReplaysAnAnswerFromAnyPoint) {
 TEST_P(EngineTest, GenerationStopsForEachReason) {
   const RecordedModel model("llama");
   run_job(*model.weights, {.context = 40}, [&](Engine& engine) {
-    const auto answer = [&](const GenerateOptions& options, bool go_on = true) {
-      Sequence sequence = with_tokens(engine, 0, std::span(model.tokens).first(10));
-      return generate(engine, sequence, options, [&](int32_t) { return go_on; });
+    Batcher batcher(engine);
+    const auto answer = [&](const GenerateOptions& options) {
+      return generate(batcher, {.prompt = {model.tokens.begin(), model.tokens.begin() + 10},
+                                .sampling = options.sampling,
+                                .max_tokens = options.max_tokens,
+                                .stop_tokens = options.stop_tokens});
     };
     // The penalty forbids every repeat.
     const SamplingSettings sampling{.presence_penalty = 1000};
     const Generation full = answer({sampling, 100});
-    EXPECT_EQ(full.reason, FinishReason::kContextFull);
+    EXPECT_EQ(full.ending, Ending::kContextFull);
     EXPECT_EQ(std::set(full.tokens.begin(), full.tokens.end()).size(), 30U);
     EXPECT_EQ(full.tokens.at(0), model.argmax[9]);
 
     const Generation stopped = answer({sampling, 100, {full.tokens.at(5)}});
-    EXPECT_EQ(stopped.reason, FinishReason::kStopToken);
+    EXPECT_EQ(stopped.ending, Ending::kStopToken);
     EXPECT_THAT(stopped.tokens, testing::ElementsAreArray(full.tokens.data(), 5));
     EXPECT_EQ(answer({sampling, 3}).tokens.size(), 3U);
-    EXPECT_EQ(answer({sampling, 100}, false).reason, FinishReason::kCancelled);
+    EXPECT_EQ(answer({sampling, 0}).tokens.size(), 0U);
   });
 }
 

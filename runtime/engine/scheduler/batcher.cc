@@ -1,0 +1,308 @@
+#include "runtime/engine/scheduler/batcher.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+
+namespace volley {
+namespace {
+
+// A request waits for another to read their common prefix if that spares it this many tokens.
+constexpr int kLeastSharedTokens = 2 * kPageTokens;
+
+SequenceMemory memory_for(const Engine& engine, const SchedulerOptions& options) {
+  const StageShard& shard = engine.plan().ranks.front().shard;
+  if (options.max_queue < 0) throw BadInput("the queue holds {} requests, and must hold 0 or more", options.max_queue);
+  if (options.save_interval < 1) throw BadInput("the save interval is {}, and must be above 0", options.save_interval);
+  if (options.kv_pages < 0 || options.kv_pages > shard.kv_pages) {
+    throw BadInput("{} KV pages were asked for, and the plan has {}", options.kv_pages, shard.kv_pages);
+  }
+  const ModelSpec& model = engine.model();
+  const bool recurrent =
+      model.attention.indexer.heads > 0 || std::ranges::any_of(model.layers, [](const LayerSpec& layer) {
+        return layer.mixer == MixerKind::kDeltaNet || layer.ngram_index >= 0;
+      });
+  return {options.kv_pages > 0 ? options.kv_pages : shard.kv_pages, shard.state_slots, recurrent};
+}
+
+}  // namespace
+
+Batcher::Batcher(Engine& engine, const SchedulerOptions& options)
+    : engine_(engine), options_(options), limits_(engine.plan().limits()), memory_(memory_for(engine, options)) {
+  limits_.context = static_cast<int>(std::min<int64_t>(limits_.context, int64_t{memory_.pages().size()} * kPageTokens));
+  publish_stats();
+}
+
+void Batcher::check(const Request& request) const {
+  check_sampling(request.sampling);
+  if (request.prompt.empty()) throw BadInput("the prompt has no tokens to continue from");
+  if (std::ssize(request.prompt) >= limits_.context) {
+    throw BadInput("the prompt has {} tokens, which leaves no room in a context of {}", request.prompt.size(),
+                   limits_.context);
+  }
+  const int vocabulary = engine_.model().vocabulary;
+  for (const int32_t token : request.prompt) {
+    if (token < 0 || token >= vocabulary) {
+      throw BadInput("the prompt has token {}, outside 0 to {}", token, vocabulary - 1);
+    }
+  }
+  if (request.max_tokens < 0) throw BadInput("the token limit is {}, and must be 0 or more", request.max_tokens);
+  if (request.alternatives < 0 || request.alternatives > kMaxAlternatives) {
+    throw BadInput("{} alternatives were asked for, outside 0 to {}", request.alternatives, kMaxAlternatives);
+  }
+}
+
+void Batcher::add(Request request, std::shared_ptr<Answer> answer) {
+  waiting_.emplace_back(next_id_++, std::move(request), std::move(answer), limits_.context);
+  publish_stats();
+}
+
+bool Batcher::advance() {
+  retire_ended();
+  if (std::ssize(in_flight_) < engine_.plan().pp) {
+    admit();
+    if (submit_step()) return true;
+  }
+  const bool collecting = !in_flight_.empty();
+  if (collecting) collect();
+  retire_ended();
+  return collecting;
+}
+
+void Batcher::collect_all() {
+  while (!in_flight_.empty()) {
+    collect();
+    retire_ended();
+  }
+}
+
+// In order of arrival. A request that waits for a leader keeps its place among those that may run.
+void Batcher::admit() {
+  auto places = limits_.sequences - std::ssize(running_);
+  for (auto next = waiting_.begin(); next != waiting_.end() && places > 0; --places) {
+    const auto task = next++;
+    if (const std::optional<Task::Leader> awaited = task->leader) {
+      const auto leader = std::ranges::find(running_, awaited->id, &Task::id);
+      if (leader != running_.end() && leader->sequence.processed < awaited->length) continue;
+      task->leader.reset();
+    }
+    const PrefixCache::Match match = task->avoids_cache ? PrefixCache::Match() : memory_.find(task->sequence.tokens);
+    if (follows_another(*task, match.length)) continue;
+    if (!start(*task, match)) break;
+    running_.splice(std::ranges::upper_bound(running_, task->id, {}, &Task::id), waiting_, task);
+  }
+  publish_stats();
+}
+
+bool Batcher::follows_another(Task& task, int cached) {
+  if (!options_.prefix_cache || task.started || !memory_.would_save(Worth::kLikely)) return false;
+  const auto prompt = std::span(task.sequence.tokens).first(task.prompt_length - 1);
+  Task* leader = nullptr;
+  int longest = cached + kLeastSharedTokens - 1;
+  for (Task& other : running_) {
+    if (other.sequence.processed >= other.prompt_length) continue;
+    const int common = common_length(prompt, other.sequence.tokens);
+    const int length = memory_.recurrent() ? fork_point(common, task.boundaries()) : common;
+    if (length <= longest || length <= other.sequence.processed) continue;
+    leader = &other;
+    longest = length;
+  }
+  if (leader == nullptr) return false;
+  Worth& worth = leader->save_points[longest];
+  worth = std::max(worth, Worth::kLikely);
+  task.leader = {leader->id, longest};
+  return true;
+}
+
+bool Batcher::start(Task& task, const PrefixCache::Match& match) {
+  const auto source = match.prefix != nullptr ? std::optional(match.prefix->author) : std::nullopt;
+  if (!memory_.start(task.sequence, match)) return false;
+  task.unproven_source = source;
+  if (options_.prefix_cache) {
+    task.save_points = memory_.recurrent() ? choose_save_points(task.prompt_length, task.boundaries(), match)
+                                           : SavePoints{{task.prompt_length, Worth::kTurn}};
+  }
+  if (task.avoids_cache && task.generated() == 0) task.answer().start(0);
+  if (std::exchange(task.started, true)) return true;
+  task.answer().start(match.length);
+  counts_.prompt_tokens += task.prompt_length;
+  counts_.cached_tokens += match.length;
+  return true;
+}
+
+void Batcher::requeue(Tasks::iterator task) {
+  waiting_.splice(std::ranges::upper_bound(waiting_, task->id, {}, &Task::id), running_, task);
+}
+
+void Batcher::retire_ended() {
+  Tasks ended;
+  for (auto next = waiting_.begin(); next != waiting_.end();) {
+    const auto task = next++;
+    if (task->answer().cancelled()) task->finish(Ending::kCancelled);
+    if (task->finished()) ended.splice(ended.end(), waiting_, task);
+  }
+  for (auto next = running_.begin(); next != running_.end();) {
+    const auto task = next++;
+    if (task->answer().cancelled()) task->finish(Ending::kCancelled);
+    if (task->steps_in_flight > 0 || !(task->finished() || task->spoiled)) continue;
+    if (task->spoiled) memory_.forget(task->id);
+    vacate(*task);
+    if (!task->spoiled) {
+      ended.splice(ended.end(), running_, task);
+    } else if (const std::optional<RequestId> source = std::exchange(task->unproven_source, {})) {
+      // A prefix is saved before any logits vouch for it. The fault may be its author's, so this one starts over.
+      memory_.forget(*source);
+      task->spoiled = false;
+      task->avoids_cache = true;
+      requeue(task);
+    } else {
+      task->finish(Ending::kFailed,
+                   fmt::format("the model's logits are not finite at position {}", task->sequence.tokens.size() - 1));
+      ended.splice(ended.end(), running_, task);
+    }
+  }
+  // Whoever sees an ending sees the stats after it.
+  publish_stats();
+  for (const Task& task : ended) task.report();
+}
+
+void Batcher::vacate(Task& task) {
+  if (options_.prefix_cache && !task.spoiled) {
+    memory_.retire(task.sequence, task.id);
+  } else {
+    memory_.release(task.sequence);
+  }
+}
+
+bool Batcher::submit_step() {
+  Batch batch;
+  if (decodes_held_ || add_decodes(batch)) add_prefills(batch);
+  if (batch.parts.empty()) return false;
+  memory_.move_copies_to(batch.step);
+  ++counts_.steps;
+  counts_.rows += batch.step.rows.size();
+  if (!in_flight_.empty()) ++counts_.overlapped_steps;
+  engine_.submit(batch.step);
+  for (const Part& part : batch.parts) save_if_due(*part.task, part.first_position);
+  in_flight_.push_back(std::move(batch.parts));
+  return true;
+}
+
+// False if a sequence needs the pages of the youngest, which must then get no more steps.
+bool Batcher::add_decodes(Batch& batch) {
+  const auto decoding = std::ranges::count_if(running_, &Task::decoding);
+  // Equal groups, one for each stage.
+  const int group = ceil_div(static_cast<int>(decoding), engine_.plan().pp);
+  for (Task& task : running_) {
+    if (std::ssize(batch.parts) == group) break;
+    if (!task.decoding() || task.steps_in_flight > 0 || task.finished()) continue;
+    if (make_room_for_next_token(task)) {
+      add_rows(batch, task, 1);
+    } else if (&task != &running_.back()) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool Batcher::make_room_for_next_token(Task& task) {
+  while (!memory_.grow(task.sequence, task.sequence.processed + 1)) {
+    const auto youngest = std::prev(running_.end());
+    if (&*youngest == &task || youngest->steps_in_flight > 0) return false;
+    vacate(*youngest);
+    requeue(youngest);
+    ++counts_.preemptions;
+  }
+  return true;
+}
+
+// The oldest prompt gets at least half of the rows, so that it ends. Shorter ones may go first with the rest.
+void Batcher::add_prefills(Batch& batch) {
+  struct Share {
+    Task* task;
+    int wanted;
+    int rows = 0;
+  };
+  std::vector<Share> shares;
+  for (Task& task : running_) {
+    if (!task.decoding() && task.unprocessed() > 0 && !task.finished())
+      shares.push_back({&task, rows_until_save(task)});
+  }
+  if (shares.empty()) return;
+  int spare = limits_.rows - static_cast<int>(batch.step.rows.size());
+  const auto grant = [&](Share& share, int most) {
+    const int rows = std::min(share.wanted - share.rows, most);
+    share.rows += rows;
+    spare -= rows;
+  };
+  grant(shares.front(), ceil_div(spare, 2));
+  std::ranges::stable_sort(shares, {}, [](const Share& share) { return share.task->unprocessed(); });
+  for (Share& share : shares) grant(share, spare);
+  for (const Share& share : shares) {
+    if (share.rows > 0) add_rows(batch, *share.task, share.rows);
+  }
+}
+
+void Batcher::add_rows(Batch& batch, Task& task, int rows) {
+  const int first_position = task.sequence.processed;
+  const std::optional<Task::Outputs> outputs = task.add_to(batch.step, rows, engine_.model().vocabulary);
+  if (!outputs) return;
+  ++task.steps_in_flight;
+  batch.parts.push_back({&task, *outputs, first_position});
+}
+
+// Recurrent state can be saved only between steps, so a chunk ends where one is due.
+int Batcher::rows_until_save(const Task& task) const {
+  const int processed = task.sequence.processed;
+  int rows = task.unprocessed();
+  if (!options_.prefix_cache || !memory_.recurrent()) return rows;
+  if (memory_.would_save(Worth::kSpare))
+    rows = std::min(rows, options_.save_interval - processed % options_.save_interval);
+  for (const auto [length, worth] : task.save_points) {
+    if (length > processed && memory_.would_save(worth)) return std::min(rows, length - processed);
+  }
+  return rows;
+}
+
+void Batcher::save_if_due(Task& task, int processed_before) {
+  if (!options_.prefix_cache) return;
+  const int processed = task.sequence.processed;
+  const auto point = task.save_points.upper_bound(processed_before);
+  if (point != task.save_points.end() &&
+      (memory_.recurrent() ? point->first == processed : point->first <= processed)) {
+    memory_.save(task.sequence, point->second, task.id);
+  } else if (processed / options_.save_interval > processed_before / options_.save_interval) {
+    memory_.save(task.sequence, Worth::kSpare, task.id);
+  }
+}
+
+void Batcher::collect() {
+  const StepResult result = engine_.collect();
+  for (const Part& part : in_flight_.front()) {
+    --part.task->steps_in_flight;
+    counts_.generated_tokens += part.task->take(result, part.outputs);
+  }
+  in_flight_.pop_front();
+}
+
+void Batcher::publish_stats() {
+  counts_.waiting = static_cast<int>(waiting_.size());
+  counts_.running = static_cast<int>(running_.size());
+  counts_.kv_pages = memory_.pages().size();
+  counts_.kv_pages_running = memory_.pages().used();
+  counts_.kv_pages_cached = memory_.pages().cached();
+  counts_.saved_prefixes = memory_.saved_prefixes();
+  counts_.state_slots_free = memory_.free_slots();
+  const std::scoped_lock lock(stats_mutex_);
+  stats_ = counts_;
+}
+
+SchedulerStats Batcher::stats() const {
+  const std::scoped_lock lock(stats_mutex_);
+  return stats_;
+}
+
+}  // namespace volley

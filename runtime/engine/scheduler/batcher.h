@@ -1,0 +1,83 @@
+#pragma once
+
+#include <deque>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "runtime/engine/engine.h"
+#include "runtime/engine/scheduler/options.h"
+#include "runtime/engine/scheduler/sequence_memory.h"
+#include "runtime/engine/scheduler/task.h"
+
+namespace volley {
+
+// The one generation loop: it turns requests into steps, and samples into answers. docs/scheduling.md has its rules.
+// check() and stats() are for any thread, and all else is for the engine's.
+class Batcher {
+ public:
+  explicit Batcher(Engine& engine, const SchedulerOptions& options = {});
+
+  // BadInput for a request that can never run.
+  void check(const Request& request) const;
+  // The request has passed check().
+  void add(Request request, std::shared_ptr<Answer> answer);
+  // Starts a step if a stage is free and there is work, or else waits for the oldest. False if it could do neither.
+  bool advance();
+  // Leaves no step in flight.
+  void collect_all();
+  bool idle() const { return waiting_.empty() && running_.empty(); }
+  SchedulerStats stats() const;
+
+  // While held, a request gets no token after its first. A benchmark uses it to time the two phases apart.
+  void hold_decodes(bool held) { decodes_held_ = held; }
+
+ private:
+  using Tasks = std::list<Task>;
+
+  // A task's segment in a step.
+  struct Part {
+    Task* task;
+    Task::Outputs outputs;
+    int first_position;
+  };
+
+  struct Batch {
+    Step step;
+    std::vector<Part> parts;
+  };
+
+  void admit();
+  bool follows_another(Task& task, int cached);
+  bool start(Task& task, const PrefixCache::Match& match);
+  void requeue(Tasks::iterator task);
+  void retire_ended();
+  void vacate(Task& task);
+
+  bool submit_step();
+  bool add_decodes(Batch& batch);
+  void add_prefills(Batch& batch);
+  void add_rows(Batch& batch, Task& task, int rows);
+  bool make_room_for_next_token(Task& task);
+  int rows_until_save(const Task& task) const;
+  void save_if_due(Task& task, int processed_before);
+  void collect();
+  void publish_stats();
+
+  Engine& engine_;
+  SchedulerOptions options_;
+  StepLimits limits_;
+  SequenceMemory memory_;
+  Tasks waiting_;  // oldest first, as is the next
+  Tasks running_;
+  std::deque<std::vector<Part>> in_flight_;
+  RequestId next_id_ = 0;
+  bool decodes_held_ = false;
+  SchedulerStats counts_;
+
+  mutable std::mutex stats_mutex_;
+  SchedulerStats stats_;
+};
+
+}  // namespace volley

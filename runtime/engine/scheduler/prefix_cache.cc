@@ -1,0 +1,161 @@
+#include "runtime/engine/scheduler/prefix_cache.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace volley {
+namespace {
+
+// Where no slots limit them; each search looks at all.
+constexpr int kMostStatelessPrefixes = 256;
+
+bool starts_with(std::span<const int32_t> tokens, std::span<const int32_t> prefix) {
+  return prefix.size() <= tokens.size() && std::ranges::equal(tokens.first(prefix.size()), prefix);
+}
+
+std::span<const int32_t> processed_tokens(const Sequence& sequence) {
+  return std::span(sequence.tokens).first(sequence.processed);
+}
+
+// A conversation resumes at each of its prefixes once. More hits mark something like a system prompt.
+bool popular(const Prefix& prefix) { return prefix.hits > 1; }
+
+}  // namespace
+
+int common_length(std::span<const int32_t> a, std::span<const int32_t> b) {
+  return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
+}
+
+PrefixCache::PrefixCache(PagePool& pages, std::vector<int>& free_slots)
+    : pages_(pages), free_slots_(free_slots), slots_(static_cast<int>(free_slots.size())) {}
+
+PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens) const {
+  Match best;
+  for (const Prefix& prefix : prefixes_) {
+    const int common = common_length(tokens, prefix.tokens);
+    best.known = std::max(best.known, common);
+    if (common <= best.length || (prefix.slot && common < prefix.length())) continue;
+    best.prefix = &prefix;
+    best.length = common;
+  }
+  return best;
+}
+
+void PrefixCache::note_start(std::span<const int32_t> tokens, const Prefix* resumed) {
+  ++now_;
+  for (Prefix& prefix : prefixes_) {
+    if (&prefix == resumed) ++prefix.hits;
+    if ((&prefix == resumed || popular(prefix)) && starts_with(tokens, prefix.tokens)) prefix.last_used = now_;
+  }
+}
+
+bool PrefixCache::renew(const Sequence& sequence, Worth worth) {
+  const auto kept = std::ranges::find_if(prefixes_, [&](const Prefix& prefix) {
+    return (!prefix.slot || prefix.length() == sequence.processed) &&
+           starts_with(prefix.tokens, processed_tokens(sequence));
+  });
+  if (kept == prefixes_.end()) return false;
+  kept->worth = std::max(kept->worth, worth);
+  kept->last_used = now_;
+  return true;
+}
+
+void PrefixCache::renew_all_of(RequestId author) {
+  for (Prefix& prefix : prefixes_) {
+    if (prefix.author == author) prefix.last_used = now_;
+  }
+}
+
+void PrefixCache::demote_within(std::span<const int32_t> tokens, RequestId author) {
+  for (Prefix& prefix : prefixes_) {
+    if (prefix.author != author && starts_with(tokens, prefix.tokens)) prefix.worth = Worth::kSpare;
+  }
+}
+
+void PrefixCache::add(const Sequence& sequence, std::optional<int> slot, Worth worth, RequestId author) {
+  const std::span<const int32_t> tokens = processed_tokens(sequence);
+  const auto pages = std::span(sequence.pages).first(ceil_div(sequence.processed, kPageTokens));
+  pages_.hold(pages, Holder::kCache);
+  if (!slot) {
+    for (auto place = prefixes_.begin(); place != prefixes_.end();) {
+      place = starts_with(tokens, place->tokens) ? erase(place) : std::next(place);
+    }
+    if (size() == kMostStatelessPrefixes) give_up_prefix();
+  }
+  prefixes_.push_back({{tokens.begin(), tokens.end()}, {pages.begin(), pages.end()}, slot, author, worth, now_});
+}
+
+// A prefix of more worth counts as that much younger. The lead grows with the time that the slots take to turn over,
+// and is bounded, so that stale turns make way for the intervals of a live conversation.
+int64_t PrefixCache::grace(Worth worth) const {
+  if (worth == Worth::kSpare) return 0;
+  return worth == Worth::kTurn ? slots_ / 4 + 3 : slots_ / 8 + 1;
+}
+
+int64_t PrefixCache::rank(const Prefix& prefix) const {
+  if (!prefix.slot) return prefix.last_used;
+  return prefix.last_used + grace(popular(prefix) ? Worth::kTurn : prefix.worth);
+}
+
+// Over resuming at the next shorter prefix.
+int PrefixCache::tokens_spared(const Prefix& prefix) const {
+  int shorter = 0;
+  for (const Prefix& other : prefixes_) {
+    if (other.length() > shorter && other.length() < prefix.length() && starts_with(prefix.tokens, other.tokens)) {
+      shorter = other.length();
+    }
+  }
+  return prefix.length() - shorter;
+}
+
+bool PrefixCache::outlasts_another(Worth worth) const {
+  return std::ranges::any_of(prefixes_, [&](const Prefix& prefix) { return rank(prefix) <= now_ + grace(worth); });
+}
+
+// The ties are mostly the intervals of one long prompt, which this thins out evenly.
+bool PrefixCache::give_up_prefix() {
+  if (prefixes_.empty()) return false;
+  auto least = std::ranges::min_element(prefixes_, {}, [&](const Prefix& prefix) { return rank(prefix); });
+  int least_spared = std::numeric_limits<int>::max();
+  for (auto place = least; place != prefixes_.end(); ++place) {
+    if (rank(*place) != rank(*least)) continue;
+    if (const int spared = tokens_spared(*place); spared < least_spared) {
+      least = place;
+      least_spared = spared;
+    }
+  }
+  erase(least);
+  return true;
+}
+
+bool PrefixCache::give_up_page() {
+  // A sequence that holds a page holds all those before it too.
+  const auto pinned = [&](const Prefix& prefix) { return pages_.in_use(prefix.pages.back()); };
+  const auto least = std::ranges::min_element(
+      prefixes_, {}, [&](const Prefix& prefix) { return std::tuple(pinned(prefix), rank(prefix), -prefix.length()); });
+  if (least == prefixes_.end() || pinned(*least)) return false;
+  std::vector<int32_t>& pages = least->pages;
+  // What another prefix holds too is no reason to keep this one.
+  if (least->slot || pages.size() == 1 || pages_.cache_holders(pages[pages.size() - 2]) > 1) {
+    erase(least);
+  } else {
+    pages_.release(std::span(pages).last(1), Holder::kCache);
+    pages.pop_back();
+    least->tokens.resize(pages.size() * kPageTokens);
+  }
+  return true;
+}
+
+void PrefixCache::forget(RequestId author) {
+  for (auto place = prefixes_.begin(); place != prefixes_.end();) {
+    place = place->author == author ? erase(place) : std::next(place);
+  }
+}
+
+PrefixCache::Place PrefixCache::erase(Place place) {
+  pages_.release(place->pages, Holder::kCache);
+  if (const std::optional<int> slot = place->slot) free_slots_.push_back(*slot);
+  return prefixes_.erase(place);
+}
+
+}  // namespace volley

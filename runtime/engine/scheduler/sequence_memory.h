@@ -1,0 +1,59 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "runtime/engine/scheduler/page_pool.h"
+#include "runtime/engine/scheduler/prefix_cache.h"
+#include "runtime/engine/step.h"
+
+namespace volley {
+
+// Shares the ranks' KV pages and state slots between the running sequences and the prefix cache, which gets what they
+// leave. Every stage runs steps in order, so memory can be given out again while steps that use it are in flight.
+class SequenceMemory {
+ public:
+  // `recurrent`: whether the slots hold anything. Fewer sequences than `slots` may be running when one starts.
+  SequenceMemory(int pages, int slots, bool recurrent);
+  SequenceMemory(const SequenceMemory&) = delete;
+  SequenceMemory& operator=(const SequenceMemory&) = delete;
+
+  // The longest way to resume `tokens` that leaves one of them to process.
+  PrefixCache::Match find(std::span<const int32_t> tokens) const;
+  // Gives a sequence a slot, and pages for its tokens and one more, and counts the match as processed.
+  // False, with nothing changed, if running sequences hold too many pages.
+  bool start(Sequence& sequence, const PrefixCache::Match& match);
+  // Pages for `length` tokens, or as many as can be had.
+  bool grow(Sequence& sequence, int length);
+
+  bool would_save(Worth worth) const;
+  // Keeps the sequence as it is after the steps made so far, if it is worth a slot.
+  void save(const Sequence& sequence, Worth worth, RequestId author);
+  // Both leave the sequence with its tokens only. The first hands its memory to the cache.
+  void retire(Sequence& sequence, RequestId author);
+  void release(Sequence& sequence);
+  void forget(RequestId author) { cache_.forget(author); }
+
+  // Gives the next step the copies that all of the above need.
+  void move_copies_to(Step& step);
+
+  bool recurrent() const { return recurrent_; }
+  const PagePool& pages() const { return pages_; }
+  int free_slots() const { return static_cast<int>(free_slots_.size()); }
+  int saved_prefixes() const { return cache_.size(); }
+
+ private:
+  int take_slot();
+  std::optional<int32_t> take_page();
+  void release_pages(Sequence& sequence);
+
+  bool recurrent_;
+  PagePool pages_;
+  std::vector<int> free_slots_;
+  PrefixCache cache_;
+  std::vector<StateCopy> state_copies_;
+  std::vector<PageCopy> page_copies_;
+};
+
+}  // namespace volley
