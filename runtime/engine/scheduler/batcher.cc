@@ -20,15 +20,17 @@ SequenceMemory memory_for(const Engine& engine, const SchedulerOptions& options)
   if (options.kv_pages < 0 || options.kv_pages > shard.kv_pages) {
     throw BadInput("{} KV pages were asked for, and the plan has {}", options.kv_pages, shard.kv_pages);
   }
-  const ModelSpec& model = engine.model();
-  const bool recurrent =
-      model.attention.indexer.heads > 0 || std::ranges::any_of(model.layers, [](const LayerSpec& layer) {
-        return layer.mixer == MixerKind::kDeltaNet || layer.ngram_index >= 0;
-      });
-  return {options.kv_pages > 0 ? options.kv_pages : shard.kv_pages, shard.state_slots, recurrent};
+  return {options.kv_pages > 0 ? options.kv_pages : shard.kv_pages, shard.state_slots, has_recurrent_state(engine)};
 }
 
 }  // namespace
+
+bool has_recurrent_state(const Engine& engine) {
+  const ModelSpec& model = engine.model();
+  return model.attention.indexer.heads > 0 || std::ranges::any_of(model.layers, [](const LayerSpec& layer) {
+           return layer.mixer == MixerKind::kDeltaNet || layer.ngram_index >= 0;
+         });
+}
 
 Batcher::Batcher(Engine& engine, const SchedulerOptions& options)
     : engine_(engine), options_(options), limits_(engine.plan().limits()), memory_(memory_for(engine, options)) {
@@ -64,7 +66,9 @@ bool Batcher::advance() {
   retire_ended();
   if (std::ssize(in_flight_) < engine_.plan().pp) {
     admit();
-    if (submit_step()) return true;
+    const bool submitted = submit_step();
+    publish_stats();
+    if (submitted) return true;
   }
   const bool collecting = !in_flight_.empty();
   if (collecting) collect();
@@ -94,7 +98,6 @@ void Batcher::admit() {
     if (!start(*task, match)) break;
     running_.splice(std::ranges::upper_bound(running_, task->id, {}, &Task::id), waiting_, task);
   }
-  publish_stats();
 }
 
 bool Batcher::follows_another(Task& task, int cached) {

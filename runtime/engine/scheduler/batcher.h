@@ -13,6 +13,9 @@
 
 namespace volley {
 
+// Whether a sequence keeps anything in its state slot.
+bool has_recurrent_state(const Engine& engine);
+
 // The one generation loop: it turns requests into steps, and samples into answers. docs/scheduling.md has its rules.
 // check() and stats() are for any thread, and all else is for the engine's.
 class Batcher {

@@ -46,6 +46,11 @@ void PrefixCache::note_start(std::span<const int32_t> tokens, const Prefix* resu
   for (Prefix& prefix : prefixes_) {
     if (&prefix == resumed) ++prefix.hits;
     if ((&prefix == resumed || popular(prefix)) && starts_with(tokens, prefix.tokens)) prefix.last_used = now_;
+    // The answer that followed has been rewritten.
+    if (resumed != nullptr && resumed->worth == Worth::kTurn && prefix.author == resumed->author &&
+        prefix.worth == Worth::kLikely && prefix.length() > resumed->length()) {
+      prefix.worth = Worth::kSpare;
+    }
   }
 }
 

@@ -1,0 +1,152 @@
+#include "tests/runtime/engine/requests.h"
+
+#include <algorithm>
+
+#include "base/random.h"
+
+namespace volley {
+namespace {
+
+// Within the vocabulary of every recorded model.
+constexpr int kTextTokens = 190;
+
+class PoisonedWeights final : public WeightSource {
+ public:
+  explicit PoisonedWeights(std::unique_ptr<WeightSource> sound) : sound_(std::move(sound)) {}
+
+  const ModelSpec& model() const override { return sound_->model(); }
+  std::unique_ptr<NgramTable> ngram_table(int layer) const override { return sound_->ngram_table(layer); }
+  void load(const StageMemory& memory, Backend& backend, int threads, const Progress& progress) const override {
+    sound_->load(memory, backend, threads, progress);
+    if (!memory.embedding || memory.embedding->first_token != kPoison) return;
+    const Matrix& table = memory.embedding->table;
+    backend.upload_bytes(std::vector(table.row_bytes(), std::byte{0xFF}), table.codes);
+  }
+
+ private:
+  std::unique_ptr<WeightSource> sound_;
+};
+
+class ScriptedConstraint final : public Constraint {
+ public:
+  explicit ScriptedConstraint(std::function<Tokens(const Tokens&)> choose) : choose_(std::move(choose)) {}
+
+  std::span<const uint32_t> allowed() override {
+    mask_.clear();
+    for (const int32_t token : choose_(answer_)) {
+      mask_.resize(std::max<size_t>(mask_.size(), token / 32 + 1));
+      mask_[token / 32] |= 1U << (token % 32);
+    }
+    return mask_;
+  }
+  void accept(int32_t token) override { answer_.push_back(token); }
+
+ private:
+  std::function<Tokens(const Tokens&)> choose_;
+  Tokens answer_;
+  std::vector<uint32_t> mask_;
+};
+
+}  // namespace
+
+Tokens random_text(uint64_t seed, int length) {
+  Tokens tokens(length);
+  for (int i = 0; i < length; ++i) tokens[i] = 1 + static_cast<int32_t>(random_bits(mix_bits(seed), i) % kTextTokens);
+  return tokens;
+}
+
+Tokens operator+(Tokens head, const Tokens& tail) {
+  head.insert(head.end(), tail.begin(), tail.end());
+  return head;
+}
+
+Tokens first(const Tokens& tokens, int count) { return {tokens.begin(), tokens.begin() + count}; }
+
+Request sampled(Tokens prompt, int max_tokens, uint64_t seed) {
+  return {.prompt = std::move(prompt), .sampling = {.temperature = 1, .seed = seed}, .max_tokens = max_tokens};
+}
+
+std::unique_ptr<WeightSource> poisoned(std::unique_ptr<WeightSource> weights) {
+  return std::make_unique<PoisonedWeights>(std::move(weights));
+}
+
+std::shared_ptr<Constraint> constraint_of(std::function<Tokens(const Tokens&)> choose) {
+  return std::make_shared<ScriptedConstraint>(std::move(choose));
+}
+
+std::shared_ptr<Constraint> forcing(Tokens answer) {
+  return constraint_of([answer = std::move(answer)](const Tokens& so_far) { return Tokens{answer.at(so_far.size())}; });
+}
+
+void Exchange::read(Seconds patience) {
+  last = answer->wait(patience);
+  for (const AnswerToken& token : last.tokens) {
+    tokens.push_back(token.token);
+    logprobs.push_back(token.logprob);
+    alternatives.push_back(token.alternatives);
+  }
+}
+
+void expect_solo_logprobs(Engine& engine, const std::list<Exchange>& exchanges) {
+  // One choice of a router that flips can move a position by 0.1, so short answers count only in the pool.
+  constexpr size_t kLongAnswer = 30;
+  std::vector<float> all_got;
+  std::vector<float> all_solo;
+  for (const Exchange& exchange : exchanges) {
+    if (exchange.tokens.empty() || exchange.last.ending == Ending::kFailed) continue;
+    const std::vector<float> scores = score(engine, exchange.request.prompt + exchange.tokens).logprobs;
+    const auto solo = std::span(scores).last(exchange.tokens.size());
+    const double difference = mean_difference(exchange.logprobs, solo);
+    EXPECT_LE(difference,
+              0.005 * static_cast<double>(kLongAnswer) / static_cast<double>(std::min(solo.size(), kLongAnswer)))
+        << "a prompt of " << exchange.request.prompt.size() << ", cached to " << exchange.last.cached_tokens;
+    std::ranges::copy(exchange.logprobs, std::back_inserter(all_got));
+    std::ranges::copy(solo, std::back_inserter(all_solo));
+  }
+  EXPECT_LE(mean_difference(all_got, all_solo), 0.005);
+}
+
+void expect_nothing_held(const SchedulerStats& stats, const Engine& engine) {
+  const int saved_states = has_recurrent_state(engine) ? stats.saved_prefixes : 0;
+  EXPECT_EQ(stats.waiting + stats.running, 0);
+  EXPECT_EQ(stats.kv_pages_running, 0);
+  EXPECT_EQ(stats.state_slots_free + saved_states, engine.plan().ranks.front().shard.state_slots);
+  EXPECT_EQ(stats.kv_pages_cached > 0, stats.saved_prefixes > 0);
+  EXPECT_EQ(engine.in_flight(), 0);
+}
+
+Exchange& Client::send(Request request) {
+  batcher_.check(request);
+  exchanges_.push_back({request, std::make_shared<Answer>()});
+  batcher_.add(std::move(request), exchanges_.back().answer);
+  return exchanges_.back();
+}
+
+Exchange& Client::ask(Request request) {
+  Exchange& exchange = send(std::move(request));
+  advance_until([&] { return exchange.last.ending.has_value(); });
+  return exchange;
+}
+
+void Client::advance() {
+  batcher_.advance();
+  for (Exchange& exchange : exchanges_) {
+    if (!exchange.last.ending) exchange.read();
+  }
+}
+
+void Client::advance_until(const std::function<bool()>& done) {
+  constexpr int kMostAdvances = 50000;
+  for (int count = 0; !done(); ++count) {
+    if (count == kMostAdvances) throw Failure("the scheduler makes no progress");
+    advance();
+  }
+}
+
+void Client::finish_and_check() {
+  advance_until([&] { return batcher_.idle(); });
+  expect_nothing_held(stats(), engine_);
+  expect_solo_logprobs(engine_, exchanges_);
+}
+
+}  // namespace volley

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runtime/engine/scheduler/batcher.h"
+#include "tests/runtime/engine/job.h"
+
+namespace volley {
+
+using Tokens = std::vector<int32_t>;
+
+// No text or answer of these tests has it, unless one puts it there.
+inline constexpr int32_t kPoison = 0;
+
+Tokens random_text(uint64_t seed, int length);
+Tokens operator+(Tokens head, const Tokens& tail);
+Tokens first(const Tokens& tokens, int count);
+// A request that draws from the whole distribution, so that its answer is varied.
+Request sampled(Tokens prompt, int max_tokens, uint64_t seed = 1);
+
+// The same weights, but kPoison's embedding is NaN.
+std::unique_ptr<WeightSource> poisoned(std::unique_ptr<WeightSource> weights);
+
+// `choose` is given the answer so far, and returns the tokens that may follow, or none for any.
+std::shared_ptr<Constraint> constraint_of(std::function<Tokens(const Tokens&)> choose);
+std::shared_ptr<Constraint> forcing(Tokens answer);
+
+// A request and all that has come of it.
+struct Exchange {
+  void read(Seconds patience = {});
+
+  Request request;
+  std::shared_ptr<Answer> answer;
+  Tokens tokens;
+  std::vector<float> logprobs;
+  std::vector<std::vector<TokenLogprob>> alternatives;
+  AnswerUpdate last;
+};
+
+// Holds each answer's log probabilities against those of `score`, which runs it alone and cold, without the scheduler.
+// That overwrites the engine's memory.
+void expect_solo_logprobs(Engine& engine, const std::list<Exchange>& exchanges);
+void expect_nothing_held(const SchedulerStats& stats, const Engine& engine);
+
+// Drives a Batcher by hand, so that a test is the same each time.
+class Client {
+ public:
+  explicit Client(Engine& engine, const SchedulerOptions& options = {}) : engine_(engine), batcher_(engine, options) {}
+
+  Exchange& send(Request request);
+  // Sends a request and waits for its end.
+  Exchange& ask(Request request);
+  void advance();
+  void advance_until(const std::function<bool()>& done);
+  SchedulerStats stats() const { return batcher_.stats(); }
+  // Lets all requests end, and checks their log probabilities and the accounts.
+  void finish_and_check();
+
+ private:
+  Engine& engine_;
+  Batcher batcher_;
+  std::list<Exchange> exchanges_;
+};
+
+}  // namespace volley
