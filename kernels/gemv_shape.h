@@ -10,6 +10,8 @@
 // each a step, through the tensor cores, which take up to eight input rows for the price of one.
 namespace volley {
 
+// Steps of up to this many rows take the decode kernels.
+inline constexpr int kFewRows = 16;
 inline constexpr int kGemvRows = 8;
 inline constexpr int kGemvTileRows = 8;
 inline constexpr int kGemvStepChunks = 4;

@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/attention.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/gemv_shape.h"
 
 namespace volley::cuda {
 namespace {
@@ -123,10 +124,9 @@ __global__ void __launch_bounds__(kThreads) rank_row(AttentionStep step, int fir
 }  // namespace
 
 int most_ranked_blocks(const Architecture& architecture, int rows) {
-  constexpr int kMostRows = 8;
   // The comparisons that a multiprocessor makes while one thread block would search a row.
   constexpr int kComparisons = 1 << 17;
-  if (rows > kMostRows) return 0;
+  if (rows > kFewRows) return 0;
   return static_cast<int>(std::sqrt(kComparisons * architecture.multiprocessors / rows));
 }
 

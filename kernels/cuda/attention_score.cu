@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/attention.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/gemv_shape.h"
 
 namespace volley::cuda {
 namespace {
@@ -15,7 +16,6 @@ constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarp;
 constexpr int kBlocksPerMultiprocessor = 4;
 // Up to this many rows are scored one by one.
-constexpr int kFewRows = 8;
 
 // One row at a time: a group of lanes scores kGroupKeys block keys at once.
 constexpr int kGroupLanes = 8;

@@ -2,12 +2,12 @@
 #include "kernels/cuda/delta_net.cuh"
 #include "kernels/cuda/history.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/gemv_shape.h"
 #include "kernels/scratch/workspace.h"
 
 namespace volley::cuda {
 namespace {
 
-constexpr int kMaxRows = 8;
 // Smaller heads are padded with zeros.
 constexpr int kDim = 128;
 
@@ -24,10 +24,10 @@ struct alignas(16) Token {
 };
 
 struct Shared {
-  Token tokens[kMaxRows];
   alignas(16) float recalled[2][kSlices][kDim];  // each slice's share of S'q and S'k
   alignas(16) float deltas[kDim];
   alignas(16) float squares[kDim / kWarp];
+  Token tokens[kFewRows];  // memory is there only for the step's rows
 };
 
 __device__ float4& own_columns(float* row) { return reinterpret_cast<float4*>(row)[lane_index()]; }
@@ -164,7 +164,8 @@ __device__ void prepare_tokens(const DeltaNet& op, const Segment& segment, int* 
 // Grid: (value head, segment). What earlier steps left is in registers before the wait; with only half of a
 // multiprocessor's, a block can get that far beside the kernel before it.
 __global__ void __launch_bounds__(kThreads, kBlocksSideBySide) step_delta_net(Batch batch, DeltaNet op, int* tickets) {
-  __shared__ Shared shared;
+  extern __shared__ uint4 step_memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(step_memory);
   release_next_kernel();
   const Segment segment = batch.segments[blockIdx.y];
   if (segment.rows == 0) return await_earlier_kernels();
@@ -202,7 +203,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksSideBySide) step_delta_net(Ba
 }
 
 bool fits_one_launch(const Batch& batch, const DeltaNetShape& shape) {
-  return batch.size() <= kMaxRows && shape.key_dim <= kDim && shape.value_dim <= kDim && shape.value_dim % 4 == 0 &&
+  return batch.size() <= kFewRows && shape.key_dim <= kDim && shape.value_dim <= kDim && shape.value_dim % 4 == 0 &&
          shape.taps <= Convolution::kTaps && batch.segments.size() * shape.key_heads <= kTickets;
 }
 
@@ -211,7 +212,8 @@ bool fits_one_launch(const Batch& batch, const DeltaNetShape& shape) {
 void delta_net(const Queue& queue, const Batch& batch, const DeltaNet& op, Carver scratch) {
   if (!fits_one_launch(batch, op.shape)) return delta_net_in_stages(queue, batch, op, scratch);
   const dim3 grid(op.shape.value_heads, batch.segments.size());
-  launch<step_delta_net>(queue, "delta_net_step", {grid, kThreads}, batch, op, queue.tickets);
+  const size_t shared_bytes = offsetof(Shared, tokens) + batch.size() * sizeof(Token);
+  launch<step_delta_net>(queue, "delta_net_step", {grid, kThreads, shared_bytes}, batch, op, queue.tickets);
 }
 
 }  // namespace volley::cuda

@@ -44,11 +44,12 @@ __device__ void convolve_channel(const DeltaNet& op, const Chunk& chunk, int cha
 
 __device__ Half to_operand(float value) { return {static_cast<uint16_t>(pack_operands(value, 0.0F))}; }
 
-// The sum over the warp of the squares of values[lane]. Each round halves the tokens that a lane still follows.
-__device__ float sum_squares_by_token(const float (&values)[kTokens]) {
+// The sum over the warp of term(lane). Each round halves the tokens that a lane still follows.
+template <class Term>
+__device__ float sum_by_token(Term term) {
   float sums[kTokens];
 #pragma unroll
-  for (int i = 0; i < kTokens; ++i) sums[i] = values[i] * values[i];
+  for (int i = 0; i < kTokens; ++i) sums[i] = term(i);
 #pragma unroll
   for (int half = kTokens / 2; half > 0; half /= 2) {
     const bool upper = (lane_index() & half) != 0;
@@ -66,10 +67,12 @@ struct Prepared {
   alignas(16) Half vectors[2][kTokens][kKeyPitch];      // queries, keys
   alignas(16) float products[2][kTokens][kTokens + 4];  // Q K', K K'
   float squares[kPrepareWarps][kTokens];
+  float exact_keys[kTokens][kKeys];
+  float overlaps[kKeys / kWarp][kTokens];  // each warp's share of a token's own q . k
 };
 
 __device__ void normalise(Prepared& shared, float (&values)[kTokens]) {
-  shared.squares[warp_index()][lane_index()] = sum_squares_by_token(values);
+  shared.squares[warp_index()][lane_index()] = sum_by_token([&](int i) { return values[i] * values[i]; });
   __syncthreads();
   float squares = 0;
 #pragma unroll
@@ -109,6 +112,10 @@ __device__ void make_mixers(const DeltaNet& op, const DeltaChunkScratch& scratch
                         op.b[own_row][head]);
   }
   Half* mixers = scratch.mixers[chunk.first_row()] + head * 2 * kTokens + j;
+  // Where the state decays at once, a token's output is its own q . k times a vector, and the norm that follows would
+  // magnify the rounding of a small one.
+  const float overlap =
+      (shared.overlaps[0][j] + shared.overlaps[1][j]) + (shared.overlaps[2][j] + shared.overlaps[3][j]);
   float inverse[kTokens];
   ChunkDecays decays{.through = 1, .after = 0};
 #pragma unroll
@@ -122,8 +129,8 @@ __device__ void make_mixers(const DeltaNet& op, const DeltaChunkScratch& scratch
     const float decay = __shfl_sync(kAllLanes, gates.decay, i);
     if (i <= j) decays.through *= decay;
     decays.after = i == j ? 1.0F : decays.after * decay;
-    const uint32_t both =
-        pack_operands(decays.after * inverse[i] * gates.beta, decays.after * shared.products[0][i][j]);
+    const uint32_t both = pack_operands(decays.after * inverse[i] * gates.beta,
+                                        i == j ? overlap : decays.after * shared.products[0][i][j]);
     if (i < chunk.count) {
       mixers[0] = {static_cast<uint16_t>(both)};
       mixers[kTokens] = {static_cast<uint16_t>(both >> 16)};
@@ -161,9 +168,13 @@ __global__ void __launch_bounds__(kPrepareThreads, 2)
     const Half value = to_operand(values[i]);
     if (i < count) *target = value;
     shared.vectors[part][i][key] = value;
+    if (part == 1) shared.exact_keys[i][key] = values[i];
   }
   if (has_values) return;
   __syncthreads();
+  if (part == 0)
+    shared.overlaps[warp_index()][lane_index()] =
+        sum_by_token([&](int i) { return values[i] * shared.exact_keys[i][key]; });
   multiply_by_keys(shared);
   __syncthreads();
   const int group = shape.value_heads / shape.key_heads;

@@ -23,6 +23,12 @@ void mix_ungrouped(const Queue& queue, const Mixture& op, const MixtureScratch& 
 // Reads scratch.operands. If there is a shared expert, `op.out` holds its result already.
 void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
 
+// If there is a shared expert, `op.out` holds its result already.
+void mix_banded(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
+
+// The end of mix_grouped and mix_banded: adds up scratch.results.
+void sum_routes(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
+
 // The start of mix_grouped: routes the rows, and fills scratch.order and scratch.batches.
 void group_pairs(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
 

@@ -150,23 +150,36 @@ __global__ void sum_kernel(MixtureScratch scratch, int top_k, bool holds_shared,
   enter_kernel();
   const int row = blockIdx.x;
   const int output = kQuad * (blockIdx.y * blockDim.x + threadIdx.x);
-  if (output >= out.cols) return;
   float sums[kQuad] = {};
-#pragma unroll 4
-  for (int pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
-    const float weight = scratch.route_weights.data()[pair];
-    const uint2 result =
-        scratch.slots.data()[pair] < 0 ? uint2{} : *reinterpret_cast<const uint2*>(scratch.results[pair] + output);
+  // All loads are in flight together. The result of a route with no slot is whatever the scratch held.
+  uint2 results[MixtureShape::kMaxTopK] = {};
+  const int own = row * top_k + min(lane_index(), top_k - 1);
+  const float own_weight = scratch.route_weights.data()[own];
+  const int own_slot = scratch.slots.data()[own];
+#pragma unroll
+  for (int route = 0; route < MixtureShape::kMaxTopK; ++route) {
+    if (route < top_k && output < out.cols)
+      results[route] = *reinterpret_cast<const uint2*>(scratch.results[row * top_k + route] + output);
+  }
+  float* target = out[row] + output;
+  float shared[kQuad];
+#pragma unroll
+  for (int i = 0; i < kQuad; ++i) shared[i] = holds_shared && output + i < out.cols ? target[i] : 0.0F;
+  const uint32_t present = __ballot_sync(kAllLanes, own_slot >= 0);
+#pragma unroll
+  for (int route = 0; route < MixtureShape::kMaxTopK; ++route) {
+    if (route >= top_k) break;
+    const float weight = __shfl_sync(kAllLanes, own_weight, route);
+    const uint2 result = (present >> route & 1) != 0 ? results[route] : uint2{};
     const float2 low = __half22float2(as_half2(result.x));
     const float2 high = __half22float2(as_half2(result.y));
     const float values[] = {low.x, low.y, high.x, high.y};
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) sums[i] = fmaf(weight, values[i], sums[i]);
   }
-  float* target = out[row] + output;
 #pragma unroll
   for (int i = 0; i < kQuad; ++i) {
-    if (output + i < out.cols) target[i] = sums[i] + (holds_shared ? target[i] : 0.0F);
+    if (output + i < out.cols) target[i] = sums[i] + shared[i];
   }
 }
 
@@ -192,6 +205,11 @@ void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& sc
   with_bank(op.weights.pool, ExpertMatrix::kDown, [&]<class Bank>(const Bank& down) {
     launch<down_kernel<Bank>>(queue, "experts_grouped_w2", tiles(down.outputs()), down, scratch);
   });
+  sum_routes(queue, op, scratch);
+}
+
+void sum_routes(const Queue& queue, const Mixture& op, const MixtureScratch& scratch) {
+  const MixtureShape& shape = op.shape;
   launch<sum_kernel>(queue, "experts_sum",
                      {dim3(op.x.rows, ceil_div(shape.hidden, kQuad * kSumThreads)), dim3(kSumThreads)}, scratch,
                      shape.top_k, shape.shared_width > 0, op.out);

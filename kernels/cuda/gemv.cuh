@@ -42,6 +42,10 @@ struct GeneralBlock {
 template <class Block>
 inline constexpr int kThreadsOf = Block::kWarps * kWarp;
 
+__device__ inline int rows_of_group(int group, int group_rows, int rows) {
+  return min(group_rows, rows - group * group_rows);
+}
+
 // Dynamic shared memory: the input rows as FP16, padded with zeros to whole steps, then the sums of each slice.
 class GemvRoom {
  public:

@@ -3,8 +3,12 @@
 
 #include "kernels/cuda/experts.h"
 #include "kernels/cuda/ops.h"
+#include "kernels/gemv_shape.h"
 
 namespace volley::cuda {
+
+// Below this, the three launches that bands add cost more than bands save.
+constexpr int kFewestBandedRows = 4;
 
 void mix_experts(const Queue& queue, const Mixture& op, Carver scratch) {
   const MixtureShape& shape = op.shape;
@@ -22,16 +26,17 @@ void mix_experts(const Queue& queue, const Mixture& op, Carver scratch) {
                                     {weights.shared.up, buffers.shared_up},
                                     {weights.shared_gate, buffers.shared_logit}}};
   const auto products = std::span(all).first(shared ? all.size() : 1);
-  const bool grouped = op.x.rows > kMaxUngroupedRows;
-  if (grouped) {
-    round_operands(queue, op.x, buffers.operands);
-    for (const Product& product : products) {
-      project_tiled(queue, {.x = buffers.operands, .weights = product.weights, .out = product.out});
-    }
-  } else {
+  const int rows = op.x.rows;
+  const Q2Kernel q2 = choose_q2_kernel(queue.architecture, weights.pool.layout, shape.top_k, rows);
+  const bool ungrouped = q2 == Q2Kernel::kDp4a || rows < kFewestBandedRows;
+  const bool banded = !ungrouped && rows <= kMaxBandedRows;
+  if (rows <= kGemvRows) {
     project(queue, op.x, products, scratch);
+  } else {
+    round_operands(queue, op.x, buffers.operands);
+    project_operands(queue, buffers.operands, products);
   }
-  if (shared && (grouped || !fuses_shared_down(weights.shared.down.format))) {
+  if (shared && (!ungrouped || !fuses_shared_down(weights.shared.down.format))) {
     project_gated(queue,
                   {.gate = buffers.shared_gate,
                    .up = buffers.shared_up,
@@ -40,10 +45,10 @@ void mix_experts(const Queue& queue, const Mixture& op, Carver scratch) {
                    .out = op.out},
                   scratch);
   }
-  const Q2Kernel q2 = choose_q2_kernel(queue.architecture, weights.pool.layout, shape.top_k, op.x.rows);
   if (q2 == Q2Kernel::kDp4a) return mix_dp4a(queue, op, buffers);
   if (q2 == Q2Kernel::kQpn8) return mix_qpn8(queue, op, buffers, scratch);
-  grouped ? mix_grouped(queue, op, buffers) : mix_ungrouped(queue, op, buffers);
+  if (ungrouped) return mix_ungrouped(queue, op, buffers);
+  banded ? mix_banded(queue, op, buffers) : mix_grouped(queue, op, buffers);
 }
 
 }  // namespace volley::cuda

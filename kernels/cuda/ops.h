@@ -40,6 +40,10 @@ struct TiledProduct {
   bool accumulate = false;
   Rows<float> out;
 };
+// On rows that round_operands has made. The second takes up to kFewRows.
+void project_operands(const Queue& queue, Rows<const Half> operands, std::span<const Product> products);
+void project_banded(const Queue& queue, Rows<const Half> x, std::span<const Product> products);
+
 void project_tiled(const Queue& queue, const TiledProduct& op);
 // Rounds `x` into `operands`, whose rows are MatrixFormat::padded(x.cols) long.
 void round_operands(const Queue& queue, Rows<const float> x, Rows<Half> operands);

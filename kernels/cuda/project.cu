@@ -15,6 +15,7 @@ struct GemvGrid {
   int first_block[kMaxProducts + 1];
   int block_tiles;
   int log_split;
+  int row_warps;
 };
 
 struct PlainInput {
@@ -52,21 +53,21 @@ struct GatedInput {
   }
 };
 
-template <int kThreads, class Input>
-__device__ void stage_input(const Input& input, const GemvRoom& room) {
-  constexpr int kPass = 4 * kThreads;
+// Each row has warps of its own, so that all rows' loads are in flight together.
+template <class Input>
+__device__ void stage_input(const Input& input, int row_warps, const GemvRoom& room) {
+  const int row = room.rows() == 1 ? 0 : warp_index() / row_warps;
+  if (row >= room.rows()) return;
+  const int pass = 4 * kWarp * row_warps;
 #pragma unroll 1
-  for (int row = 0; row < room.rows(); ++row) {
-#pragma unroll 1
-    for (int first = 4 * threadIdx.x; first < room.padded_cols(); first += Input::kLoadsInFlight * kPass) {
-      typename Input::Loaded loaded[Input::kLoadsInFlight];
+  for (int first = 4 * threadIdx.x - row * pass; first < room.padded_cols(); first += Input::kLoadsInFlight * pass) {
+    typename Input::Loaded loaded[Input::kLoadsInFlight];
 #pragma unroll
-      for (int i = 0; i < Input::kLoadsInFlight; ++i) loaded[i] = input.load(row, first + i * kPass);
+    for (int i = 0; i < Input::kLoadsInFlight; ++i) loaded[i] = input.load(row, first + i * pass);
 #pragma unroll
-      for (int i = 0; i < Input::kLoadsInFlight; ++i) {
-        const int col = first + i * kPass;
-        if (col < room.padded_cols()) room.store(row, col, Input::operands(loaded[i]));
-      }
+    for (int i = 0; i < Input::kLoadsInFlight; ++i) {
+      const int col = first + i * pass;
+      if (col < room.padded_cols()) room.store(row, col, Input::operands(loaded[i]));
     }
   }
 }
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kThreadsOf<Block>, 2) gemv(const __grid_consta
     TileReader<typename decltype(tag)::Type, Block::kFetchRegisters> reader(product.weights, part);
     reader.start(first_row_of(warp >> grid.log_split));
     await_earlier_kernels();
-    stage_input<kThreadsOf<Block>>(input, room);
+    stage_input(input, grid.row_warps, room);
     __syncthreads();
 #pragma unroll 1
     for (int slice = warp;; reader.start(first_row_of(slice >> grid.log_split))) {
@@ -116,7 +117,7 @@ GemvGrid deal_tiles(const Architecture& architecture, Rows<const float> x, std::
                     int warps) {
   const int split = gemv_split(x.cols, warps);
   const int resident = 2 * architecture.multiprocessors;
-  GemvGrid grid{.log_split = std::countr_zero(static_cast<unsigned>(split))};
+  GemvGrid grid{.log_split = std::countr_zero(static_cast<unsigned>(split)), .row_warps = warps / x.rows};
   std::ranges::copy(products, grid.products);
   for (grid.block_tiles = warps / split;; ++grid.block_tiles) {
     for (size_t i = 0; i < products.size(); ++i) {
@@ -174,6 +175,11 @@ void project(const Queue& queue, Rows<const float> x, std::span<const Product> p
   if (gemv_fits(queue.architecture, x.rows, x.cols)) return launch_gemv(queue, "gemv", PlainInput{x}, products);
   const Rows<Half> operands = carve_operands(scratch, x.rows, x.cols);
   round_operands(queue, x, operands);
+  project_operands(queue, operands, products);
+}
+
+void project_operands(const Queue& queue, Rows<const Half> operands, std::span<const Product> products) {
+  if (operands.rows <= kFewRows) return project_banded(queue, operands, products);
   for (const Product& product : products) {
     if (!product.weights.empty()) project_tiled(queue, {.x = operands, .weights = product.weights, .out = product.out});
   }

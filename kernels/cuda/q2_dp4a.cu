@@ -23,9 +23,9 @@ constexpr int kMaxDownWarps = MixtureShape::kMaxTopK;
 constexpr int kGateUpBatch = 5;
 constexpr int kDownBatch = 10;
 
-// With these, sixteen warps of the first kernel and twelve warps of the second fit on a multiprocessor together.
+// On Hopper, few enough for blocks of both kernels to share a multiprocessor more often.
 #if __CUDA_ARCH__ == 900
-constexpr int kGateUpRegisters = 56;
+constexpr int kGateUpRegisters = 72;
 constexpr int kDownRegisters = 96;
 #else
 constexpr int kGateUpRegisters = 96;

@@ -22,7 +22,7 @@ size_t feed_forward_scratch_bytes(int hidden, int width, int rows) {
 size_t residual_read_scratch_bytes(const ResidualShape& shape, int rows) {
   if (shape.streams == 1) return 0;
   Carver fused;
-  const FusedReadScratch fused_layout(fused, shape, std::min(rows, kGemvRows));
+  const FusedReadScratch fused_layout(fused, shape, std::min(rows, FusedReadScratch::kMaxRows));
   Carver tiled;
   const TiledReadScratch tiled_layout(tiled, shape, rows);
   return std::max(fused.used(), tiled.used());

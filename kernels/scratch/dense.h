@@ -21,6 +21,7 @@ struct FeedForwardScratch {
 
 // A hyper-connection read of a few rows, between its two kernels.
 struct FusedReadScratch {
+  static constexpr int kMaxRows = 32;
   static constexpr int kMaxStreams = 4;
 
   Rows<float> partial;      // [rows, low_rank + streams, kMaxStreams]: each stream's part of down and inject

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/gemv_shape.h"
 #include "kernels/scratch/workspace.h"
 
 namespace volley {
@@ -20,10 +21,11 @@ MixtureScratch carve_mixture(const MixtureShape& shape, int rows, Carver& carver
   scratch.intermediate = carver.take_rows<Half>(pairs, MatrixFormat::padded(shape.width));
   if (rows <= kMaxUngroupedRows) {
     scratch.quantized = carver.take_rows<QuantizedChunk>(pairs, shape.width / kChunkWeights);
-    return scratch;
   }
+  if (rows == 1) return scratch;
 
   scratch.operands = carver.take_rows<Half>(rows, MatrixFormat::padded(shape.hidden));
+  scratch.bands = carver.take<ExpertBand>(std::min(rows, kMaxBandedRows) * shape.top_k);
   scratch.experts = carver.take<int32_t>(pairs);
   scratch.order = carver.take<int32_t>(pairs);
   // Each expert that is used has at most one batch that is not full.
@@ -49,7 +51,7 @@ size_t qpn8_scratch_bytes(const MixtureShape& shape, int rows) {
 size_t mixture_scratch_bytes(const MixtureShape& shape, int rows) {
   Carver counter;
   carve_mixture(shape, rows, counter);
-  const size_t bytes = counter.used() + std::max(project_scratch_bytes(shape.hidden, std::min(rows, kMaxUngroupedRows)),
+  const size_t bytes = counter.used() + std::max(project_scratch_bytes(shape.hidden, std::min(rows, kGemvRows)),
                                                  project_scratch_bytes(shape.shared_width, rows));
   return rows > kMaxUngroupedRows ? std::max(bytes, mixture_scratch_bytes(shape, kMaxUngroupedRows)) : bytes;
 }

@@ -10,8 +10,18 @@
 
 namespace volley {
 
-// Up to this many rows, each (row, route) pair reads its expert alone. More are grouped by expert.
+// Up to this many rows, each (row, route) pair can read its expert alone.
 inline constexpr int kMaxUngroupedRows = 8;
+// Up to this many, an expert's pairs can be gathered in bands. More are sorted into batches.
+inline constexpr int kMaxBandedRows = 32;
+
+// There is one for each pair, and those with a slot cover every pair that has one.
+struct ExpertBand {
+  static constexpr int kMaxPairs = 8;
+
+  int32_t slot;
+  int16_t pairs[kMaxPairs];  // negative past the last
+};
 
 // Some of the pairs that go to one expert: a stretch of MixtureScratch::order.
 struct ExpertBatch {
@@ -33,12 +43,13 @@ struct MixtureScratch {
   Rows<Half> intermediate;         // of each pair, padded with zeros
   Rows<QuantizedChunk> quantized;  // the same for the DP4A kernels; not for grouped rows
 
-  // Only for grouped rows.
+  // Not for a single row.
   Rows<Half> operands;
+  Rows<Half> results;  // of each pair
+  std::span<ExpertBand> bands;
   std::span<int32_t> experts;  // of each pair
   std::span<int32_t> order;    // the pairs, sorted by expert
   std::span<ExpertBatch> batches;
-  Rows<Half> results;  // of each pair
 };
 
 MixtureScratch carve_mixture(const MixtureShape& shape, int rows, Carver& carver);

@@ -38,7 +38,7 @@ inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // On both sides of the sizes at which kernels change or tiles end.
-inline const std::vector<int> kRowCounts{1, 2, 3, 8, 9, 37, 130};
+inline const std::vector<int> kRowCounts{1, 2, 3, 8, 9, 19, 37, 130};
 
 inline constexpr MatrixFormat kF16{MatrixEncoding::kF16};
 inline constexpr MatrixFormat kF32{MatrixEncoding::kF32};

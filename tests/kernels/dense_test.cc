@@ -80,10 +80,10 @@ TEST_P(Conformance, ProjectManyRowsAndOutputs) {
 
 TEST_P(Conformance, ProjectAwkwardShapes) {
   for (const MatrixFormat format : kMatrixFormats) {
-    check_shapes(twin(), {{format, 1}}, 100, {1, 3, 9});
+    check_shapes(twin(), {{format, 1}}, 100, {1, 3, 9, 17});
     check_shapes(twin(), {{format, 5}}, 8, {1, 8, 130});
     check_shapes(twin(), {{format, 33}}, 40, {2, 37});
-    check_shapes(twin(), {{format, 33}}, 101, {1, 9});
+    check_shapes(twin(), {{format, 33}}, 101, {1, 13, 17});
   }
 }
 
@@ -106,16 +106,16 @@ void check_real_projections(Twin& twin, MatrixFormat format, int tp, const std::
   check_shapes(twin, {{format, 12288 / tp}, {format, kv_width}, {format, kv_width}, {format, 640}}, 2560, row_counts);
 }
 
-TEST_P(Conformance, ProjectRealShapesTp1) { check_real_projections(twin(), int8_per(64), 1, {1, 9}); }
+TEST_P(Conformance, ProjectRealShapesTp1) { check_real_projections(twin(), int8_per(64), 1, {1, 9, 17}); }
 
 TEST_P(Conformance, ProjectRealShapesTp4) {
-  check_real_projections(twin(), kF16, 4, {1, 3, 9});
+  check_real_projections(twin(), kF16, 4, {1, 3, 16});
   check_real_projections(twin(), int8_per(64), 4, {1, 8, 37});
 }
 
 TEST_P(Conformance, ProjectVeryTallAndVeryWideMatrices) {
   check_shapes(twin(), {{int8_per(64), 248320}}, 32, {1, 9});
-  check_shapes(twin(), {{kF16, 40}, {int8_per(48), 9}}, 28672, {1, 8, 9});
+  check_shapes(twin(), {{kF16, 40}, {int8_per(48), 9}}, 28672, {1, 8, 17});
 }
 
 TEST_P(Conformance, ProjectSumsPastTheRangeOfFp16) {
@@ -193,7 +193,7 @@ TEST_P(Conformance, FeedForward) {
 }
 
 TEST_P(Conformance, FeedForwardPackedFormats) {
-  for (const MatrixFormat format : packed_formats()) check_feed_forward(twin(), format, 128, 352, {1, 9});
+  for (const MatrixFormat format : packed_formats()) check_feed_forward(twin(), format, 128, 352, {1, 9, 17});
 }
 
 TEST_P(Conformance, FeedForwardOddStrides) { check_feed_forward(twin(), kF16, 100, 33, kRowCounts, true); }

@@ -210,7 +210,7 @@ TEST_P(Conformance, MixKeepsANanToItsRow) {
 TEST_P(Conformance, MixRealShapeTp4) {
   constexpr MixtureShape kShape{2560, 512, 10, 160, 160};
   check_mixture(twin(), {kShape, awq(32, 3), int8_per(32), {1, 2, 8, 9, 37}, 13});
-  check_mixture(twin(), {kShape, awq(32, 4), kF16, {1, 9}, 13});
+  check_mixture(twin(), {kShape, awq(32, 4), kF16, {1, 16, 17}, 13});
   check_mixture(twin(), {kShape, kF16Experts, kF16, {1, 9}, 5});
 }
 

@@ -118,7 +118,7 @@ TEST_P(Conformance, ReadHyperConnectionsEveryFormat) {
 }
 
 TEST_P(Conformance, ReadHyperConnectionsPackedFormats) {
-  for (const MatrixFormat format : packed_formats()) check_read(twin(), {{144, 4, 48}, format, {1, 3, 9}});
+  for (const MatrixFormat format : packed_formats()) check_read(twin(), {{144, 4, 48}, format, {1, 3, 33}});
 }
 
 TEST_P(Conformance, ReadHyperConnectionsWithoutInjectOrWrite) {
@@ -140,9 +140,9 @@ TEST_P(Conformance, ReadOddStrides) {
 }
 
 TEST_P(Conformance, ReadHyperConnectionsRealShape) {
-  check_read(twin(), {{2560, 4, 320}, kF16, {1, 3, 9}});
+  check_read(twin(), {{2560, 4, 320}, kF16, {1, 5, 16}});
   check_read(twin(), {{2560, 4, 320}, int8_per(64), {1, 2, 8, 37}});
-  check_read(twin(), {{2560, 4, 320}, int8_per(32), {1, 9}, Pending::kNone, false});
+  check_read(twin(), {{2560, 4, 320}, int8_per(32), {1, 31, 33}, Pending::kNone, false});
   check_read(twin(), {.shape = {2560, 4, 320}, .format = int8_per(0), .row_counts = {1, 1, 1}, .replayed = true});
 }
 
