@@ -1,6 +1,7 @@
 find_package(nlohmann_json REQUIRED)
 
 add_subdirectory(text)
+add_subdirectory(chat)
 add_subdirectory(checkpoint)
 
 volley_library(volley_runtime FOLDERS model engine engine/scheduler)

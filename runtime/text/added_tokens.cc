@@ -36,7 +36,7 @@ void AddedTokenFinder::add(AddedToken token) {
     node = edges_.try_emplace(node * 256 + byte, edges_.size() + 1).first->second;
   }
   starts_token_[static_cast<unsigned char>(token.content[0])] = true;
-  has_control_tokens_ = has_control_tokens_ || token.special;
+  has_control_tokens_ = has_control_tokens_ || token.is_control();
   token_of_node_[node] = std::move(token);
 }
 
@@ -50,7 +50,7 @@ const AddedToken* AddedTokenFinder::longest_at(std::string_view text, std::span<
     node = edge->second;
     on_literal = on_literal || literal[offset] != 0;
     const auto token = token_of_node_.find(node);
-    if (token != token_of_node_.end() && !(token->second.special && on_literal)) longest = &token->second;
+    if (token != token_of_node_.end() && !(token->second.is_control() && on_literal)) longest = &token->second;
   }
   return longest;
 }

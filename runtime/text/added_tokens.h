@@ -15,11 +15,14 @@ namespace volley {
 struct AddedToken {
   int32_t id = 0;
   std::string content;
-  bool special = false;      // a control token
+  bool special = false;      // left out of a decoded text
   bool normalized = false;   // looked for after normalization
   bool single_word = false;  // only where no word character is beside it
   bool lstrip = false;       // takes the white space before it
   bool rstrip = false;       // takes the white space after it
+
+  // Tags such as <think> and </tool_response> shape a chat too, although files do not mark them as special.
+  bool is_control() const { return special || (content.starts_with('<') && content.ends_with('>')); }
 };
 
 // Ordinary text, and the added token that ends it, if any.

@@ -1,6 +1,7 @@
 #include "runtime/text/tokenizer.h"
 
 #include <algorithm>
+#include <unordered_set>
 #include <utility>
 
 #include "base/bytes.h"
@@ -29,6 +30,7 @@ class BpeTokenizer final : public Tokenizer {
     for (const auto& [token, id] : parts_.bpe.vocabulary()) set_bytes(id, bytes_of_spelling(token));
     for (AddedToken token : parts_.added_tokens) {
       set_bytes(token.id, token.content);
+      if (token.special) special_.insert(token.id);
       if (token.normalized) token.content = normalized(token.content);
       AddedTokenFinder& finder = token.normalized ? normalized_tokens_ : raw_tokens_;
       finder.add(std::move(token));
@@ -67,6 +69,9 @@ class BpeTokenizer final : public Tokenizer {
     const auto found = std::ranges::find(parts_.added_tokens, text, &AddedToken::content);
     return found == parts_.added_tokens.end() ? std::nullopt : std::optional(found->id);
   }
+
+  bool is_special(int32_t token) const override { return special_.contains(token); }
+  int32_t size() const override { return static_cast<int32_t>(bytes_.size()); }
 
  private:
   void set_bytes(size_t id, std::string bytes) {
@@ -107,6 +112,7 @@ class BpeTokenizer final : public Tokenizer {
   AddedTokenFinder raw_tokens_;
   AddedTokenFinder normalized_tokens_;
   std::vector<std::string> bytes_;  // by id
+  std::unordered_set<int32_t> special_;
 };
 
 }  // namespace

@@ -23,6 +23,7 @@ class Tokenizer {
   virtual ~Tokenizer() = default;
 
   // Recognises added tokens, except control tokens that overlap a span of `literal`, which stay ordinary text.
+  // Control tokens are the special ones, and any other added token that is a tag, such as </tool_response>.
   // Adds no tokens of its own. BadInput for text that is not UTF-8.
   virtual std::vector<int32_t> encode(std::string_view text, std::span<const TextSpan> literal) const = 0;
   // A text on its own: as encode, with whatever the file's post-processor puts around it, such as a first token.
@@ -30,6 +31,10 @@ class Tokenizer {
   // Empty for an id without text. May be part of a character.
   virtual std::string_view bytes_of(int32_t token) const = 0;
   virtual std::optional<int32_t> added_token(std::string_view text) const = 0;
+  // Whether the file marks it so. Such a token is not part of a decoded text.
+  virtual bool is_special(int32_t token) const = 0;
+  // One past the last id that has text.
+  virtual int32_t size() const = 0;
 };
 
 // Like transformers, adds the tokens that only the tokenizer_config.json beside `file` names.

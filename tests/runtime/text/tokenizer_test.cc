@@ -111,9 +111,13 @@ TEST(Tokenizer, KeepsControlTokensInLiteralSpansAsText) {
   expected.push_back(tokenizer->added_token("<|im_end|>").value_or(-1));
 
   const std::string text = "<|im_start|><think><|im_end|><|im_end|>";
-  for (const TextSpan span : {TextSpan{12, 29}, TextSpan{19, 20}, TextSpan{28, 29}}) {
+  for (const TextSpan span : {TextSpan{19, 29}, TextSpan{19, 20}, TextSpan{28, 29}}) {
     EXPECT_EQ(tokenizer->encode(text, {&span, 1}), expected) << span.begin;
   }
+  const TextSpan tag = {0, 7};
+  EXPECT_EQ(tokenizer->encode("<think>", {&tag, 1}), load(file)->encode("<think>", {}));
+  EXPECT_TRUE(tokenizer->is_special(expected[0]));
+  EXPECT_FALSE(tokenizer->is_special(expected[1]));
 }
 
 TEST(Tokenizer, KeepsLiteralTextFromBeingNormalizedIntoAControlToken) {

@@ -1,0 +1,2 @@
+volley_library(volley_chat FOLDERS grammar)
+target_link_libraries(volley_chat PUBLIC volley_text)

@@ -1,0 +1,51 @@
+#include "runtime/chat/grammar/constraint.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+namespace volley::grammar {
+namespace {
+
+// About 4 MB of the matcher's, and 2 MB of masks for 248,320 tokens.
+constexpr size_t kMaxRemembered = 250'000;
+constexpr size_t kMaxMasks = 64;
+
+class GrammarConstraint final : public Constraint {
+ public:
+  GrammarConstraint(std::shared_ptr<const Grammar> grammar, const Vocabulary& vocabulary)
+      : grammar_(std::move(grammar)), vocabulary_(vocabulary), matcher_(*grammar_), place_(matcher_.start()) {}
+
+  std::span<const uint32_t> allowed() override {
+    if (const auto known = masks_.find(place_); known != masks_.end()) return known->second;
+    if (masks_.size() == kMaxMasks) masks_.clear();
+    return masks_.emplace(place_, vocabulary_.allowed(matcher_, place_)).first->second;
+  }
+
+  void accept(int32_t token) override {
+    matcher_.reset_work();
+    for (const char byte : vocabulary_.text_of(token)) place_ = matcher_.next(place_, byte);
+    if (place_ == Matcher::kNowhere) throw Failure("token {} was drawn although its mask bars it", token);
+    if (matcher_.remembered() > kMaxRemembered + 2 * kept_) {
+      place_ = matcher_.keep_only(place_);
+      kept_ = matcher_.remembered();
+      masks_.clear();
+    }
+  }
+
+ private:
+  std::shared_ptr<const Grammar> grammar_;
+  const Vocabulary& vocabulary_;
+  Matcher matcher_;
+  Matcher::Place place_;
+  size_t kept_ = 0;
+  std::unordered_map<Matcher::Place, Mask> masks_;
+};
+
+}  // namespace
+
+std::shared_ptr<Constraint> constrain(std::shared_ptr<const Grammar> grammar, const Vocabulary& vocabulary) {
+  return std::make_shared<GrammarConstraint>(std::move(grammar), vocabulary);
+}
+
+}  // namespace volley::grammar

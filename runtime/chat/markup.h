@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string_view>
+
+#include "runtime/text/tokenizer.h"
+
+namespace volley {
+
+inline constexpr std::string_view kThinkOpen = "<think>";
+inline constexpr std::string_view kThinkClose = "</think>";
+inline constexpr std::string_view kCallOpen = "<tool_call>";
+inline constexpr std::string_view kCallClose = "</tool_call>";
+inline constexpr std::string_view kFunctionOpen = "<function=";
+inline constexpr std::string_view kFunctionClose = "</function>";
+inline constexpr std::string_view kParameterOpen = "<parameter=";
+inline constexpr std::string_view kParameterClose = "</parameter>";
+inline constexpr std::string_view kWhiteSpace = " \t\r\n";
+
+// What stands between kCallOpen and kCallClose.
+enum class CallFormat : uint8_t {
+  kNone,  // the model has no tool calls that can be read
+  kTags,  // <function=NAME> and a <parameter=NAME> for each argument
+  kJson,  // {"name": ..., "arguments": ...}
+};
+
+// How the prompt leaves the answer.
+enum class Thinking : uint8_t {
+  kOff,
+  kOpen,      // it starts inside its reasoning
+  kOptional,  // it may start with kThinkOpen
+};
+
+// What a token adds to an answer. A special token adds nothing, unless it is markup.
+inline std::string_view answer_text(const Tokenizer& tokenizer, int32_t token) {
+  const std::string_view text = tokenizer.bytes_of(token);
+  if (!tokenizer.is_special(token)) return text;
+  return text == kThinkOpen || text == kThinkClose || text == kCallOpen || text == kCallClose ? text : "";
+}
+
+// The size of the longest end of `text` that more text could make into `marker`.
+inline size_t unfinished_marker(std::string_view text, std::string_view marker) {
+  size_t size = std::min(text.size(), marker.size() - 1);
+  while (!text.ends_with(marker.substr(0, size))) --size;
+  return size;
+}
+
+// npos + 1 is 0.
+inline std::string_view without_trailing(std::string_view text, std::string_view characters) {
+  return text.substr(0, text.find_last_not_of(characters) + 1);
+}
+
+inline std::string_view without_leading(std::string_view text, std::string_view characters) {
+  return text.substr(std::min(text.find_first_not_of(characters), text.size()));
+}
+
+inline std::string_view trimmed(std::string_view text) {
+  return without_leading(without_trailing(text, kWhiteSpace), kWhiteSpace);
+}
+
+}  // namespace volley

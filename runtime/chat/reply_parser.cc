@@ -1,0 +1,191 @@
+#include "runtime/chat/reply_parser.h"
+
+#include <utility>
+
+#include "runtime/chat/arguments.h"
+#include "runtime/chat/call_splitter.h"
+#include "runtime/chat/stop_filter.h"
+
+namespace volley {
+namespace {
+
+// Text passes through the UTF-8 decoder, the phases, a call splitter and, if it is content, the stop filter. Each holds
+// back only what later text could change.
+class Parser final : public ReplyParser {
+ public:
+  Parser(const Tokenizer& tokenizer, std::shared_ptr<const AnswerRules> rules)
+      : tokenizer_(tokenizer), rules_(std::move(rules)), stops_(rules_->stops), finds_calls_(rules_->may_call()) {
+    if (rules_->thinking == Thinking::kOpen) phase_ = Phase::kReasoning;
+    if (rules_->thinking == Thinking::kOptional) phase_ = Phase::kStart;
+  }
+
+  Reply push(int32_t token) override {
+    if (stopped()) return {};
+    const bool was_reasoning = phase_ == Phase::kReasoning;
+    unread_ += decoder_.push(answer_text(tokenizer_, token));
+    read(false);
+    if (was_reasoning || phase_ == Phase::kReasoning) ++reasoning_tokens_;
+    return std::exchange(delta_, {});
+  }
+
+  Reply finish(bool truncated) override {
+    truncated_ = truncated;
+    unread_ += decoder_.finish();
+    read(true);
+    if (phase_ == Phase::kAnswer) {
+      for (const Piece& piece : splitter_.finish()) add_answer(piece);
+      if (!after_call_) delta_.content += stops_.push(blank_);
+      delta_.content += stops_.flush();
+    } else if (phase_ == Phase::kReasoning) {
+      for (const Piece& piece : splitter_.finish()) add_reasoning(piece);
+    }
+    if (phase_ != Phase::kAnswer) finish_without_answer();
+    return std::exchange(delta_, {});
+  }
+
+  bool stopped() const override { return stops_.stopped(); }
+  int reasoning_tokens() const override { return reasoning_tokens_; }
+
+  FinishReason finish_reason() const override {
+    if (truncated_ && !stopped()) return FinishReason::kLength;
+    return has_calls_ ? FinishReason::kToolCalls : FinishReason::kStop;
+  }
+
+ private:
+  enum class Phase : uint8_t { kStart, kReasoning, kGap, kAnswer };
+
+  void read(bool at_end) {
+    std::string_view text = unread_;
+    if (phase_ == Phase::kStart) text = read_start(text, at_end);
+    if (phase_ == Phase::kReasoning) text = read_reasoning(text, at_end);
+    if (phase_ == Phase::kGap) text = read_gap(text);
+    if (phase_ == Phase::kAnswer) read_answer(std::exchange(text, {}));
+    unread_.erase(0, unread_.size() - text.size());
+  }
+
+  // Each returns what it leaves unread.
+  std::string_view read_start(std::string_view text, bool at_end) {
+    if (text.starts_with(kThinkOpen)) {
+      phase_ = Phase::kReasoning;
+      return text.substr(kThinkOpen.size());
+    }
+    if (at_end || !kThinkOpen.starts_with(text)) phase_ = Phase::kAnswer;
+    return text;
+  }
+
+  std::string_view read_reasoning(std::string_view text, bool at_end) {
+    if (!has_reasoning_) text = without_leading(text, "\n");
+    const size_t close = text.find(kThinkClose);
+    const size_t size = std::min(close, text.size() - (at_end ? 0 : unfinished_marker(text, kThinkClose)));
+    has_reasoning_ = has_reasoning_ || size > 0;
+    for (const Piece& piece : split(text.substr(0, size))) add_reasoning(piece);
+    if (close == std::string_view::npos) return text.substr(size);
+    for (const Piece& piece : splitter_.finish()) add_reasoning(piece);
+    reasoning_tail_.resize(without_trailing(reasoning_tail_, "\n").size());
+    phase_ = Phase::kGap;
+    return text.substr(close + kThinkClose.size());
+  }
+
+  std::string_view read_gap(std::string_view text) {
+    text = without_leading(text, calls_in_reasoning_.empty() ? "\n" : kWhiteSpace);
+    if (text.empty()) return text;
+    release_reasoning_tail();
+    phase_ = Phase::kAnswer;
+    return text;
+  }
+
+  void read_answer(std::string_view text) {
+    if (text.empty()) return;
+    // Content that is JSON may quote a call in a string.
+    if (!std::exchange(has_answer_, true) && rules_->content_schema && text[0] != kCallOpen[0]) finds_calls_ = false;
+    for (const Piece& piece : split(text)) add_answer(piece);
+  }
+
+  std::vector<Piece> split(std::string_view text) {
+    return finds_calls_ ? splitter_.push(text) : std::vector<Piece>{{std::string(text)}};
+  }
+
+  const Tool* tool_named(const std::string& name) const {
+    const auto found = rules_->tools.find(name);
+    return found == rules_->tools.end() ? nullptr : &found->second;
+  }
+
+  // No mask guards reasoning, so a call in it counts only if it keeps the rules of its own accord.
+  bool hold_call(const WrittenCall& written) {
+    const Tool* tool = tool_named(written.name);
+    if (tool == nullptr) return false;
+    ToolCall call = {written.name, arguments_of(written, tool->parameters.get())};
+    if (tool->strict && !satisfies(call.arguments, *tool->parameters)) return false;
+    if (!rules_->parallel_calls && !calls_in_reasoning_.empty()) release_reasoning_tail();
+    calls_in_reasoning_.push_back(std::move(call));
+    return true;
+  }
+
+  void add_reasoning(const Piece& piece) {
+    const bool is_held =
+        (piece.call && hold_call(*piece.call)) || (!calls_in_reasoning_.empty() && trimmed(piece.text).empty());
+    const std::string_view certain = is_held ? "" : without_trailing(piece.text, "\n");
+    if (!certain.empty()) release_reasoning_tail();
+    delta_.reasoning += certain;
+    reasoning_tail_.append(piece.text, certain.size());
+  }
+
+  void release_reasoning_tail() {
+    delta_.reasoning += std::exchange(reasoning_tail_, {});
+    calls_in_reasoning_.clear();
+  }
+
+  void finish_without_answer() {
+    if (truncated_ || calls_in_reasoning_.empty()) return release_reasoning_tail();
+    delta_.calls = std::move(calls_in_reasoning_);
+    has_calls_ = true;
+  }
+
+  void add_answer(const Piece& piece) {
+    if (stopped()) return;
+    if (piece.call) {
+      const Tool* tool = tool_named(piece.call->name);
+      delta_.content += stops_.flush();
+      delta_.calls.push_back({piece.call->name, arguments_of(*piece.call, tool ? tool->parameters.get() : nullptr)});
+      blank_.clear();
+      has_calls_ = after_call_ = true;
+      return;
+    }
+    const std::string_view certain = without_trailing(piece.text, finds_calls_ ? kWhiteSpace : "");
+    if (!certain.empty()) {
+      delta_.content += stops_.push(std::exchange(blank_, {}).append(certain));
+      after_call_ = false;
+    }
+    blank_.append(piece.text, certain.size());
+  }
+
+  const Tokenizer& tokenizer_;
+  std::shared_ptr<const AnswerRules> rules_;
+  TextDecoder decoder_;
+  CallSplitter splitter_;
+  StopFilter stops_;
+  bool finds_calls_;
+
+  Phase phase_ = Phase::kAnswer;
+  std::string unread_;
+  // The line breaks and the calls that the reasoning ends in so far. If no answer follows, the calls were meant.
+  std::string reasoning_tail_;
+  std::vector<ToolCall> calls_in_reasoning_;
+  std::string blank_;  // white space that is dropped if it only sets a call apart
+  Reply delta_;
+
+  bool has_reasoning_ = false;
+  bool has_answer_ = false;
+  bool has_calls_ = false;
+  bool after_call_ = false;
+  bool truncated_ = false;
+  int reasoning_tokens_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<ReplyParser> make_reply_parser(const Tokenizer& tokenizer, std::shared_ptr<const AnswerRules> rules) {
+  return std::make_unique<Parser>(tokenizer, std::move(rules));
+}
+
+}  // namespace volley
