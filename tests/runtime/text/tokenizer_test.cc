@@ -226,7 +226,11 @@ TEST(TextMetadata, FollowsTheTypesAndRolesOfTokens) {
 
   const std::string text = "<|im_start|><think>";
   const TextSpan all = {0, text.size()};
-  EXPECT_THAT(tokenizer->encode(text, {&all, 1}), AllOf(Not(Contains(id("<|im_start|>"))), Contains(id("<think>"))));
+  EXPECT_THAT(tokenizer->encode(text, {&all, 1}),
+              AllOf(Not(Contains(id("<|im_start|>"))), Not(Contains(id("<think>")))));
+  EXPECT_EQ(tokenizer->encode(text, {}), (Ids{id("<|im_start|>"), id("<think>")}));
+  EXPECT_TRUE(tokenizer->is_special(id("<|im_start|>")));
+  EXPECT_FALSE(tokenizer->is_special(id("<think>")));
 }
 
 TEST(TextMetadata, NamesWhatIsWrongOrNotSupported) {
