@@ -1,0 +1,1 @@
+volley_tests(chat_test LIBRARIES volley_chat)
