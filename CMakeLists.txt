@@ -17,6 +17,7 @@ add_subdirectory(kernels)
 add_subdirectory(planner)
 add_subdirectory(parallel)
 add_subdirectory(runtime)
+add_subdirectory(rpc)
 add_subdirectory(launch)
 
 if(VOLLEY_TESTS)

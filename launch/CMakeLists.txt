@@ -9,7 +9,7 @@ configure_file(built_in.h.in generated/launch/built_in.h @ONLY)
 
 volley_library(volley_launch)
 target_include_directories(volley_launch PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
-target_link_libraries(volley_launch PUBLIC volley_runtime volley_synth PRIVATE CLI11::CLI11 MPI::MPI_C nlohmann_json::nlohmann_json)
+target_link_libraries(volley_launch PUBLIC volley_rpc volley_runtime volley_synth PRIVATE CLI11::CLI11 MPI::MPI_C nlohmann_json::nlohmann_json)
 target_compile_definitions(volley_launch PRIVATE OMPI_SKIP_MPICXX)
 # Code that runs once and is slow to optimise.
 set_source_files_properties(command_line.cc conversation.cc plan_json.cc reports.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

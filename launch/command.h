@@ -7,6 +7,7 @@
 
 #include "launch/console.h"
 #include "launch/options.h"
+#include "rpc/job_link.h"
 #include "runtime/engine/engine.h"
 
 namespace volley {
@@ -21,11 +22,16 @@ class Command {
 
   // The context that it needs if the user set none; empty for the planner's default.
   virtual std::optional<int> context() const { return std::nullopt; }
+  // The ranks have started, and are about to load.
+  virtual void begin(const std::vector<RankProcess>& /*ranks*/) {}
   virtual void drive(Engine& engine, const Output& output) = 0;
 };
 
 // options.model has been located.
 std::unique_ptr<Command> make_run_command(const Options& options, const ModelSpec& model);
+// Before any download: reads the key, names the model and checks that the port can be had.
+void prepare_serving(Options& options);
+std::unique_ptr<Command> make_serve_command(const Options& options, const ModelSpec& model);
 // The text has been read.
 std::unique_ptr<Command> make_score_command(const Options& options, const ModelSpec& model);
 std::unique_ptr<Command> make_bench_command(const Options& options);

@@ -35,6 +35,15 @@ CLI::Option* add_choice(CLI::App& command, const std::string& name, Target& targ
   return add_text(command, name, take, help)->type_name(names);
 }
 
+void add_seconds(CLI::App& command, const std::string& name, Seconds& target, const std::string& help) {
+  const auto take = [name, &target](double seconds) {
+    if (seconds > 0 && seconds <= 1e6) return void(target = Seconds{seconds});
+    throw BadInput("{} must be above 0 and at most 1000000 seconds, but is {}", name, seconds);
+  };
+  command.add_option_function<double>(name, take, fmt::format("{}. Default: {}", help, target.count()))
+      ->type_name("SECONDS");
+}
+
 std::vector<size_t> parse_sizes(const std::string& text) {
   std::vector<size_t> sizes;
   std::istringstream list(text + ",");
@@ -71,15 +80,7 @@ void add_placement_flags(CLI::App& command, Options& options) {
       command, "--allreduce", [&](const std::string& text) { options.all_reduce = parse_all_reduce(text); },
       "How tensor ranks on GPUs add up their results")
       ->type_name("nccl|auto");
-  const auto take_timeout = [&](double seconds) {
-    if (seconds > 0 && seconds <= 1e6) return void(options.timeout = Seconds{seconds});
-    throw BadInput("--timeout must be above 0 and at most 1000000 seconds, but is {}", seconds);
-  };
-  command
-      .add_option_function<double>(
-          "--timeout", take_timeout,
-          fmt::format("Longest wait for a rank or a GPU. Default: {}", kDefaultTimeout.count()))
-      ->type_name("SECONDS");
+  add_seconds(command, "--timeout", options.timeout, "Longest wait for a rank or a GPU");
 }
 
 void add_weight_flags(CLI::App& command, Settings& settings) {
@@ -117,8 +118,8 @@ void add_plan_file_flag(CLI::App& command, Options& options) {
   CLI::Option* plan = add_file(command, "--plan", options.plan_file, "Run what volley plan --out wrote, unchanged");
   plan->group("Placement");
   for (const char* flag : {"--tp", "--pp", "--context", "--chunk", "--expert-slots", "--trunk", "--trunk-group", "--hc",
-                           "--kv", "--awq-metadata", "--qpn8"}) {
-    plan->excludes(command.get_option(flag));
+                           "--kv", "--awq-metadata", "--qpn8", "--max-sequences", "--saved-states", "--objective"}) {
+    if (CLI::Option* chosen = command.get_option_no_throw(flag)) plan->excludes(chosen);
   }
 }
 
@@ -147,7 +148,16 @@ void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
   command.add_option("--repetition-penalty", flags.repetition_penalty, "On tokens of prompt and answer; 1 is none");
   command.add_option("--presence-penalty", flags.presence_penalty, "On tokens of the answer; 0 is none");
   command.add_option("--frequency-penalty", flags.frequency_penalty, "The same, for each time; 0 is none");
-  command.add_option("--seed", flags.seed, "Replays a request. Default: random, and logged");
+}
+
+void add_request_flags(CLI::App& command, Settings& settings, int default_sequences) {
+  command.add_option("--max-sequences", settings.sequences,
+                     fmt::format("Requests that run at once, each with KV and state. Default: {}", default_sequences));
+  command.add_option("--saved-states", settings.saved_states,
+                     "Recurrent states that a server's prefix cache keeps. Default: two for each sequence");
+  add_choice<Objective>(command, "--objective", settings.objective,
+                        {{"latency", Objective::kLatency}, {"throughput", Objective::kThroughput}},
+                        "The speed of one request, or of one in each stage. Default: latency");
 }
 
 void add_run(CLI::App& app, Options& options) {
@@ -165,6 +175,35 @@ void add_run(CLI::App& app, Options& options) {
       ->check(CLI::Range(1, INT_MAX).description(""));
   add_file(command, "--save-heat", run.save_heat, "Write how often each expert was used, for volley plan --heat");
   add_sampling_flags(command, run.sampling);
+  command.add_option("--seed", run.sampling.seed, "Replays a request. Default: random, and logged");
+}
+
+void add_serve(CLI::App& app, Options& options) {
+  CLI::App& command = add_command(app, options, CommandKind::kServe, "serve", "Run an OpenAI-compatible server");
+  command.footer("Example: volley serve --pp 2 --context 65536 --max-sequences 8");
+  command.remove_option(command.get_option("--json"));
+  ServeOptions& serve = options.serve;
+  FrontSettings& front = serve.front;
+  command.add_option("--host", front.host, fmt::format("The address to listen on. Default: {}", front.host));
+  command.add_option("--port", front.port, fmt::format("0 takes any free one. Default: {}", front.port))
+      ->check(CLI::Range(0, 65535).description(""));
+  CLI::Option* key = add_text(
+      command, "--api-key", [&](const std::string& text) { front.api_key = text; }, "Clients must send this key");
+  add_file(command, "--api-key-file", serve.api_key_file, "The same, out of sight of ps")->excludes(key);
+  command.add_option("--name", serve.name, "The model's name for clients. Default: its id, or its folder's name");
+  command
+      .add_option("--max-queue", serve.max_queue, fmt::format("Requests that may wait. Default: {}", serve.max_queue))
+      ->check(CLI::Range(0, 4096).description(""));
+  add_request_flags(command, options.settings, kServeSequences);
+  add_seconds(command, "--keep-alive", front.keep_alive, "Longest silence in a stream");
+  add_seconds(command, "--drain-timeout", serve.drain_timeout, "How long requests may go on after SIGTERM");
+  command.add_option("--allow-origin", front.allowed_origins, "Lets pages of this site call the server; * for all")
+      ->type_name("ORIGIN")
+      ->allow_extra_args(false);
+  command.add_option("--ignore-field", front.ignored_fields, "Accepts this field of a request, to no effect")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
+  add_sampling_flags(command, serve.sampling);
 }
 
 void add_score(CLI::App& app, Options& options) {
@@ -215,10 +254,7 @@ void add_plan(CLI::App& app, Options& options) {
   CLI::Option* gpus =
       add_file(command, "--gpus", plan.gpus, "Like 4xv100-sxm2-32gb or rtx-4090,t4. Default: those here");
   add_file(command, "--cluster", plan.cluster, "Hosts and their GPUs")->excludes(gpus->type_name("LIST"));
-  add_choice<Objective>(command, "--objective", options.settings.objective,
-                        {{"latency", Objective::kLatency}, {"throughput", Objective::kThroughput}},
-                        "The speed of one request, or of one in each stage. Default: latency");
-  command.add_option("--max-sequences", options.settings.sequences, "Requests to keep KV and state for. Default: 1");
+  add_request_flags(command, options.settings, 1);
   add_file(command, "--heat", plan.heat, "Take hit rates from what volley run --save-heat wrote");
   add_file(command, "--out", plan.out, "Write the plan, for --plan");
   add_file(command, "--html", plan.html, "Write it as one web page");
@@ -289,6 +325,17 @@ std::string usage_error(const CLI::App& app, const CLI::ParseError& error) {
   return fmt::format("{}. See volley {}--help", message, command.empty() ? "" : command + " ");
 }
 
+// A plan with --max-sequences is one for a server.
+void choose_server_defaults(const CLI::App& command, Options& options) {
+  Settings& settings = options.settings;
+  if (command.count("--max-sequences") == 0) {
+    if (options.command == CommandKind::kPlan) return;
+    settings.sequences = kServeSequences;
+  }
+  // A conversation keeps the state before its last answer and the one after it.
+  if (command.count("--saved-states") == 0) settings.saved_states = 2 * std::min(settings.sequences, INT_MAX / 2);
+}
+
 void complete(Options& options) {
   if ((options.plan.gpus || options.plan.cluster) && options.device == DeviceKind::kCpu) {
     throw BadInput("--device cpu cannot go with --gpus or --cluster");
@@ -312,6 +359,7 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
   app.set_version_flag("--version", fmt::format("volley {}", kVersion));
   app.require_subcommand(0, 1);
   add_run(app, options);
+  add_serve(app, options);
   add_score(app, options);
   add_bench(app, options);
   add_plan(app, options);
@@ -334,8 +382,11 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
     throw BadInput("{}", usage_error(app, error));
   }
   if (app.get_subcommands().empty())
-    throw BadInput("name a command: run, score, bench, plan or synth. See volley --help");
+    throw BadInput("name a command: run, serve, score, bench, plan or synth. See volley --help");
   if (options.bench.calibrate) check_calibration_flags(*app.get_subcommand("bench"));
+  if (options.command == CommandKind::kServe || options.command == CommandKind::kPlan) {
+    choose_server_defaults(*app.get_subcommands().front(), options);
+  }
   complete(options);
   return {.options = options};
 }

@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <csignal>
+
 #include "base/bytes.h"
 #include "base/error.h"
 #include "base/file.h"
@@ -17,18 +19,22 @@ enum Field : uint8_t {
   kResultsPath,
   kLogPath,
   kErrorsPath,
+  kReadyPath,
   kModel,
   kDevice,
   kAtTerminal,
   kText,
   kPlan,
   kGpus,
+  kApiKey,
+  kName,
   kFirstArgument
 };
 
 constexpr size_t kLargestFile = 64 * kMiB;
 constexpr const char* kOrderName = "the order for the ranks";
 constexpr const char* kErrorsName = "the list of the ranks' errors";
+constexpr const char* kReadyName = "the server's process id";
 
 void redirect(int stream, const std::string& path) {
   // mpirun ends the input of a rank that has closed its outputs, so a copy stays open.
@@ -40,15 +46,19 @@ void redirect(int stream, const std::string& path) {
 
 Handover::Handover(const std::vector<std::string>& arguments, const Options& prepared, const Relay& relay)
     : order_(opened(memfd_create("volley-order", MFD_CLOEXEC), kOrderName)),
-      errors_(opened(memfd_create("volley-errors", MFD_CLOEXEC), kErrorsName)) {
+      errors_(opened(memfd_create("volley-errors", MFD_CLOEXEC), kErrorsName)),
+      ready_(opened(memfd_create("volley-ready", MFD_CLOEXEC), kReadyName)) {
   std::vector<std::string> fields(kFirstArgument);
   fields[kResultsPath] = relay.results_path();
   fields[kLogPath] = relay.log_path();
   fields[kErrorsPath] = path_of(errors_);
+  fields[kReadyPath] = path_of(ready_);
   fields[kModel] = prepared.model;
+  fields[kName] = prepared.serve.name;
   fields[kDevice] = prepared.device == DeviceKind::kCuda ? "cuda" : "cpu";
   fields[kAtTerminal] = prepared.run.at_terminal ? "yes" : "no";
-  // The text may have come from a pipe.
+  // The text and the key may have come from a pipe.
+  fields[kApiKey] = prepared.serve.front.api_key.value_or("");
   fields[kText] = prepared.score.text.value_or("");
   fields[kPlan] = prepared.plan_text;
   fields[kGpus].assign(prepared.gpu_order.begin(), prepared.gpu_order.end());
@@ -64,6 +74,12 @@ std::optional<RankError> Handover::first_error() const {
   return RankError{std::stoi(fields[0]), fields[1]};
 }
 
+bool Handover::signal_server(int signal) const {
+  const std::string process = read_file(path_of(ready_), kLargestFile);
+  if (!process.empty()) kill(std::stoi(process), signal);
+  return !process.empty();
+}
+
 void Order::report(const RankError& error) const {
   const Descriptor errors = opened(open(errors_path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC), kErrorsName);
   // One write, so that ranks that fail together do not mix their words.
@@ -76,6 +92,9 @@ Order accept_order(const std::string& path) {
   redirect(STDERR_FILENO, fields[kLogPath]);
   std::optional<Options> options = parse_command_line({fields.begin() + kFirstArgument, fields.end()}).options;
   if (!options) throw Failure("{} holds no command", path);
+  if (!fields[kApiKey].empty()) options->serve.front.api_key = fields[kApiKey];
+  options->serve.name = fields[kName];
+  options->serve.ready_path = fields[kReadyPath];
   options->model = fields[kModel];
   options->device = fields[kDevice] == "cuda" ? DeviceKind::kCuda : DeviceKind::kCpu;
   options->run.at_terminal = fields[kAtTerminal] == "yes";

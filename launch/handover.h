@@ -18,8 +18,9 @@ struct RankError {
   std::string message;
 };
 
-// The launcher's end of two files in memory, which its ranks open through /proc. The order keeps the user's words away
-// from mpirun, which would interpret them; the other brings back errors, so that only the first is shown.
+// The launcher's end of three files in memory, which its ranks open through /proc. The order keeps the user's words
+// away from mpirun, which would interpret them and show them to ps; one brings back errors, so that only the first is
+// shown; and in the last a server's rank 0 says that it is ready.
 class Handover {
  public:
   // `prepared` adds what the launcher found out and ranks cannot, or should not again.
@@ -27,10 +28,13 @@ class Handover {
 
   std::string order_path() const;
   std::optional<RankError> first_error() const;
+  // False if there is no server that is ready.
+  bool signal_server(int signal) const;
 
  private:
   Descriptor order_;
   Descriptor errors_;
+  Descriptor ready_;
 };
 
 // A rank's end.

@@ -1,13 +1,16 @@
 #include "launch/job.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
+#include <csignal>
 #include <filesystem>
 
 #include "base/bytes.h"
 #include "base/file.h"
 #include "launch/devices.h"
 #include "launch/fields.h"
+#include "launch/host.h"
 #include "launch/model_source.h"
 #include "launch/reports.h"
 #include "planner/plan_file.h"
@@ -32,6 +35,7 @@ SavedPlan adopt_plan(Options& options) {
 
 std::unique_ptr<Command> make_command(const Options& options, const ModelSpec& model) {
   if (options.command == CommandKind::kRun) return make_run_command(options, model);
+  if (options.command == CommandKind::kServe) return make_serve_command(options, model);
   if (options.command == CommandKind::kScore) return make_score_command(options, model);
   return make_bench_command(options);
 }
@@ -61,6 +65,15 @@ Plan plan_together(World& world, const Job& job, const std::vector<RankDevice>& 
   return plan;
 }
 
+std::vector<RankProcess> gather_processes(World& world) {
+  std::vector<RankProcess> processes;
+  for (const Message& message : world.all_gather(to_message(pack_fields({host_name(), std::to_string(getpid())})))) {
+    const std::vector<std::string> fields = unpack_fields(to_text(message), 2);
+    processes.push_back({fields[0], std::stoi(fields[1])});
+  }
+  return processes;
+}
+
 std::unique_ptr<Engine> start_engine(World& world, const Job& job) {
   OwnDevice device = open_device(world, job.options);
   Plan plan = plan_together(world, job, device.of_all_ranks);
@@ -81,6 +94,7 @@ Job prepare_job(Options options) {
   if (options.command == CommandKind::kScore && !options.score.text) {
     options.score.text = read_file(options.score.file, kLargestText);
   }
+  if (options.command == CommandKind::kServe) prepare_serving(options);
   if (options.plan_file && options.plan_text.empty()) options.plan_text = read_file(*options.plan_file, kLargestPlan);
   const std::optional<SavedPlan> saved = options.plan_file ? std::optional(adopt_plan(options)) : std::nullopt;
   options.device = choose_device(options);
@@ -105,7 +119,11 @@ Job prepare_job_together(World& world, Options options) {
 void run_job(World& world, const Job& job, const Output& output, const Fail& fail) {
   std::unique_ptr<Engine> engine;
   try {
+    const std::vector<RankProcess> processes = gather_processes(world);
+    if (world.rank() == 0) job.command->begin(processes);
     engine = start_engine(world, job);
+    // A SIGTERM to every process of a server must leave the ranks that its rank 0 needs to drain.
+    if (world.rank() != 0 && job.options.command == CommandKind::kServe) std::signal(SIGTERM, SIG_IGN);
     if (world.rank() != 0) return engine->follow();
     job.command->drive(*engine, output);
     engine->stop();

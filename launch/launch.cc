@@ -55,9 +55,12 @@ int run_as_rank(const Options& options, const Order* order) {
 int supervise(int ranks, const Arguments& arguments, const Options& prepared) {
   Relay relay;
   const Handover handover(arguments, prepared, relay);
-  const bool chat = prepared.command == CommandKind::kRun && !prepared.run.prompt;
-  const std::optional<std::string> failure =
-      run_local_ranks(ranks, {kRankFlag, handover.order_path()}, chat, [&] { return relay.broken(); });
+  Supervision supervision{.with_input = prepared.command == CommandKind::kRun && !prepared.run.prompt,
+                          .cancelled = [&] { return relay.broken(); }};
+  if (prepared.command == CommandKind::kServe) {
+    supervision.pass_on = [&](int signal) { return handover.signal_server(signal); };
+  }
+  const std::optional<std::string> failure = run_local_ranks(ranks, {kRankFlag, handover.order_path()}, supervision);
   relay.finish();
   if (const std::optional<RankError> error = handover.first_error()) {
     notice(error->message);

@@ -53,7 +53,7 @@ std::vector<std::string> command_for(int ranks, const std::vector<std::string>& 
 }
 
 // Not posix_spawn, which cannot ask for a signal when the parent dies.
-pid_t start_child(std::vector<std::string> command, bool with_input, const Descriptor& log) {
+pid_t start_child(std::vector<std::string> command, const Supervision& supervision, const Descriptor& log) {
   std::vector<char*> argv;
   argv.reserve(command.size() + 1);
   for (std::string& word : command) argv.push_back(word.data());
@@ -64,7 +64,9 @@ pid_t start_child(std::vector<std::string> command, bool with_input, const Descr
   if (child > 0) return child;
 
   prctl(PR_SET_PDEATHSIG, SIGTERM);
-  if (!with_input) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  // Ctrl-C goes to the whole group, and mpirun would end the ranks at once.
+  if (supervision.pass_on) setpgid(0, 0);
+  if (!supervision.with_input) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   dup2(log.get(), STDOUT_FILENO);
   dup2(log.get(), STDERR_FILENO);
   if (getppid() == parent) execvp(argv[0], argv.data());
@@ -100,18 +102,25 @@ std::string describe_ending(int status) {
 
 }  // namespace
 
-std::optional<std::string> run_local_ranks(int ranks, const std::vector<std::string>& arguments, bool with_input,
-                                           const std::function<bool()>& cancelled) {
+std::optional<std::string> run_local_ranks(int ranks, const std::vector<std::string>& arguments,
+                                           const Supervision& supervision) {
   const std::vector<std::string> command = command_for(ranks, arguments);
   const Descriptor log = opened(memfd_create("volley-mpirun", MFD_CLOEXEC), "a file for the words of mpirun");
   std::signal(SIGCHLD, SIG_DFL);
   catch_stop_signals();
-  const pid_t child = start_child(command, with_input, log);
+  const pid_t child = start_child(command, supervision, log);
   int status = 0;
   bool ended = false;
   const auto child_ended = [&] { return ended = ended || waitpid(child, &status, WNOHANG) != 0; };
+  const auto signalled = [&] {
+    const std::optional<StopSignal> caught = caught_stop_signal();
+    if (!caught) return false;
+    if (!supervision.pass_on || !supervision.pass_on(caught->number)) return true;
+    forget_stop_signal();
+    return false;
+  };
   // The ranks keep the deadlines.
-  wait_until([&] { return child_ended() || stop_signal_caught() || cancelled(); },
+  wait_until([&] { return signalled() || child_ended() || supervision.cancelled(); },
              Seconds{std::numeric_limits<double>::infinity()}, "");
   // The ranks end first, so that their memory is free by the time that the shell comes back.
   if (!ended) end_child(child, child_ended);

@@ -7,15 +7,19 @@
 
 #include "base/deadline.h"
 #include "planner/settings.h"
+#include "rpc/front_settings.h"
 #include "runtime/checkpoint/synth/synth.h"
 
 namespace volley {
 
-enum class CommandKind : uint8_t { kRun, kScore, kBench, kPlan, kSynth };
+enum class CommandKind : uint8_t { kRun, kServe, kScore, kBench, kPlan, kSynth };
 enum class DeviceKind : uint8_t { kCpu, kCuda };
 enum class AllReduce : uint8_t { kAuto, kNccl };
 
 inline constexpr const char* kDefaultModel = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+inline constexpr int kServeSequences = 4;
+inline constexpr int kServeContext = 32768;  // an agent's instructions alone can fill the planner's default
 
 // The checkpoint chooses whatever is unset.
 struct SamplingFlags {
@@ -38,6 +42,16 @@ struct RunOptions {
   SamplingFlags sampling;
   std::optional<std::string> save_heat;
   bool at_terminal = false;  // whether a person types the chat's input
+};
+
+struct ServeOptions {
+  FrontSettings front;
+  std::optional<std::string> api_key_file;
+  std::string name;  // of the model, for clients
+  SamplingFlags sampling;
+  int max_queue = 256;
+  Seconds drain_timeout{60};
+  std::string ready_path;  // where rank 0 writes its process id for the launcher, once it can drain
 };
 
 struct ScoreOptions {
@@ -83,6 +97,7 @@ struct Options {
   std::vector<int> gpu_order;  // the GPU of each rank, once that has been chosen
 
   RunOptions run;
+  ServeOptions serve;
   ScoreOptions score;
   BenchOptions bench;
   PlanOptions plan;

@@ -1,0 +1,11 @@
+# What scripts/test-clients points at the server: the official OpenAI client, Prometheus's parser and a browser.
+name: volley-clients
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - openai=2.29
+  - prometheus_client=0.26
+  - selenium=4.51
+  - firefox=157
+  - geckodriver=0.37

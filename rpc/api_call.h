@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "rpc/request_fields.h"
+#include "rpc/served_model.h"
+
+namespace volley {
+
+inline constexpr int kDeepestBody = 64;
+
+// What a response shows, beside the text.
+struct ResponseShape {
+  Endpoint endpoint = Endpoint::kChat;
+  bool stream = false;
+  bool stream_usage = false;
+  bool logprobs = false;
+};
+
+struct ApiCall {
+  ResponseShape shape;
+  Request request;
+  std::unique_ptr<ReplyParser> parser;
+};
+
+// An ApiError or BadInput names what is wrong with the body, or not supported.
+ApiCall read_call(std::string_view body, Endpoint endpoint, const ServedModel& model,
+                  std::span<const std::string> ignored_fields);
+
+}  // namespace volley

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "rpc/job_link.h"
+
+namespace volley {
+
+// What the front measures, for Prometheus. Any thread may call it.
+class Metrics {
+ public:
+  Metrics();
+  ~Metrics();
+
+  void count_answer(const std::string& outcome);
+  void count_error(int http_status);
+  void time_first_token(Seconds wait);
+  // Tokens that came together share the time since those before them.
+  void time_tokens(Seconds gap, size_t count);
+
+  // With the job's own figures, in the text format.
+  std::string text(const JobStatus& job) const;
+
+ private:
+  struct Series;
+  std::unique_ptr<Series> series_;
+};
+
+}  // namespace volley

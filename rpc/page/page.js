@@ -1,0 +1,193 @@
+// All text reaches the page as text nodes, never as markup.
+
+const byId = (id) => document.getElementById(id);
+
+function make(tag, className, ...children) {
+  const element = document.createElement(tag);
+  element.className = className;
+  element.append(...children);
+  return element;
+}
+
+async function call(path, options = {}) {
+  const key = byId("key").value.trim();
+  const headers = {"Content-Type": "application/json", ...(key && {Authorization: `Bearer ${key}`})};
+  const response = await fetch(path, {...options, headers});
+  if (response.ok) return response;
+  if (response.status === 401) byId("key").hidden = false;
+  throw Object.assign(new Error((await response.json()).error.message), {status: response.status});
+}
+
+// The chat
+
+let messages = [];
+let answering = null;
+
+async function* chunksOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let pending = ""; ;) {
+    const {value, done} = await reader.read();
+    if (done) throw new Error("the connection broke off");
+    const events = (pending + value).split("\n\n");
+    pending = events.pop();
+    for (const event of events) {
+      if (event === "data: [DONE]") return;
+      if (event.startsWith("data: ")) yield JSON.parse(event.slice("data: ".length));
+    }
+  }
+}
+
+// Follows the end of the chat, unless the reader has scrolled away from it.
+function changeTurns(change) {
+  const turns = byId("turns");
+  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  change();
+  if (atEnd) turns.scrollTop = turns.scrollHeight;
+}
+
+function setAnswering(controller) {
+  answering = controller;
+  byId("send").hidden = Boolean(controller);
+  byId("stop").hidden = !controller;
+}
+
+async function ask(question) {
+  const history = messages;
+  const asked = {role: "user", content: question};
+  const reasoning = make("div", "reasoning");
+  const thoughts = Object.assign(make("details", "", make("summary", "", "Reasoning"), reasoning), {open: true, hidden: true});
+  const text = make("div", "text");
+  const turn = make("div", "turn assistant", thoughts, text);
+  byId("turns").append(make("div", "turn user text", question), turn);
+  turn.scrollIntoView({block: "nearest"});
+  const note = (kind, words) => changeTurns(() => turn.append(make("div", kind, make("small", "", words))));
+  const body = JSON.stringify({
+    messages: [...history, asked],
+    stream: true,
+    stream_options: {include_usage: true},
+    chat_template_kwargs: {enable_thinking: byId("think").checked},
+  });
+  setAnswering(new AbortController());
+  try {
+    for await (const {error, choices, usage} of chunksOf(await call("v1/chat/completions", {method: "POST", body, signal: answering.signal}))) {
+      if (error) throw new Error(error.message);
+      const {delta = {}, finish_reason: reason} = choices[0] ?? {};
+      changeTurns(() => {
+        if (delta.reasoning_content) {
+          thoughts.hidden = false;
+          reasoning.append(delta.reasoning_content);
+        }
+        if (delta.content) text.append(delta.content);
+      });
+      if (reason === "length") note("error", "The context is full.");
+      if (usage) {
+        const cached = usage.prompt_tokens_details.cached_tokens;
+        note("usage", `${usage.prompt_tokens} prompt tokens (${cached} cached), ${usage.completion_tokens} new`);
+      }
+    }
+  } catch (error) {
+    const stopped = answering.signal.aborted;
+    note(stopped ? "usage" : "error", stopped ? "Stopped." : error.message);
+    if (!stopped && !text.textContent) byId("question").value ||= question;
+  }
+  if (text.textContent) {
+    history.push(asked, {role: "assistant", content: text.textContent, reasoning_content: reasoning.textContent});
+  }
+  setAnswering(null);
+}
+
+byId("ask").onsubmit = (event) => {
+  event.preventDefault();
+  const question = byId("question").value;
+  if (answering || !question.trim()) return;
+  byId("question").value = "";
+  ask(question);
+};
+byId("question").onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  byId("ask").requestSubmit();
+};
+byId("stop").onclick = () => answering?.abort();
+byId("clear").onclick = () => {
+  answering?.abort();
+  messages = [];
+  byId("turns").replaceChildren();
+};
+
+// The job
+
+const COLOURS = ["#332288", "#0072b2", "#88ccee", "#44aa99", "#e69f00", "#999933", "#cc6677", "#aa4499", "#117733",
+                 "#882255", "#ddcc77", "#661100"];
+
+function bytes(count) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(count, 1)) / 10), 4);
+  return `${(count / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+const percent = (part, whole) => (whole ? `${Math.round(100 * part / whole)}%` : "–");
+
+function painted(element, style) {
+  Object.assign(element.style, style);
+  return element;
+}
+
+function rankView(rank) {
+  const line = (name, value) => make("div", "line", make("span", "", name), make("span", "", value));
+  const view = make("div", "rank", line(`Rank ${rank.rank} on ${rank.host}`, rank.device ?? rank.state));
+  if (!rank.items) return view;
+  const bar = make("div", "bar");
+  const legend = make("div", "legend");
+  Object.entries(rank.items).forEach(([name, size], index) => {
+    const background = COLOURS[index % COLOURS.length];
+    const share = size / rank.allocated_bytes;
+    bar.append(painted(make("span", ""), {background, width: `${100 * share}%`}));
+    if (share < 0.02) return;
+    legend.append(make("span", "", painted(make("i", ""), {background}), `${name.replaceAll("_", " ")} ${bytes(size)}`));
+  });
+  view.append(line("Memory", `${bytes(rank.allocated_bytes)} of ${bytes(rank.capacity_bytes)}`), bar, legend);
+  if (rank.expert_slots) {
+    view.append(line(`Expert hits, ${rank.expert_slots} slots`, percent(rank.expert_hits, rank.expert_hits + rank.expert_misses)));
+  }
+  return view;
+}
+
+function stageView(ranks) {
+  const {stage, first_layer: first, last_layer: last} = ranks[0];
+  const title = stage === undefined ? "Loading" : `Stage ${stage}: layers ${first} to ${last}`;
+  return make("section", "stage", make("h2", "", title), ...ranks.map(rankView));
+}
+
+function showState(state) {
+  byId("state").textContent = state;
+  byId("state").className = state === "ready" ? "ready" : "";
+}
+
+function showStatus(status, speed) {
+  const {requests, tokens, kv_pages: pages, draft} = status;
+  const figures = {
+    "Running": `${requests.running} of ${requests.max_running}`,
+    "Waiting": requests.waiting,
+    "Tokens a second": Math.round(speed),
+    "KV in use": percent(pages.running, pages.total),
+    "Prefix hits": percent(tokens.cached, tokens.prompt),
+    "Drafts accepted": percent(draft?.accepted, draft?.proposed),
+  };
+  const figure = ([name, value]) => make("div", "", make("dt", "", name), make("dd", "", value));
+  showState(status.state);
+  byId("model").textContent = status.model;
+  byId("figures").replaceChildren(...Object.entries(figures).map(figure));
+  byId("stages").replaceChildren(...[...Map.groupBy(status.ranks, (rank) => rank.stage).values()].map(stageView));
+}
+
+for (let last = null; ; await new Promise((resume) => setTimeout(resume, 1000))) {
+  if (last && document.hidden) continue;
+  try {
+    const status = await (await call("status", {signal: AbortSignal.timeout(10000)})).json();
+    const now = {seconds: performance.now() / 1000, tokens: status.tokens.generated};
+    showStatus(status, last ? Math.max(now.tokens - last.tokens, 0) / (now.seconds - last.seconds) : 0);
+    last = now;
+  } catch (error) {
+    showState(error.status === 401 ? "needs the API key" : "unreachable");
+  }
+}

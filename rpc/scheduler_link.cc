@@ -1,0 +1,116 @@
+#include "rpc/scheduler_link.h"
+
+#include "runtime/engine/engine.h"
+
+namespace volley {
+namespace {
+
+// Asking for reports empties the pipeline.
+constexpr Seconds kReportInterval{1};
+
+}  // namespace
+
+class SchedulerLink::Stream final : public TokenStream {
+ public:
+  Stream(const SchedulerLink& link, std::shared_ptr<Answer> answer) : link_(link), answer_(std::move(answer)) {}
+  ~Stream() override { answer_->cancel(); }
+
+  AnswerUpdate wait(Seconds patience) override {
+    AnswerUpdate update = answer_->wait(patience);
+    if (update.ending) return update;
+    if (std::optional<std::string> failure = link_.failure()) {
+      update.ending = Ending::kFailed;
+      update.error = std::move(*failure);
+    }
+    return update;
+  }
+
+ private:
+  const SchedulerLink& link_;
+  std::shared_ptr<Answer> answer_;
+};
+
+SchedulerLink::SchedulerLink(const std::vector<RankProcess>& processes) {
+  for (const RankProcess& process : processes) ranks_.push_back({.process = process});
+}
+
+JobState SchedulerLink::state() const {
+  const std::scoped_lock lock(mutex_);
+  return state_;
+}
+
+JobStatus SchedulerLink::status() {
+  std::unique_lock lock(mutex_);
+  const auto fresh = [this] { return state_ != JobState::kReady || Clock::now() - reported_at_ < kReportInterval; };
+  if (!fresh()) {
+    scheduler_->call_soon();
+    reported_.wait_for(lock, kReportInterval, fresh);
+  }
+  return {state_, ranks_, scheduler_ ? scheduler_->stats() : SchedulerStats{}};
+}
+
+std::unique_ptr<TokenStream> SchedulerLink::submit(Request request) {
+  if (state() != JobState::kReady) return nullptr;
+  std::shared_ptr<Answer> answer = scheduler_->submit(std::move(request));
+  return answer ? std::make_unique<Stream>(*this, std::move(answer)) : nullptr;
+}
+
+void SchedulerLink::run(Engine& engine, const SchedulerOptions& options, const std::function<void()>& when_ready) {
+  try {
+    take_reports(engine);
+    {
+      const std::scoped_lock lock(mutex_);
+      scheduler_ = std::make_unique<Scheduler>(engine, options);
+      if (state_ != JobState::kLoading) return;
+      state_ = JobState::kReady;
+    }
+    when_ready();
+    scheduler_->run([&] { take_reports(engine); });
+  } catch (const std::exception& error) {
+    fail(error.what());
+    throw;
+  }
+}
+
+void SchedulerLink::check_ranks() {
+  const std::scoped_lock lock(mutex_);
+  if (state_ == JobState::kReady && scheduler_->stats().running == 0) scheduler_->call_soon();
+}
+
+void SchedulerLink::drain() {
+  const std::scoped_lock lock(mutex_);
+  if (state_ != JobState::kFailed) state_ = JobState::kDraining;
+  if (scheduler_) scheduler_->drain();
+}
+
+void SchedulerLink::fail(const std::string& reason) {
+  const std::scoped_lock lock(mutex_);
+  if (state_ == JobState::kFailed) return;
+  state_ = JobState::kFailed;
+  failure_ = reason;
+  if (scheduler_) scheduler_->drain();
+  reported_.notify_all();
+}
+
+void SchedulerLink::take_reports(Engine& engine) {
+  std::vector<RankReport> reports = engine.reports();
+  const std::scoped_lock lock(mutex_);
+  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+    const RankPlan& planned = engine.plan().ranks[rank];
+    ranks_[rank] = {.process = ranks_[rank].process,
+                    .stage = planned.stage,
+                    .layers = planned.shard.layers,
+                    .capacity_bytes = planned.capacity_bytes,
+                    .ledger = planned.ledger,
+                    .report = std::move(reports[rank])};
+  }
+  reported_at_ = Clock::now();
+  reported_.notify_all();
+}
+
+std::optional<std::string> SchedulerLink::failure() const {
+  const std::scoped_lock lock(mutex_);
+  return state_ == JobState::kFailed ? std::optional(failure_) : std::nullopt;
+}
+
+}  // namespace volley
