@@ -4,6 +4,7 @@ channels:
   - conda-forge
 dependencies:
   - python=3.12
+  - pytest=9
   - openai=2.29
   - prometheus_client=0.26
   - selenium=4.51

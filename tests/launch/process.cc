@@ -107,15 +107,17 @@ void Process::end_input() {
   input_ = -1;
 }
 
-void Process::wait_for_log(const std::string& text) const {
+std::string Process::wait_for_log(const std::string& text) const {
+  std::string log;
   const auto logged = [&] {
     const bool running = parent_of(id_) != 0;
-    const std::string log = read_file(folder_.path() / "err", kMiB);
+    log = read_file(folder_.path() / "err", kMiB);
     if (log.find(text) != std::string::npos) return true;
     if (!running) throw Failure("the command ended without logging '{}': {}", text, log);
     return false;
   };
   wait_until(logged, kPatience, text);
+  return log;
 }
 
 Outcome Process::wait() {

@@ -38,7 +38,8 @@ class Process {
 
   void type(const std::string& text) const;
   void end_input();
-  void wait_for_log(const std::string& text) const;
+  // Returns the log so far.
+  std::string wait_for_log(const std::string& text) const;
   Outcome wait();
 
  private:

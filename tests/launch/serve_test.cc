@@ -1,0 +1,200 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <csignal>
+
+#include "base/bytes.h"
+#include "base/file.h"
+#include "rpc/http_server.h"
+#include "tests/launch/tiny_model.h"
+#include "tests/support/http_exchange.h"
+
+namespace volley {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using testing::HasSubstr;
+using testing::Not;
+
+constexpr const char* kText = "/v1/completions";
+constexpr int kLongContext = 200'000;
+constexpr const char* kEndless = R"({"prompt": "hi", "max_tokens": -1, "ignore_eos": true, "stream": true})";
+
+class Serve : public testing::Test {
+ protected:
+  // Room for an answer that outlasts any test.
+  Serve() {
+    Json config = Json::parse(read_file(model.folder.path() / "config.json", kMiB));
+    (config.contains("text_config") ? config["text_config"] : config)["max_position_embeddings"] = kLongContext;
+    model.folder.write("config.json", config.dump());
+  }
+
+  void start(const Words& flags, const Words& launcher = {}) {
+    constexpr std::string_view kAddress = "http://127.0.0.1:";
+    server =
+        std::make_unique<Process>(launcher + model.command("serve", Words{"--port", "0", "--threads", "1"} + flags));
+    const std::string log = server->wait_for_log(std::string(kAddress));
+    port = std::stoi(log.substr(log.find(kAddress) + kAddress.size()));
+    processes_ = server->descendants();
+  }
+  Json status() const { return HttpExchange(port, "/status").json(); }
+  pid_t rank(int number) const { return status()["ranks"][number]["pid"]; }
+  void wait_for_state(const std::string& state) const {
+    wait_until([&] { return status()["state"] == state; }, Seconds{60}, state);
+  }
+  std::string expect_end(int exit_status) {
+    const Outcome outcome = server->wait();
+    EXPECT_EQ(outcome.status, exit_status) << outcome.err;
+    EXPECT_EQ(outcome.out, "");
+    wait_until_gone(processes_);
+    return outcome.err;
+  }
+  static std::string error_of(HttpExchange& stream) { return stream.events().back().at("error").at("message"); }
+
+  TinyModel model{"qwen4_exp"};
+  std::unique_ptr<Process> server;
+  int port = 0;
+
+ private:
+  std::vector<pid_t> processes_;
+};
+
+class ServeOnStages : public Serve, public testing::WithParamInterface<const char*> {};
+INSTANTIATE_TEST_SUITE_P(Stages, ServeOnStages, testing::Values("1", "2"));
+
+TEST_P(ServeOnStages, ContinuesATextAsTransformersDoesColdOrCached) {
+  start({"--pp", GetParam(), "--context", "1024", "--chunk", "16"});
+  int cached = 0;
+  for (const int length : {20, 40, 60}) {
+    const Json prompt = std::vector(model.tokens.begin(), model.tokens.begin() + length);
+    const Json body{{"prompt", prompt}, {"max_tokens", 1}, {"temperature", 0}, {"ignore_eos", true}};
+    Json answer = HttpExchange(port, kText, body.dump()).json();
+    EXPECT_EQ(answer["choices"][0]["text"], TinyModel::text_of(std::span(model.argmax).subspan(length - 1, 1)));
+    EXPECT_GE(answer["usage"]["prompt_tokens_details"]["cached_tokens"], cached);
+    cached = length - 1;
+  }
+  Json ranks = status()["ranks"];
+  ASSERT_EQ(ranks.size(), std::stoi(GetParam()));
+  EXPECT_EQ(ranks.back()["pid"], ranks.size() == 1 ? server->id() : server->rank(1));
+  EXPECT_EQ(ranks.back()["allocated_bytes"], ranks.back()["planned_bytes"]);
+  EXPECT_EQ(HttpExchange(port, "/v1/models").json()["data"][0]["id"], model.folder.path().filename().string());
+}
+
+TEST_P(ServeOnStages, SigtermToItsWholeGroupDrains) {
+  start({"--pp", GetParam(), "--max-sequences", "1", "--max-queue", "1", "--context", std::to_string(kLongContext)});
+  auto running = std::make_unique<HttpExchange>(port, kText, kEndless);
+  running->wait_for("data:");
+  HttpExchange queued(port, kText, R"({"prompt": "hi", "max_tokens": 30, "ignore_eos": true})");
+  queued.advance_until([&] { return status()["requests"]["waiting"] == 1; });
+  EXPECT_EQ(HttpExchange(port, kText, kEndless).finish(), 429);
+
+  killpg(server->id(), SIGTERM);
+  wait_for_state("draining");
+  kill(server->id(), SIGTERM);
+  EXPECT_EQ(HttpExchange(port, "/health").finish(), 503);
+  EXPECT_EQ(HttpExchange(port, kText, kEndless).finish(), 503);
+  running.reset();
+  EXPECT_EQ(queued.json()["usage"]["completion_tokens"], 30);
+  expect_end(0);
+}
+
+TEST_P(ServeOnStages, ASecondCtrlCEndsTheOpenRequests) {
+  start({"--pp", GetParam(), "--max-sequences", "1", "--context", std::to_string(kLongContext)});
+  HttpExchange stream(port, kText, kEndless);
+  stream.wait_for("data:");
+  killpg(server->id(), SIGINT);
+  wait_for_state("draining");
+  killpg(server->id(), SIGINT);
+  EXPECT_EQ(error_of(stream), "the server was stopped");
+  expect_end(0);
+}
+
+TEST_F(Serve, DrainingHasADeadline) {
+  start({"--drain-timeout", "0.1", "--max-sequences", "1", "--context", std::to_string(kLongContext)});
+  HttpExchange stream(port, kText, kEndless);
+  stream.wait_for("data:");
+  kill(server->id(), SIGTERM);
+  EXPECT_THAT(error_of(stream), HasSubstr("--drain-timeout"));
+  expect_end(0);
+}
+
+TEST_F(Serve, AKilledRankEndsStreamsWithAnError) {
+  start({"--pp", "2"});
+  HttpExchange stream(port, kText, kEndless);
+  stream.wait_for("data:");
+  kill(rank(1), SIGKILL);
+  EXPECT_THAT(error_of(stream), HasSubstr("rank"));
+  EXPECT_NE(HttpExchange(port, "/health").finish(), 200);
+  EXPECT_THAT(expect_end(1), HasSubstr("rank 1"));
+}
+
+TEST_F(Serve, AStuckRankEndsStreamsWithAnError) {
+  start({"--pp", "2", "--timeout", "4"});
+  HttpExchange stream(port, kText, kEndless);
+  stream.wait_for("data:");
+  kill(rank(1), SIGSTOP);
+  EXPECT_EQ(status()["ranks"].size(), 2);
+  EXPECT_THAT(error_of(stream), HasSubstr("rank 1"));
+  EXPECT_THAT(expect_end(1), HasSubstr("rank 1"));
+}
+
+TEST_F(Serve, AnIdleServerNoticesAStuckRank) {
+  start({"--pp", "2", "--timeout", "4"});
+  kill(server->rank(1), SIGSTOP);
+  EXPECT_THAT(expect_end(1), HasSubstr("rank 1"));
+}
+
+TEST_F(Serve, UnderTheUsersMpirunRankZeroDrains) {
+  start({"--pp", "2"}, {VOLLEY_MPIRUN, "-np", "2", "--allow-run-as-root", "--oversubscribe"});
+  EXPECT_EQ(HttpExchange(port, "/v1/chat/completions",
+                         R"({"messages": [{"role": "user", "content": "hi"}], "max_tokens": 3})")
+                .finish(),
+            200);
+  for (const pid_t process : {rank(1), rank(0)}) kill(process, SIGTERM);
+  expect_end(0);
+}
+
+TEST_F(Serve, TheKeyReachesRankZeroButNoLogOrOtherCommandLine) {
+  for (const Words& flags :
+       {Words{"--api-key", "sesame"}, {"--api-key-file", model.folder.write("key", "sesame\r\n")}}) {
+    start(Words{"--pp", "2"} + flags);
+    EXPECT_EQ(HttpExchange(port, "/v1/models").finish(), 401);
+    EXPECT_EQ(HttpExchange(port, "/v1/models", {}, {"Authorization: Bearer sesame"}).finish(), 200);
+    for (const pid_t process : server->descendants()) {
+      EXPECT_THAT(read_file(fmt::format("/proc/{}/cmdline", process), kMiB), Not(HasSubstr("sesame")));
+    }
+    kill(server->id(), SIGTERM);
+    EXPECT_THAT(expect_end(0), Not(HasSubstr("sesame")));
+  }
+}
+
+TEST_F(Serve, RunsAPlanWithItsSequences) {
+  const std::string file = model.folder.path() / "plan";
+  Json plan = json_of(model.command("plan", {"--max-sequences", "3", "--context", "512", "--out", file}));
+  for (const Words& flags : {Words{"--plan", file}, {"--max-sequences", "3", "--context", "512"}}) {
+    start(flags);
+    Json served = status();
+    EXPECT_EQ(served["context"], 512);
+    EXPECT_EQ(served["requests"]["max_running"], 3);
+    EXPECT_EQ(served["ranks"][0]["allocated_bytes"], plan["stages"][0]["ranks"][0]["planned_bytes"]);
+  }
+}
+
+TEST_F(Serve, BadSettingsAreRefusedBeforeTheModelIsOpened) {
+  const HttpServer other("127.0.0.1", 0);
+  const std::vector<std::pair<Words, std::string>> cases{
+      {{"--port", std::to_string(other.port())}, "Address already in use"},
+      {{"--port", "65536"}, "--port"},
+      {{"--port", "0", "--host", ""}, "host"},
+      {{"--port", "0", "--api-key", ""}, "API key"},
+      {{"--port", "0", "--api-key-file", model.folder.write("key", "\n")}, "API key"},
+      {{"--port", "0", "--plan", "a", "--max-sequences", "2"}, "excludes"}};
+  for (const auto& [flags, message] : cases) {
+    const Outcome outcome = run_to_end(Words{volley_binary(), "serve", "--model", "/no/such/model"} + flags);
+    EXPECT_EQ(outcome.status, 2);
+    EXPECT_THAT(outcome.err, HasSubstr(message));
+  }
+}
+
+}  // namespace
+}  // namespace volley

@@ -1,0 +1,3 @@
+find_package(CURL REQUIRED)
+
+volley_tests(rpc_test LIBRARIES volley_rpc CURL::libcurl)
