@@ -7,7 +7,7 @@
 
 #include "launch/console.h"
 #include "launch/options.h"
-#include "rpc/job_link.h"
+#include "rpc/rank_process.h"
 #include "runtime/engine/engine.h"
 
 namespace volley {

@@ -6,17 +6,13 @@
 
 #include "base/rows.h"
 #include "planner/ledger.h"
+#include "rpc/rank_process.h"
 #include "runtime/engine/rank_report.h"
 #include "runtime/engine/scheduler/scheduler.h"
 
 namespace volley {
 
 enum class JobState : uint8_t { kLoading, kReady, kDraining, kFailed };
-
-struct RankProcess {
-  std::string host;
-  int pid = 0;
-};
 
 // While the job loads, only the process is known.
 struct RankStatus {

@@ -145,7 +145,8 @@ TEST_F(Serve, AnIdleServerNoticesAStuckRank) {
 }
 
 TEST_F(Serve, UnderTheUsersMpirunRankZeroDrains) {
-  start({"--pp", "2"}, {VOLLEY_MPIRUN, "-np", "2", "--allow-run-as-root", "--oversubscribe"});
+  start({"--pp", "2"}, {VOLLEY_MPIRUN, "-np", "2", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1",
+                        "--mca", "btl", "self,sm"});
   EXPECT_EQ(HttpExchange(port, "/v1/chat/completions",
                          R"({"messages": [{"role": "user", "content": "hi"}], "max_tokens": 3})")
                 .finish(),

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+namespace volley {
+
+struct RankProcess {
+  std::string host;
+  int pid = 0;
+};
+
+}  // namespace volley
