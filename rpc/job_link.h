@@ -8,7 +8,7 @@
 #include "planner/ledger.h"
 #include "rpc/rank_process.h"
 #include "runtime/engine/rank_report.h"
-#include "runtime/engine/scheduler/scheduler.h"
+#include "runtime/engine/scheduler/options.h"
 
 namespace volley {
 

@@ -48,6 +48,8 @@ void add_scheduler(Snapshot& now, const SchedulerStats& stats) {
   now.total("prompt_tokens", "Prompt tokens of the requests that have started.", stats.prompt_tokens);
   now.total("cached_prompt_tokens", "Prompt tokens that came from the prefix cache.", stats.cached_tokens);
   now.total("generated_tokens", "Tokens of answers.", stats.generated_tokens);
+  now.total("draft_tokens_proposed", "Tokens that speculation drafted.", stats.drafts.proposed);
+  now.total("draft_tokens_accepted", "Drafted tokens that the model confirmed.", stats.drafts.accepted);
   now.total("steps", "Passes through the model.", stats.steps);
   now.total("overlapped_steps", "Steps that started while another was in the pipeline.", stats.overlapped_steps);
   now.total("step_rows", "Tokens in all steps.", stats.rows);

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "rpc/job_link.h"
+#include "runtime/engine/scheduler/scheduler.h"
 
 namespace volley {
 

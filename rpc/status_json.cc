@@ -48,6 +48,7 @@ std::string status_json(const ServedModel& model, const JobStatus& job) {
         {"max_waiting", model.queue}}},
       {"tokens",
        {{"prompt", stats.prompt_tokens}, {"cached", stats.cached_tokens}, {"generated", stats.generated_tokens}}},
+      {"draft", {{"proposed", stats.drafts.proposed}, {"accepted", stats.drafts.accepted}}},
       {"kv_pages", {{"total", stats.kv_pages}, {"running", stats.kv_pages_running}, {"cached", stats.kv_pages_cached}}},
       {"saved_prefixes", stats.saved_prefixes},
       {"ranks", Json::array()}};

@@ -171,7 +171,7 @@ function showStatus(status, speed) {
     "Tokens a second": Math.round(speed),
     "KV in use": percent(pages.running, pages.total),
     "Prefix hits": percent(tokens.cached, tokens.prompt),
-    "Drafts accepted": percent(draft?.accepted, draft?.proposed),
+    "Drafts accepted": percent(draft.accepted, draft.proposed),
   };
   const figure = ([name, value]) => make("div", "", make("dt", "", name), make("dd", "", value));
   showState(status.state);

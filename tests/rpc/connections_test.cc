@@ -94,16 +94,20 @@ TEST_F(Connections, APortInUseIsRefused) {
 }
 
 TEST_F(Connections, MetricsCarryTheJobsFiguresAndTheFronts) {
-  job.figures = {
-      .ranks = {{}, {.report = {.expert_hits = 90, .expert_misses = 10}}},
-      .scheduler = {.waiting = 3, .kv_pages = 20, .kv_pages_running = 8, .kv_pages_cached = 5, .cached_tokens = 64}};
+  job.figures = {.ranks = {{}, {.report = {.expert_hits = 90, .expert_misses = 10}}},
+                 .scheduler = {.waiting = 3,
+                               .kv_pages = 20,
+                               .kv_pages_running = 8,
+                               .kv_pages_cached = 5,
+                               .cached_tokens = 64,
+                               .drafts = {.proposed = 12, .accepted = 9}}};
   job.ending = Ending::kStopToken;
   post(kChat, chat());
   refusal(kChat, "");
   const std::string metrics = get("/metrics");
   for (const char* line : {"requests_waiting 3", R"(kv_pages{use="free"} 7)", "cached_prompt_tokens_total 64",
-                           R"(expert_misses_total{rank="1"} 10)", R"(requests_total{outcome="stop"} 1)",
-                           R"(http_errors_total{status="400"} 1)"}) {
+                           "draft_tokens_accepted_total 9", R"(expert_misses_total{rank="1"} 10)",
+                           R"(requests_total{outcome="stop"} 1)", R"(http_errors_total{status="400"} 1)"}) {
     EXPECT_THAT(metrics, HasSubstr(fmt::format("\nvolley_{}\n", line)));
   }
 }
