@@ -22,6 +22,7 @@ enum Field : uint8_t {
   kReadyPath,
   kModel,
   kDevice,
+  kContext,
   kAtTerminal,
   kText,
   kPlan,
@@ -56,6 +57,7 @@ Handover::Handover(const std::vector<std::string>& arguments, const Options& pre
   fields[kModel] = prepared.model;
   fields[kName] = prepared.serve.name;
   fields[kDevice] = prepared.device == DeviceKind::kCuda ? "cuda" : "cpu";
+  if (prepared.settings.context) fields[kContext] = std::to_string(*prepared.settings.context);
   fields[kAtTerminal] = prepared.run.at_terminal ? "yes" : "no";
   // The text and the key may have come from a pipe.
   fields[kApiKey] = prepared.serve.front.api_key.value_or("");
@@ -97,6 +99,7 @@ Order accept_order(const std::string& path) {
   options->serve.ready_path = fields[kReadyPath];
   options->model = fields[kModel];
   options->device = fields[kDevice] == "cuda" ? DeviceKind::kCuda : DeviceKind::kCpu;
+  if (!fields[kContext].empty()) options->settings.context = std::stoi(fields[kContext]);
   options->run.at_terminal = fields[kAtTerminal] == "yes";
   options->score.text = fields[kText];
   options->plan_text = fields[kPlan];

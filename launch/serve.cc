@@ -10,11 +10,13 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "launch/command.h"
+#include "launch/devices.h"
 #include "launch/generation_config.h"
 #include "launch/input.h"
 #include "launch/model_source.h"
 #include "launch/stop_signals.h"
 #include "parallel/watchdog.h"
+#include "planner/defaults.h"
 #include "rpc/front.h"
 #include "rpc/scheduler_link.h"
 
@@ -47,10 +49,24 @@ std::string name_of_model(const std::string& model) {
   return path.extension() == ".gguf" ? path.stem() : path.filename();
 }
 
+// The hardware of a user's mpirun is known too late for a choice.
+int choose_context(const Options& options, const ModelSpec& spec) {
+  if (options.settings.context) return *options.settings.context;
+  Settings trial = options.settings;
+  int context = std::min(kServeContext, spec.max_context);
+  if (started_by_mpi()) return context;
+  const Hardware hardware = local_hardware(options, false);
+  for (; context > kDefaultContext; context = std::max(context / 2, kDefaultContext)) {
+    trial.context = context;
+    if (search_plan(spec, trial, hardware.devices, hardware.choice).fits()) break;
+  }
+  return context;
+}
+
 ServedModel open_served_model(const Options& options, const ModelSpec& spec) {
   const GenerateOptions defaults = read_generate_options(options.model, spec, {.sampling = options.serve.sampling});
   ServedModel model{.name = options.serve.name,
-                    .context = options.settings.context.value_or(std::min(kServeContext, spec.max_context)),
+                    .context = choose_context(options, spec),
                     .vocabulary = spec.vocabulary,
                     .sequences = options.settings.sequences,
                     .queue = options.serve.max_queue,

@@ -181,6 +181,14 @@ TEST_F(Serve, RunsAPlanWithItsSequences) {
   }
 }
 
+TEST_P(ServeOnStages, TheDefaultContextShrinksToFit) {
+  Json plan = json_of(model.command("plan", {"--pp", GetParam(), "--max-sequences", "4", "--context", "16384"}));
+  std::string sizes;
+  for (Json& stage : plan["stages"]) sizes += (sizes.empty() ? "" : ",") + stage["ranks"][0]["planned_bytes"].dump();
+  start({"--pp", GetParam(), "--device-memory", sizes});
+  EXPECT_EQ(status()["context"], 16384);
+}
+
 TEST_F(Serve, BadSettingsAreRefusedBeforeTheModelIsOpened) {
   const HttpServer other("127.0.0.1", 0);
   const std::vector<std::pair<Words, std::string>> cases{
