@@ -10,3 +10,5 @@ dependencies:
   - selenium=4.51
   - firefox=157
   - geckodriver=0.37
+  - gtk3=3 # Firefox links these two, and its package does not ask for them
+  - alsa-lib=1

@@ -16,10 +16,7 @@ DIRECT = {"chat_template_kwargs": {"enable_thinking": False}}
 
 @pytest.fixture
 def client(server: Server) -> openai.OpenAI:
-    http = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(
-        base_url=server.url + "/v1", api_key="none", max_retries=0, http_client=http, _strict_response_validation=True
-    )
+    return openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0, _strict_response_validation=True)
 
 
 def user(text: str) -> list[Any]:
@@ -117,7 +114,7 @@ def test_refusals_become_the_clients_exceptions(client: openai.OpenAI) -> None:
 
 def test_prometheus_reads_the_metrics(client: openai.OpenAI, server: Server) -> None:
     def scrape() -> dict[str, float]:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(server.url + "/metrics") as response:
+        with urllib.request.urlopen(server.url + "/metrics") as response:
             families = text_string_to_metric_families(response.read().decode())
         return {"/".join([s.name, *s.labels.values()]): s.value for family in families for s in family.samples}
 

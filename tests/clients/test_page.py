@@ -1,6 +1,7 @@
 """The page at /, in Firefox."""
 
-import shutil
+import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,12 +18,14 @@ MARKUP = '<img src="data:," onerror="document.title = 1"><b>bold</b>'
 @pytest.fixture(scope="module")
 def browser() -> Iterator[webdriver.Firefox]:
     options = webdriver.FirefoxOptions()
+    options.binary_location = f"{sys.prefix}/bin/FirefoxApp/firefox"
     options.add_argument("-headless")
-    options.ignore_local_proxy_environment_variables()
     # It needs nothing but the server's address.
     options.set_preference("network.proxy.type", 0)
     options.set_preference("network.dns.disabled", True)
-    service = webdriver.FirefoxService(shutil.which("geckodriver"))
+    service = webdriver.FirefoxService(
+        f"{sys.prefix}/bin/geckodriver", env=os.environ | {"LD_LIBRARY_PATH": f"{sys.prefix}/lib"}
+    )
     with webdriver.Firefox(options, service) as firefox:
         firefox.set_window_size(1200, 800)
         yield firefox
