@@ -33,6 +33,7 @@ const CostInfo& info(Cost cost) {
       {"expert_bytes", kBytes, kExperts, 1.2},
       {"expert_unpack", kFp32Flops, kExperts, 4},
       {"expert_blocks", kFp32Flops, kExperts, 4},
+      {"expert_dp4a", kFp32Flops, kExperts, 4},
       {"state_bytes", kBytes, kRecurrence, 1.5},
       {"kv_bytes", kBytes, kAttention, 3},
       {"index_bytes", kBytes, kAttention, 6},

@@ -47,6 +47,7 @@ enum class Cost : uint8_t {
   kExpertBytes,
   kExpertUnpack,
   kExpertBlocks,
+  kExpertDp4a,
   kStateBytes,
   kKvBytes,
   kIndexBytes,
@@ -64,7 +65,7 @@ enum class Cost : uint8_t {
   kPrefillAttentionFlops,
   kPrefillIndexFlops,
 };
-inline constexpr size_t kCosts = 25;
+inline constexpr size_t kCosts = 26;
 
 // What an amount counts. A constant for events is in microseconds; the others multiply the time at the device's peak.
 enum class Unit : uint8_t { kEvents, kBytes, kTensorFlops, kFp32Flops };

@@ -36,7 +36,7 @@ struct Settings {
   WeightSettings weights;
   std::optional<int> expert_slots;       // the most on each rank
   bool expert_cache = kExpertCacheRuns;  // experts that find no room may stay in host RAM
-  bool qpn8_where_free = true;           // sets weights.qpn8 on Volta cards that hold every expert even so
+  bool qpn8_where_free = false;          // sets weights.qpn8 on Volta cards that hold every expert even so
   Objective objective = Objective::kLatency;
   std::vector<double> hit_curve;  // see hit_rate.h
 };

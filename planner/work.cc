@@ -4,6 +4,8 @@
 #include <cmath>
 #include <initializer_list>
 
+#include "kernels/ops/q2.h"
+
 namespace volley {
 namespace {
 
@@ -111,7 +113,7 @@ class WorkCounter {
     const double reads = experts_in_chunk(block.shape, limits_) * chunks_;
     work_[kExpertBytes] += block.shape.top_k * bytes;
     work_[kExpertUnpack] += block.shape.top_k * (to_unpack(count, bytes) - in_blocks);
-    work_[kExpertBlocks] += block.shape.top_k * in_blocks;
+    work_[has_q2_tiles(layout) ? kExpertDp4a : kExpertBlocks] += block.shape.top_k * in_blocks;
     work_[kPrefillExpertBytes] += reads * bytes;
     work_[kPrefillExpertUnpack] += reads * (to_unpack(count, bytes) - in_blocks);
     work_[kPrefillExpertBlocks] += reads * in_blocks;

@@ -142,7 +142,7 @@ TEST_P(EngineTest, ScoresQ2ExpertsAlikeWithQpn8AndRowByRow) {
   std::vector<int32_t> tokens(40);
   std::iota(tokens.begin(), tokens.end(), 300);
   for (const WeightSource* source : {file.get(), generated.get()}) {
-    const Scores single = score_with(*source, {.context = 64, .chunk = 1, .qpn8_where_free = false}, tokens);
+    const Scores single = score_with(*source, {.context = 64, .chunk = 1}, tokens);
     const Scores doubled = score_with(*source, {.context = 64, .chunk = 32, .weights = {.qpn8 = true}}, tokens);
     EXPECT_LT(mean_difference(doubled.logprobs, single.logprobs), 0.005);
   }
