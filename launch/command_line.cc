@@ -99,8 +99,9 @@ void add_weight_flags(CLI::App& command, Settings& settings) {
     weights.qpn8 = text == "on";
     settings.qpn8_where_free = text == "auto";
   };
-  add_text(command, "--qpn8", take_qpn8,
-           "Doubles Q2_0 slots with a copy for Volta's tensor cores. Default: auto, on if every expert still fits")
+  add_text(
+      command, "--qpn8", take_qpn8,
+      "Doubles Q2_0 slots with a copy for Volta's tensor cores. Default: off; auto is on if every expert still fits")
       ->type_name("off|on|auto");
   const auto take_draft = [](int tokens) {
     if (tokens != 0) throw BadInput("--draft {}: this version has no speculative decoding; use --draft 0", tokens);

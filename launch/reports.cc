@@ -56,7 +56,8 @@ double perplexity_of(const Scores& scores) {
 SelfTestResult combine(std::span<const SelfTestResult> ranks) {
   SelfTestResult all;
   for (const SelfTestResult& rank : ranks) {
-    all = {all.matrices + rank.matrices, all.quantized + rank.quantized, std::max(all.worst_error, rank.worst_error)};
+    all = {all.matrices + rank.matrices, all.quantized + rank.quantized, std::max(all.worst_error, rank.worst_error),
+           all.experts + rank.experts};
   }
   return all;
 }
@@ -130,7 +131,10 @@ std::string score_json(const ScoreReport& report) {
   }
   if (!report.self_tests.empty()) {
     const SelfTestResult all = combine(report.self_tests);
-    object["selftest"] = {{"matrices", all.matrices}, {"quantized", all.quantized}, {"worst_error", all.worst_error}};
+    object["selftest"] = {{"matrices", all.matrices},
+                          {"quantized", all.quantized},
+                          {"experts", all.experts},
+                          {"worst_error", all.worst_error}};
   }
   return line_of(object);
 }
@@ -153,8 +157,9 @@ std::string score_table(const ScoreReport& report) {
   }
   if (!report.self_tests.empty()) {
     const SelfTestResult all = combine(report.self_tests);
-    table += row("self-test", fmt::format("{} matrices agree, {} of them quantized; worst error {:.2g} of its bound",
-                                          all.matrices, all.quantized, all.worst_error));
+    table +=
+        row("self-test", fmt::format("{} matrices ({} quantized) and {} experts agree; worst error {:.2g} of its bound",
+                                     all.matrices, all.quantized, all.experts, all.worst_error));
   }
   return table;
 }

@@ -31,7 +31,7 @@ class Stage {
   void wait() { backend_->wait(); }
 
   RankReport report();
-  SelfTestResult self_test() { return test_matrices(memory_.matrices, *backend_, memory_.workspace); }
+  SelfTestResult self_test() { return test_stage(memory_, *backend_); }
   Seconds decode_floor(int context);
 
  private:

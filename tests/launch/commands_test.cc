@@ -92,6 +92,7 @@ TEST_P(Commands, SelfTestCoversEachSettingOnEveryStageAndChangesNoScore) {
   const json tested = json_of(model.score(flags + Words{"--selftest"}));
   // Down and up, before both blocks of four layers.
   EXPECT_EQ(tested.at("selftest").at("quantized"), 2 * 2 * 4);
+  EXPECT_EQ(tested.at("selftest").at("experts"), 4);
   EXPECT_EQ(tested.at("logprobs"), json_of(model.score(flags)).at("logprobs"));
   EXPECT_GT(json_of(model.score({"--trunk", "int8", "--selftest"})).at("selftest").at("quantized"), 40);
 }

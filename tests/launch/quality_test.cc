@@ -5,6 +5,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include "kernels/reference/reference_backend.h"
 #include "runtime/engine/distribution.h"
 #include "runtime/engine/self_test.h"
 #include "tests/support/errors.h"
@@ -52,6 +53,26 @@ TEST(SelfTest, NamesAMatrixThatDoesNotAgree) {
   std::ranges::fill_n(load.target.scales + 1234 * 3, 3, 2.6e36F);
   EXPECT_THAT(message_of<Failure>([&] { test_matrices({&load, 1}, *backend, {}); }),
               testing::ContainsRegex("tall.weight .int8 per 64.*row 1234"));
+}
+
+TEST(SelfTest, NamesAnExpertThatDoesNotAgree) {
+  struct LosesAnOutput : ReferenceBackend {
+    void mix_experts(const Mixture& op) override {
+      ReferenceBackend::mix_experts(op);
+      if (op.x.rows > 8) op.out[8][5] *= 0.9F;
+    }
+  };
+  const ExpertLayout layout{{ExpertEncoding::kF32}, 32, 16};
+  std::vector<float> weights(layout.slot_bytes() / sizeof(float), 0.25F);
+  std::vector<int32_t> slots{0};
+  const MixtureBlock block{
+      .shape = {.hidden = 32, .experts = 1, .top_k = 1, .width = 16},
+      .weights = {.pool = {layout, reinterpret_cast<std::byte*>(weights.data()), 1}, .slots = slots}};
+  const StageMemory memory{.layers = {{.index = 7, .feed_forward = block}}};
+  EXPECT_EQ(test_stage(memory, *make_reference_backend()).experts, 1);
+  LosesAnOutput faulty;
+  EXPECT_THAT(message_of<Failure>([&] { test_stage(memory, faulty); }),
+              testing::HasSubstr("expert 0 of layer 7 in a step of 9 rows: output 5"));
 }
 
 }  // namespace
