@@ -22,3 +22,5 @@ dependencies:
   - gtest=1.17
   - cpp-httplib=0.43
   - prometheus-cpp=1.3
+  - libgrpc=1.83
+  - libprotobuf=7.35
