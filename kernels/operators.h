@@ -30,11 +30,14 @@ class Operators {
   virtual void read_residual(const ResidualRead& op) = 0;
   virtual void inject_ngrams(const Batch& batch, const NgramInjection& op) = 0;
   virtual void delta_net(const Batch& batch, const DeltaNet& op) = 0;
+  virtual void replay_delta_net(const DeltaNetReplay& op) = 0;
   virtual void attend(const Batch& batch, const Attention& op) = 0;
   virtual void mix_experts(const Mixture& op) = 0;
   // Rounds as its own contract says, and does not saturate. Back ends on the host share the plain twin.
   virtual void awq_m1(const AwqM1& op) { reference::awq_m1(op); }
-  // out[i] = in[indices[i]]
+  // Leaves the last positions of each segment in `history`.
+  virtual void keep_history(const Batch& batch, Rows<const float> values, const History& history) = 0;
+  // out[i] = in[indices[i]]; a negative index leaves its row as it is.
   virtual void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) = 0;
   virtual void sample(const Sampling& op) = 0;
 

@@ -51,8 +51,8 @@ void CpuBackend::for_each(int count, const std::function<void(int)>& body) {
   pool_.run(count, std::numeric_limits<int64_t>::max(), body);
 }
 
-void CpuBackend::apply_delta_rule(const DeltaNet& op, const Segment& segment, int head, Rows<const float> mixed) {
-  const Rows<float> state = reference::starting_state(op, segment, head);
+void CpuBackend::apply_delta_rule(const DeltaNet& op, const Segment& segment, int head, Rows<const float> mixed,
+                                  Rows<float> state) {
   for (int row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
     simd_.delta_step(reference::delta_step(op, mixed, row, head), state);
   }

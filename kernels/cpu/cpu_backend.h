@@ -37,7 +37,8 @@ class CpuBackend final : public ReferenceBackend {
 
   void for_each(int count, const std::function<void(int)>& body) override;
   void sum_routed_experts(const Mixture& op, Rows<const reference::Route> routes) override;
-  void apply_delta_rule(const DeltaNet& op, const Segment& segment, int head, Rows<const float> mixed) override;
+  void apply_delta_rule(const DeltaNet& op, const Segment& segment, int head, Rows<const float> mixed,
+                        Rows<float> state) override;
   void convolve_part(const Batch& batch, const reference::Convolution& op, int part) override;
 
   // For light work on each element.

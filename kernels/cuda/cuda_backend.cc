@@ -128,9 +128,13 @@ class CudaBackend final : public Backend {
     cuda::inject_ngrams(queue(), batch, op, scratch_);
   }
   void delta_net(const Batch& batch, const DeltaNet& op) override { cuda::delta_net(queue(), batch, op, scratch_); }
+  void replay_delta_net(const DeltaNetReplay& op) override { cuda::replay_delta_net(queue(), op); }
   void attend(const Batch& batch, const Attention& op) override { cuda::attend(queue(), batch, op, scratch_); }
   void mix_experts(const Mixture& op) override { cuda::mix_experts(queue(), op, scratch_); }
   void awq_m1(const AwqM1& op) override { cuda::awq_m1(queue(), op); }
+  void keep_history(const Batch& batch, Rows<const float> values, const History& history) override {
+    cuda::keep_history(queue(), batch, values, history);
+  }
   void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) override {
     cuda::gather_rows(queue(), in, indices, out);
   }

@@ -144,7 +144,10 @@ __device__ void prepare_tokens(const DeltaNet& op, const Segment& segment, int* 
   float next = has_input ? *inputs : 0.0F;
   if (makes_gates) {
     const int row = segment.first_row + gated_row;
-    shared.tokens[gated_row].gates = delta_gates(rate, op.a[row][head] + bias, op.b[row][head]);
+    const float a = op.a[row][head];
+    const float b = op.b[row][head];
+    shared.tokens[gated_row].gates = delta_gates(rate, a + bias, b);
+    keep_gates(op, segment, gated_row, head, a, b);
   }
   const bool keeps_keys = writes_key_history(op, segment, tickets, group, first_of_group);
   const bool keeps = convolves && (part == kValue || keeps_keys);
@@ -199,7 +202,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksSideBySide) step_delta_net(Ba
           output * scale * token.inputs[kGate][column];
     }
   }
-  state.store(op, segment);
+  if (segment.tentative == 0) state.store(op, segment);
 }
 
 bool fits_one_launch(const Batch& batch, const DeltaNetShape& shape) {

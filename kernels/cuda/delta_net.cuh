@@ -24,6 +24,14 @@ __device__ inline float* state_matrix(const DeltaNet& op, int slot, int head) {
   return op.state.matrices + slot * op.shape.state_size() + head * op.shape.key_dim * op.shape.value_dim;
 }
 
+// Keeps one head's gates of a row, if it is tentative.
+__device__ inline void keep_gates(const DeltaNet& op, const Segment& segment, int offset, int head, float a, float b) {
+  if (segment.tentative == 0) return;
+  float* kept = op.state.gates.at(segment.slot, segment.first_position + offset);
+  kept[head] = a;
+  kept[op.shape.value_heads + head] = b;
+}
+
 // One channel's weights and its latest inputs, oldest first.
 struct Convolution {
   static constexpr int kTaps = 4;  // fewer are padded with zeros

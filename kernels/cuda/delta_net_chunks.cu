@@ -367,7 +367,7 @@ __global__ void __launch_bounds__(kCarryThreads) carry_state(Batch batch, DeltaN
         out[token * int(op.out.stride) + column] = outputs[t].values[i] * query_scale;
     });
   }
-  state.visit_entries(shape, matrix, [](float held, float& kept) { kept = held; });
+  if (segment.tentative == 0) state.visit_entries(shape, matrix, [](float held, float& kept) { kept = held; });
 }
 
 }  // namespace

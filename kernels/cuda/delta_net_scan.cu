@@ -63,10 +63,10 @@ __global__ void __launch_bounds__(kBlockRows* kWarp) prepare_scan(Batch batch, D
 }
 
 // Grid: (value head, rows).
-__global__ void __launch_bounds__(kBlockRows* kWarp) normalise_and_gate(DeltaNet op, int rows) {
+__global__ void __launch_bounds__(kBlockRows* kWarp) normalise_and_gate(Batch batch, DeltaNet op) {
   enter_kernel();
   const int row = blockIdx.y * kBlockRows + warp_index();
-  if (row >= rows) return;
+  if (row >= batch.size()) return;
   const int dim = op.shape.value_dim;
   float* out = op.out[row] + blockIdx.x * dim;
   const float* z = op.z[row] + blockIdx.x * dim;
@@ -87,6 +87,9 @@ __global__ void __launch_bounds__(kBlockRows* kWarp) normalise_and_gate(DeltaNet
     const int i = lane_index() + j * kWarp;
     if (i < dim) out[i] = values[j] * scale * op.parameters.norm[i] * output_gate(op.shape.gate, gates[j]);
   }
+  if (lane_index() != 0 || op.state.gates.data == nullptr) return;
+  const Segment segment = batch.segments[batch.rows[row].segment];
+  keep_gates(op, segment, row - segment.first_row, blockIdx.x, op.a[row][blockIdx.x], op.b[row][blockIdx.x]);
 }
 
 constexpr int kScanThreads = 128;
@@ -260,7 +263,7 @@ __global__ void __launch_bounds__(kScanThreads) scan_columns(Batch batch, DeltaN
     }
     __syncthreads();
   }
-  state.visit_entries(op.shape, matrix, [](float held, float& kept) { kept = held; });
+  if (segment.tentative == 0) state.visit_entries(op.shape, matrix, [](float held, float& kept) { kept = held; });
 }
 
 template <int kKeys>
@@ -295,8 +298,8 @@ void delta_net_in_stages(const Queue& queue, const Batch& batch, const DeltaNet&
   }
   keep_history(queue, batch, op.qkv, op.state.conv);
   const int row_blocks = ceil_div(batch.size(), kBlockRows);
-  launch<normalise_and_gate>(queue, "delta_net_norm", {dim3(shape.value_heads, row_blocks), kBlockRows * kWarp}, op,
-                             batch.size());
+  launch<normalise_and_gate>(queue, "delta_net_norm", {dim3(shape.value_heads, row_blocks), kBlockRows * kWarp}, batch,
+                             op);
 }
 
 }  // namespace volley::cuda

@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "base/bytes.h"
-#include "kernels/cuda/history.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ops.h"
 
 namespace volley::cuda {
 namespace {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "kernels/cuda/queue.h"
 #include "kernels/ops/batch.h"
 
 // In this file `values` holds the step's rows of the quantity that a History remembers.
@@ -13,8 +12,5 @@ __device__ inline const float* values_at(const History& history, const Segment& 
   const int position = segment.first_position + offset;
   return position < 0 ? nullptr : history.at(segment.slot, position);
 }
-
-// Leaves the last positions of each segment in `history`.
-void keep_history(const Queue& queue, const Batch& batch, Rows<const float> values, const History& history);
 
 }  // namespace volley::cuda

@@ -52,6 +52,8 @@ void write_residual(const Queue& queue, const ResidualWrite& write, Rows<float> 
 void read_residual(const Queue& queue, const ResidualRead& op, Carver scratch);
 void inject_ngrams(const Queue& queue, const Batch& batch, const NgramInjection& op, Carver scratch);
 void delta_net(const Queue& queue, const Batch& batch, const DeltaNet& op, Carver scratch);
+void replay_delta_net(const Queue& queue, const DeltaNetReplay& op);
+void keep_history(const Queue& queue, const Batch& batch, Rows<const float> values, const History& history);
 void attend(const Queue& queue, const Batch& batch, const Attention& op, Carver scratch);
 void admit_experts(const Queue& queue, const ExpertPool& pool, Range slots);
 void mix_experts(const Queue& queue, const Mixture& op, Carver scratch);

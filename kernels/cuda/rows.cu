@@ -40,7 +40,8 @@ __global__ void embed_rows(const Batch batch, const Embedding embedding, Rows<fl
 __global__ void copy_rows(Rows<const float> in, const int32_t* indices, Rows<float> out) {
   enter_kernel();
   const int col = blockIdx.y * kThreads + threadIdx.x;
-  if (col < in.cols) out[blockIdx.x][col] = in[indices[blockIdx.x]][col];
+  const int index = indices[blockIdx.x];
+  if (col < in.cols && index >= 0) out[blockIdx.x][col] = in[index][col];
 }
 
 }  // namespace

@@ -28,6 +28,7 @@ struct Segment {
   int32_t rows;            // 0 in the unused entries at the end
   int32_t first_position;  // at 0 the recurrent state counts as zero, whatever the slot holds
   int32_t slot;            // of the sequence's recurrent state
+  int32_t tentative = 0;   // 1 if its rows may be taken back: see DeltaNetState
 };
 
 // The input of one step, in the back end's memory. A recorded step is replayed with new contents, so a kernel launch

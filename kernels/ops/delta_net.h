@@ -34,9 +34,12 @@ struct DeltaNetParameters {
   std::span<const float> norm;     // [value_dim]
 };
 
+// A matrix cannot be rewound. So a tentative segment leaves the matrices as they are and its inputs in the histories,
+// which must be long enough, and the rows that stay are applied later by a DeltaNetReplay.
 struct DeltaNetState {
   float* matrices = nullptr;  // [slot, value_heads, key_dim, value_dim]
   History conv;               // of `qkv`
+  History gates;              // of `a` and then `b`, for tentative segments only
 };
 
 // Gated DeltaNet between its projections: convolution, delta rule and gated norm.
@@ -49,6 +52,14 @@ struct DeltaNet {
   Rows<const float> a;    // [rows, value_heads]
   Rows<const float> b;    // [rows, value_heads]
   Rows<float> out;        // [rows, value_width]
+};
+
+// Carries the matrices through the first rows of earlier tentative segments.
+struct DeltaNetReplay {
+  DeltaNetShape shape;
+  DeltaNetParameters parameters;
+  DeltaNetState state;
+  std::span<const Segment> segments;  // none is empty, and first_row means nothing
 };
 
 }  // namespace volley

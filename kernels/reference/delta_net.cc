@@ -35,6 +35,27 @@ void apply_gated_norm(const DeltaNet& op, int row, int head) {
   for (int i = 0; i < shape.value_dim; ++i) out[i] *= shape.gate == GateActivation::kSilu ? silu(z[i]) : sigmoid(z[i]);
 }
 
+// The head's matrix as the segment finds it: cleared if the sequence starts here, and a `copy` if it is tentative.
+Rows<float> starting_state(const DeltaNet& op, const Segment& segment, int head, std::vector<float>& copy) {
+  const DeltaNetShape& shape = op.shape;
+  float* data = op.state.matrices + segment.slot * shape.state_size() + head * shape.key_dim * shape.value_dim;
+  Rows<float> state{data, shape.key_dim, shape.value_dim, shape.value_dim};
+  if (segment.tentative != 0) {
+    copy.assign(state.flat().begin(), state.flat().end());
+    state.data = copy.data();
+  }
+  if (segment.first_position == 0) std::ranges::fill(state.flat(), 0.0F);
+  return state;
+}
+
+void keep_gates(const DeltaNet& op, const Segment& segment) {
+  for (int offset = 0; offset < segment.rows; ++offset) {
+    float* kept = op.state.gates.at(segment.slot, segment.first_position + offset);
+    std::ranges::copy(op.a.row(segment.first_row + offset), kept);
+    std::ranges::copy(op.b.row(segment.first_row + offset), kept + op.shape.value_heads);
+  }
+}
+
 }  // namespace
 
 DeltaStep delta_step(const DeltaNet& op, Rows<const float> mixed, int row, int head) {
@@ -50,18 +71,10 @@ DeltaStep delta_step(const DeltaNet& op, Rows<const float> mixed, int row, int h
           .beta = sigmoid(op.b[row][head])};
 }
 
-Rows<float> starting_state(const DeltaNet& op, const Segment& segment, int head) {
-  const DeltaNetShape& shape = op.shape;
-  float* data = op.state.matrices + segment.slot * shape.state_size() + head * shape.key_dim * shape.value_dim;
-  const Rows<float> state{data, shape.key_dim, shape.value_dim, shape.value_dim};
-  if (segment.first_position == 0) std::ranges::fill(state.flat(), 0.0F);
-  return state;
-}
-
 }  // namespace reference
 
-void ReferenceBackend::apply_delta_rule(const DeltaNet& op, const Segment& segment, int head, Rows<const float> mixed) {
-  const Rows<float> state = reference::starting_state(op, segment, head);
+void ReferenceBackend::apply_delta_rule(const DeltaNet& op, const Segment& segment, int head, Rows<const float> mixed,
+                                        Rows<float> state) {
   std::vector<float> surprise(state.cols);
   for (int row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
     const reference::DeltaStep step = reference::delta_step(op, mixed, row, head);
@@ -83,12 +96,40 @@ void ReferenceBackend::delta_net(const Batch& batch, const DeltaNet& op) {
   for_each(convolution.parts(), [&](int part) { convolve_part(batch, convolution, part); });
   for_each(batch.size(), [&](int row) { reference::normalize_queries_and_keys(op.shape, mixed.row(row)); });
   for_each(op.shape.value_heads, [&](int head) {
+    std::vector<float> copy;
     for (const Segment& segment : batch.segments) {
       if (segment.rows == 0) continue;
-      apply_delta_rule(op, segment, head, mixed);
+      apply_delta_rule(op, segment, head, mixed, reference::starting_state(op, segment, head, copy));
       for (int i = 0; i < segment.rows; ++i) reference::apply_gated_norm(op, segment.first_row + i, head);
     }
   });
+  for (const Segment& segment : batch.segments) {
+    if (segment.tentative != 0) reference::keep_gates(op, segment);
+  }
+}
+
+// The operator once more, for good, with its output thrown away.
+void ReferenceBackend::replay_delta_net(const DeltaNetReplay& op) {
+  note_kernel("replay_delta_net");
+  const int channels = op.shape.channels();
+  const int heads = op.shape.value_heads;
+  const int width = op.shape.value_width();
+  for (const Segment& kept : op.segments) {
+    const Rows<float> all = replayed_.take(kept.rows, channels + 2 * heads + 2 * width);
+    const Rows<float> qkv = all.columns(0, channels);
+    const Rows<float> gates = all.columns(channels, 2 * heads);
+    const Rows<float> z = all.columns(channels + 2 * heads, width);
+    std::ranges::fill(all.flat(), 0.0F);
+    std::vector<BatchRow> rows;
+    for (int row = 0; row < kept.rows; ++row) {
+      rows.push_back({0, kept.first_position + row, 0});
+      std::copy_n(op.state.conv.at(kept.slot, kept.first_position + row), qkv.cols, qkv[row]);
+      std::copy_n(op.state.gates.at(kept.slot, kept.first_position + row), gates.cols, gates[row]);
+    }
+    const Segment segment{0, kept.rows, kept.first_position, kept.slot};
+    delta_net({rows, {&segment, 1}}, {op.shape, op.parameters, op.state, qkv, z, gates.columns(0, heads),
+                                      gates.columns(heads, heads), all.columns(all.cols - width, width)});
+  }
 }
 
 }  // namespace volley

@@ -19,7 +19,4 @@ struct DeltaStep {
 
 DeltaStep delta_step(const DeltaNet& op, Rows<const float> mixed, int row, int head);
 
-// The head's matrix, [key_dim, value_dim], as the segment finds it: cleared if the sequence starts here.
-Rows<float> starting_state(const DeltaNet& op, const Segment& segment, int head);
-
 }  // namespace volley::reference

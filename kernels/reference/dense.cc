@@ -23,7 +23,19 @@ void ReferenceBackend::embed(const Batch& batch, const Embedding& embedding, Row
 
 void ReferenceBackend::gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) {
   note_kernel("gather_rows");
-  for (int row = 0; row < std::ssize(indices); ++row) std::ranges::copy(in.row(indices[row]), out[row]);
+  for (int row = 0; row < std::ssize(indices); ++row) {
+    if (indices[row] >= 0) std::ranges::copy(in.row(indices[row]), out[row]);
+  }
+}
+
+void ReferenceBackend::keep_history(const Batch& batch, Rows<const float> values, const History& history) {
+  note_kernel("keep_history");
+  for (const Segment& segment : batch.segments) {
+    for (int offset = std::max(segment.rows - history.length, 0); offset < segment.rows; ++offset) {
+      std::ranges::copy(values.row(segment.first_row + offset),
+                        history.at(segment.slot, segment.first_position + offset));
+    }
+  }
 }
 
 void ReferenceBackend::project(Rows<const float> x, std::span<const Product> products) {

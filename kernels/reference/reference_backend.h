@@ -52,8 +52,10 @@ class ReferenceBackend : public Backend {
   void read_residual(const ResidualRead& op) override;
   void inject_ngrams(const Batch& batch, const NgramInjection& op) override;
   void delta_net(const Batch& batch, const DeltaNet& op) override;
+  void replay_delta_net(const DeltaNetReplay& op) override;
   void attend(const Batch& batch, const Attention& op) override;
   void mix_experts(const Mixture& op) override;
+  void keep_history(const Batch& batch, Rows<const float> values, const History& history) override;
   void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) override;
   void sample(const Sampling& op) override;
   void admit_experts(const ExpertPool& pool, Range slots) override;
@@ -67,9 +69,10 @@ class ReferenceBackend : public Backend {
   // Sets op.out[r] to the sum, in their order, of routes[r] (op.shape.top_k of them).
   virtual void sum_routed_experts(const Mixture& op, Rows<const reference::Route> routes);
 
-  // Carries one value head's matrix through the rows of a segment and writes that head of op.out, not yet normalised.
+  // Carries one value head's `state` through the rows of a segment and writes that head of op.out, not yet normalised.
   // `mixed` is op.qkv after the convolution, with queries and keys normalised. Called within for_each().
-  virtual void apply_delta_rule(const DeltaNet& op, const Segment& segment, int head, Rows<const float> mixed);
+  virtual void apply_delta_rule(const DeltaNet& op, const Segment& segment, int head, Rows<const float> mixed,
+                                Rows<float> state);
 
   // One part of a convolution. Called within for_each().
   virtual void convolve_part(const Batch& batch, const reference::Convolution& op, int part) {
@@ -87,7 +90,7 @@ class ReferenceBackend : public Backend {
   Temporary<float> gate_, up_;                       // feed_forward
   Temporary<float> normed_, low_rank_, stream_mix_;  // read_residual
   Temporary<float> ngram_keys_, ngram_values_, ngram_normed_, ngram_convolved_;
-  Temporary<float> mixed_;                    // delta_net
+  Temporary<float> mixed_, replayed_;         // delta_net
   Temporary<float> queries_, index_queries_;  // attend
   Temporary<float> router_logits_, shared_logits_, shared_out_;
   Temporary<reference::Route> routes_;

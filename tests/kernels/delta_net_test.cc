@@ -19,7 +19,7 @@ DeltaNet on_side(const Twin::Side& on, const DeltaNet& op) {
   const DeltaNetParameters& parameters = op.parameters;
   return {op.shape,
           {on(parameters.conv), on(parameters.a_log), on(parameters.dt_bias), on(parameters.norm)},
-          {on(op.state.matrices), on(op.state.conv)},
+          {on(op.state.matrices), on(op.state.conv), on(op.state.gates)},
           on(op.qkv),
           on(op.z),
           on(op.a),
@@ -52,7 +52,9 @@ void check_delta_net(Twin& twin, DeltaNetCase test) {
        twin.parameter("a_log", shape.value_heads, -2, 1.3F), twin.parameter("dt_bias", shape.value_heads, 0, 0.5F),
        twin.parameter("norm", shape.value_dim, 1, 0.3F)},
       {twin.table<float>("matrices", sequences.slots() * shape.value_heads, shape.key_dim * shape.value_dim).data,
-       twin.history("history", sequences.slots(), length, shape.channels())}};
+       twin.history("history", sequences.slots(), length, shape.channels()),
+       test.spare_history > 0 ? twin.history("gates", sequences.slots(), test.spare_history + 1, 2 * shape.value_heads)
+                              : History{}}};
   while (sequences.advance()) {
     const Batch batch = sequences.batch();
     op.qkv = twin.input("qkv", batch.size(), shape.channels());
@@ -65,6 +67,13 @@ void check_delta_net(Twin& twin, DeltaNetCase test) {
              shape.key_dim, shape.value_heads, shape.value_dim, shape.taps, length, sequences.describe_step());
     expect_agreement(twin, what, delta_net_scratch_bytes(shape, sequences.limits()), delta_net_outputs(twin, op),
                      [=](const Twin::Side& on) { on->delta_net(on(batch), on_side(on, op)); });
+    if (sequences.kept().empty()) continue;
+    const std::span<Segment> kept = twin.array("kept", sequences.kept());
+    const Output matrices{"matrices", {4 * kSingleNoise, 1e-3}, delta_net_outputs(twin, op)[1].axes};
+    expect_agreement(twin, "the replay after " + what, 0, {matrices}, [=](const Twin::Side& on) {
+      const DeltaNet there = on_side(on, op);
+      on->replay_delta_net({there.shape, there.parameters, there.state, on(kept)});
+    });
   }
 }
 
@@ -79,6 +88,35 @@ TEST_P(Conformance, DeltaNetAwkwardShapes) {
   check_delta_net(twin(), {{1, 5, 100, 24, 5, GateActivation::kSilu}});
   check_delta_net(twin(), {{2, 4, 7, 33, 1}});
   check_delta_net(twin(), {{1, 2, 256, 256, 4}, short_schedule()});
+}
+
+// Windows alone, together, and beside enough other rows for each form of the operator.
+TEST_P(Conformance, DeltaNetTentativeRows) {
+  const auto window = [](int sequence, int rows, int kept) { return Stretch{sequence, rows, false, kept}; };
+  const Schedule schedule{{{window(0, 3, 2)},
+                           {window(0, 5, 1)},
+                           {window(0, 5, 5), {1, 3}},
+                           {window(1, 2, 0), window(0, 5, 3)},
+                           {window(0, 5, 4), window(1, 5, 2), {2, 1}},
+                           {window(1, 4, 3), {2, 37}, window(0, 5, 2)},
+                           {{0, 1}, {1, 1}}}};
+  for (const DeltaNetShape& shape : {DeltaNetShape{4, 12, 128, 128, 4}, {2, 4, 7, 33, 1}, {1, 2, 256, 40, 5}}) {
+    check_delta_net(twin(), {.shape = shape, .schedule = schedule, .spare_history = 4});
+  }
+}
+
+TEST_P(Conformance, KeepHistory) {
+  for (const int length : {1, 6}) {
+    twin().start_case(length > 1);
+    Sequences sequences(twin(), varied_schedule());
+    const History history = twin().history("history", sequences.slots(), length, 300);
+    while (sequences.advance()) {
+      const Batch batch = sequences.batch();
+      const Rows<float> values = twin().input("values", batch.size(), history.width);
+      expect_agreement(twin(), text("keep_history of {}; {}", length, sequences.describe_step()), 0, {},
+                       [=](const Twin::Side& on) { on->keep_history(on(batch), on(values), on(history)); });
+    }
+  }
 }
 
 TEST_P(Conformance, DeltaNetOddStrides) { check_delta_net(twin(), {.shape = {2, 6, 32, 32, 4}, .skewed = true}); }

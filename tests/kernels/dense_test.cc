@@ -229,7 +229,7 @@ TEST_P(Conformance, GatherRows) {
   for (const int cols : {10240, 5, 100}) {
     twin().start_case(cols < 1000);
     const Rows<float> in = twin().input("in", 37, cols);
-    for (const std::vector<int32_t>& list : {std::vector<int32_t>{36}, {5, 0, 5, 36, 1}, twin().shuffled(37)}) {
+    for (const std::vector<int32_t>& list : {std::vector<int32_t>{36}, {5, 0, 5, -1, 36, 1}, twin().shuffled(37)}) {
       const std::span<int32_t> indices = twin().array("indices", list);
       const Rows<float> out = twin().output("out", static_cast<int>(list.size()), cols);
       expect_agreement(twin(), text("gather_rows, {} rows of {}", list.size(), cols), 0, {},

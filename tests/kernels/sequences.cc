@@ -74,12 +74,16 @@ bool Sequences::advance() {
   std::vector<BatchRow> rows;
   std::vector<Segment> segments;
   std::vector<int32_t> pages;
+  kept_.clear();
   for (const Stretch& stretch : step) {
     int& position = positions_[stretch.sequence];
     if (stretch.restart) position = 0;
     const auto segment = static_cast<int32_t>(segments.size());
-    segments.push_back({static_cast<int32_t>(rows.size()), stretch.rows, position, slots_[stretch.sequence]});
-    for (int i = 0; i < stretch.rows; ++i) rows.push_back({0, position++, segment});
+    segments.push_back({static_cast<int32_t>(rows.size()), stretch.rows, position, slots_[stretch.sequence],
+                        stretch.kept < 0 ? 0 : 1});
+    if (stretch.kept > 0) kept_.push_back({0, stretch.kept, position, slots_[stretch.sequence]});
+    for (int i = 0; i < stretch.rows; ++i) rows.push_back({0, position + i, segment});
+    position += stretch.kept < 0 ? stretch.rows : stretch.kept;
     pages.insert(pages.end(), page_tables_[stretch.sequence].begin(), page_tables_[stretch.sequence].end());
   }
   const int entries = static_cast<int>(std::min(rows.size(), positions_.size()));

@@ -11,6 +11,7 @@ struct Stretch {
   int sequence;
   int rows;
   bool restart = false;  // as a new request that takes over the slot and the pages
+  int kept = -1;         // if it is tentative, the rows that stay
 };
 
 // The steps of a few sequences.
@@ -40,6 +41,8 @@ class Sequences {
   // Puts the next step into the twin's buffers; false after the last.
   bool advance();
   const Batch& batch() const { return batch_; }
+  // What stays of the step's tentative segments.
+  const std::vector<Segment>& kept() const { return kept_; }
   StepLimits limits() const { return {batch_.size(), static_cast<int>(batch_.segments.size()), batch_.max_length}; }
   std::string describe_step() const;
 
@@ -52,6 +55,7 @@ class Sequences {
   std::vector<int32_t> slots_;
   std::vector<std::vector<int32_t>> page_tables_;
   Batch batch_;
+  std::vector<Segment> kept_;
 };
 
 }  // namespace volley
