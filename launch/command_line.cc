@@ -103,10 +103,8 @@ void add_weight_flags(CLI::App& command, Settings& settings) {
       command, "--qpn8", take_qpn8,
       "Doubles Q2_0 slots with a copy for Volta's tensor cores. Default: off; auto is on if every expert still fits")
       ->type_name("off|on|auto");
-  const auto take_draft = [](int tokens) {
-    if (tokens != 0) throw BadInput("--draft {}: this version has no speculative decoding; use --draft 0", tokens);
-  };
-  command.add_option_function<int>("--draft", take_draft, "Drafted tokens a round; only 0 in this version");
+  command.add_option("--draft", settings.drafts,
+                     "Drafted tokens a round, 0 to 7. Default: up to 4, where the model has an MTP head that fits");
 }
 
 CLI::Option* add_file(CLI::App& command, const std::string& name, std::optional<std::string>& target,
@@ -119,7 +117,7 @@ void add_plan_file_flag(CLI::App& command, Options& options) {
   CLI::Option* plan = add_file(command, "--plan", options.plan_file, "Run what volley plan --out wrote, unchanged");
   plan->group("Placement");
   for (const char* flag : {"--tp", "--pp", "--context", "--chunk", "--expert-slots", "--trunk", "--trunk-group", "--hc",
-                           "--kv", "--awq-metadata", "--qpn8", "--max-sequences", "--saved-states", "--objective"}) {
+                           "--kv", "--awq-metadata", "--qpn8", "--draft", "--max-sequences", "--saved-states", "--objective"}) {
     if (CLI::Option* chosen = command.get_option_no_throw(flag)) plan->excludes(chosen);
   }
 }
@@ -344,6 +342,9 @@ void complete(Options& options) {
   if (options.command == CommandKind::kSynth || options.command == CommandKind::kPlan) return;
   if (options.command == CommandKind::kBench) options.settings.sequences = options.bench.sequences;
   if (options.bench.calibrate) options.bench.synthetic = true;
+  // Neither has a use for the MTP head.
+  if (options.command == CommandKind::kScore || options.bench.calibrate)
+    options.settings.drafts = options.settings.drafts.value_or(0);
   if (options.model.empty() && !options.bench.synthetic) options.model = kDefaultModel;
   if (options.command != CommandKind::kRun || options.run.prompt) return;
   // The state before the latest answer, for a template that rewrites it.

@@ -74,11 +74,17 @@ std::vector<RankProcess> gather_processes(World& world) {
   return processes;
 }
 
+void notice_unused_head(const ModelSpec& model) {
+  if (model.draft) notice("no speculation: the MTP head does not fit, or --chunk is 1");
+  if (!model.draft_problem.empty()) notice("no speculation, since the MTP head cannot be used: " + model.draft_problem);
+}
+
 std::unique_ptr<Engine> start_engine(World& world, const Job& job) {
   OwnDevice device = open_device(world, job.options);
   Plan plan = plan_together(world, job, device.of_all_ranks);
   if (world.rank() == 0) {
     notice(plan_summary(plan, job.weights->model()));
+    if (!job.options.settings.drafts && plan.drafts() == 0) notice_unused_head(job.weights->model());
     if (job.options.all_reduce == AllReduce::kNccl && job.options.device == DeviceKind::kCpu) {
       notice("--allreduce nccl has no effect: ranks on the CPU reduce through MPI");
     }

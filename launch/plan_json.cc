@@ -84,6 +84,7 @@ std::string plan_json(const PlanReport& report) {
               {"pp", plan.pp},
               {"context", plan.limits().context},
               {"chunk", plan.limits().rows},
+              {"draft", plan.drafts()},
               {"qpn8", plan.ranks.front().shard.weights.qpn8},
               {"stages", stages_json(plan)}};
   for (const HostPlan& host : plan.hosts) {

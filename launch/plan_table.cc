@@ -23,7 +23,7 @@ std::string memory_bar(const RankPlan& rank) {
     bar.resize(std::lround(kBarWidth * static_cast<double>(std::min(bytes, rank.capacity_bytes)) / whole), mark);
   };
   fill(weights, '#');
-  fill(weights + ledger[kExpertSlots], '=');
+  fill(weights + ledger[kExpertSlots] + ledger[kDraftExperts], '=');
   fill(ledger.total(), '+');
   bar.resize(kBarWidth, rank.fits() ? '.' : '!');
   return bar;
@@ -156,6 +156,8 @@ std::string settings_line(const PlanReport& report) {
   if (weights.hyper_connections == Precision::kInt8) line += ", int8 hyper-connections";
   if (weights.kv == Precision::kInt8) line += ", int8 KV";
   if (weights.qpn8) line += ", QPN8";
+  if (report.model.draft)
+    line += shard.drafts > 0 ? fmt::format(", {} drafts", shard.drafts) : ", without its MTP head";
   return report.objective == Objective::kThroughput ? line + ", for throughput" : line;
 }
 

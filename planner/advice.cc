@@ -40,6 +40,7 @@ std::string flags_of(const Question& question, const Variant& variant) {
   if (now.weights.trunk != asked.weights.trunk) flags.emplace_back("--trunk int8");
   if (now.weights.hyper_connections != asked.weights.hyper_connections) flags.emplace_back("--hc int8");
   if (now.weights.kv != asked.weights.kv) flags.emplace_back("--kv int8");
+  if (now.drafts != asked.drafts) flags.emplace_back("--draft 0");
   if (now.tp != asked.tp || now.pp != asked.pp) flags.push_back(fmt::format("--tp {} --pp {}", *now.tp, *now.pp));
   if (now.chunk != asked.chunk) flags.push_back(fmt::format("--chunk {}", *now.chunk));
   if (now.context != asked.context) flags.push_back(fmt::format("--context {}", *now.context));
@@ -101,7 +102,9 @@ std::optional<Variant> other_grid(const Question& question, Variant variant) {
 // Each change comes on top of those before it, the lossless ones first.
 std::optional<Variant> way_forward(const Question& question, const Plan& nearest) {
   const std::vector<Change> changes{
-      [](Variant&) {}, [](Variant& v) { v.settings.weights.qpn8 = false, v.settings.weights.awq_metadata_bytes = 3; },
+      [](Variant&) {},
+      [](Variant& v) { v.settings.weights.qpn8 = false, v.settings.weights.awq_metadata_bytes = 3; },
+      [](Variant& v) { v.settings.drafts = v.settings.drafts ? std::optional(0) : std::nullopt; },
       [](Variant& v) { v.settings.weights.trunk = Precision::kInt8; },
       [&](Variant& v) { v.experts = question.any_expert_format ? "q4_k" : ""; },
       [&](Variant& v) { v.experts = question.any_expert_format ? "q2_0" : ""; }};

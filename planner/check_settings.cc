@@ -15,6 +15,8 @@ namespace {
 constexpr int kMaxChunk = 1 << 15;
 constexpr int kMaxSequences = 1024;
 constexpr int kMaxSavedStates = 4096;
+// A window then still takes the kernels for a few rows.
+constexpr int kMaxDrafts = 7;
 
 // The layout is the one place that knows what can be sharded, so it is simply tried.
 std::optional<std::string> why_not_tp(const ModelSpec& model, const WeightSettings& weights, int tp) {
@@ -30,6 +32,20 @@ std::optional<std::string> why_not_tp(const ModelSpec& model, const WeightSettin
 void check_range(std::string_view name, std::optional<int> value, int low, int high, std::string_view reason = "") {
   if (value && (*value < low || *value > high)) {
     throw BadInput("{} must be from {} to {}{}, but is {}", name, low, high, reason, *value);
+  }
+}
+
+void check_drafts(const ModelSpec& model, const Settings& settings) {
+  check_range("--draft", settings.drafts, 0, kMaxDrafts);
+  const int drafts = settings.drafts.value_or(0);
+  if (drafts == 0) return;
+  if (!model.draft) {
+    throw BadInput(
+        "--draft {} needs an MTP head, and {}. Use --draft 0", drafts,
+        model.draft_problem.empty() ? "this model has none" : "this model's cannot be used: " + model.draft_problem);
+  }
+  if (const int rows = whole_shard(model, settings, 1).limits.rows; rows <= drafts) {
+    throw BadInput("--draft {} needs {} rows in a step, but --chunk is {}", drafts, drafts + 1, rows);
   }
 }
 
@@ -49,6 +65,7 @@ void check_settings(const ModelSpec& model, const Settings& settings) {
   check_range("--chunk", settings.chunk, 1, kMaxChunk);
   check_range("the number of sequences", settings.sequences, 1, kMaxSequences);
   check_range("the number of saved states", settings.saved_states, 0, kMaxSavedStates);
+  check_drafts(model, settings);
   check_range("--expert-slots", settings.expert_slots, 0, std::numeric_limits<int>::max());
   if (settings.expert_slots && model.mixture.experts == 0) {
     throw BadInput("--expert-slots was given, but this model has no routed experts");

@@ -5,5 +5,6 @@ namespace volley {
 // What the planner takes for an unset setting, as far as the model allows.
 inline constexpr int kDefaultContext = 8192;
 inline constexpr int kDefaultChunk = 512;
+inline constexpr int kDefaultDrafts = 4;
 
 }  // namespace volley

@@ -8,8 +8,8 @@ namespace volley {
 
 std::string_view item_name(LedgerItem item) {
   constexpr std::array<std::string_view, kLedgerItems> kNames{
-      "embedding",     "trunk",    "scale_tables",    "hyper_connections", "expert_slots",
-      "expert_tables", "kv_cache", "recurrent_state", "activations",       "scratch"};
+      "embedding",     "trunk",    "scale_tables",    "hyper_connections", "expert_slots", "expert_tables",
+      "draft_experts", "kv_cache", "recurrent_state", "activations",       "scratch"};
   return kNames[static_cast<size_t>(item)];
 }
 

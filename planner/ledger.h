@@ -17,12 +17,13 @@ enum class LedgerItem : uint8_t {
   kHyperConnections,
   kExpertSlots,
   kExpertTables,
+  kDraftExperts,
   kKvCache,
   kRecurrentState,
   kActivations,
   kScratch,
 };
-inline constexpr size_t kLedgerItems = 10;
+inline constexpr size_t kLedgerItems = 11;
 
 // "embedding", "scale_tables".
 std::string_view item_name(LedgerItem item);

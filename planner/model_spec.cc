@@ -283,10 +283,17 @@ ModelSpec read_model(const ConfigSection& root) {
   }
   const ExpertFormat experts = read_expert_format(root, model);
   for (LayerSpec& layer : model.layers) layer.experts = experts;
+  if (text.integer("mtp_num_hidden_layers", 0, kMaxLayers, 0) > 0) model.draft = family_draft(model);
   return model;
 }
 
 }  // namespace
+
+std::optional<DraftSpec> family_draft(const ModelSpec& model) {
+  const auto attends = std::ranges::find(model.layers, MixerKind::kAttention, &LayerSpec::mixer);
+  if (model.delta_net.key_heads == 0 || attends == model.layers.end()) return std::nullopt;
+  return DraftSpec{.layer = {.experts = attends->experts}, .joined_inputs = model.residual.streams == 1};
+}
 
 ModelSpec read_model_spec(const std::filesystem::path& config) { return read_model(ConfigSection(config)); }
 
@@ -300,6 +307,7 @@ void set_expert_format(ModelSpec& model, std::string_view name) {
   const int width = model.mixture.width;
   const ExpertFormat format = expert_format(named_expert_formats(name, hidden, width), hidden, width);
   for (LayerSpec& layer : model.layers) layer.experts = format;
+  if (model.draft) model.draft->layer.experts = format;
 }
 
 }  // namespace volley

@@ -40,6 +40,12 @@ struct RopeSpec {
   float amplitude = 1;
 };
 
+// The MTP head: one attention layer that guesses the token after the next. It counts as the layer after the last.
+struct DraftSpec {
+  LayerSpec layer;
+  bool joined_inputs = false;  // one matrix takes the embedding and the hidden state, side by side
+};
+
 // A whole model, before sharding. Families differ only in the values here.
 struct ModelSpec {
   std::string family;  // "qwen4_exp", "qwen3_5", "qwen3_5_moe", "qwen3", "llama"
@@ -56,15 +62,25 @@ struct ModelSpec {
   MixtureShape mixture;        // no experts in a dense model
   int feed_forward_width = 0;  // in a dense model
   std::vector<LayerSpec> layers;
+  std::optional<DraftSpec> draft;
+  std::string draft_problem;  // why the head that a checkpoint seems to have cannot be used
   std::vector<int32_t> stop_tokens;
 
   // These two, and each layer's expert format, follow the config until a checkpoint's headers say otherwise.
   std::string prefix;                            // "model." or "model.language_model."
   MatrixEncoding native = MatrixEncoding::kF16;  // how unquantized matrices are held: BF16 becomes F16
   std::map<std::string, StoredFormat> stored;    // by TensorSpec::name: the matrices that are not native
+
+  int draft_index() const { return static_cast<int>(layers.size()); }
+  // The head's too.
+  const LayerSpec& layer(int index) const { return draft && index == draft_index() ? draft->layer : layers.at(index); }
+  LayerSpec& layer(int index) { return draft && index == draft_index() ? draft->layer : layers.at(index); }
 };
 
-// Gives every layer the experts of `--experts NAME`. BadInput lists the names.
+// The head that the model's family would have, if any.
+std::optional<DraftSpec> family_draft(const ModelSpec& model);
+
+// Gives every layer, the head's too, the experts of `--experts NAME`. BadInput lists the names.
 void set_expert_format(ModelSpec& model, std::string_view name);
 
 // Reads a config.json. BadInput names the file and the field, also for anything that would be run wrongly if ignored.

@@ -121,7 +121,9 @@ bool Plan::all_experts_resident() const {
 
 Plan place_stages(const ModelSpec& model, const Settings& settings, std::span<const RankDevice> devices,
                   std::span<const StagePlacement> stages) {
-  Plan plan{.tp = static_cast<int>(devices.size() / stages.size()), .pp = static_cast<int>(stages.size())};
+  Plan plan{.tp = static_cast<int>(devices.size() / stages.size()),
+            .pp = static_cast<int>(stages.size()),
+            .drafts_asked_for = settings.drafts.has_value()};
   Settings of_stage = settings;
   const ModelPrices prices(model, of_stage, plan.tp);
   Prediction& predicted = plan.predicted;
@@ -181,6 +183,11 @@ Plan search_plan(const ModelSpec& model, const Settings& settings, std::span<con
     stages.push_back({stage.layers});
   }
   Plan plan = place_stages(model, settings, chosen, stages);
+  if (!plan.fits() && !settings.drafts && plan.drafts() > 0) {
+    Settings without_head = settings;
+    without_head.drafts = 0;
+    return search_plan(model, without_head, devices, choice);
+  }
   if (!may_try_qpn8(model, settings, chosen)) return plan;
   Settings with_qpn8 = settings;
   with_qpn8.weights.qpn8 = true;

@@ -61,7 +61,10 @@ struct Plan {
   std::vector<RankPlan> ranks;  // rank = stage * tp + tp_rank
   std::vector<HostPlan> hosts;
   Prediction predicted;
+  bool drafts_asked_for = false;  // then their number does not adapt
 
+  // The most in a round; with none the MTP head is not loaded.
+  int drafts() const { return ranks.front().shard.drafts; }
   const StepLimits& limits() const { return ranks.front().shard.limits; }
   bool fits() const;
   bool all_experts_resident() const;

@@ -20,9 +20,9 @@ constexpr const char* kPlanFormat = "volley-plan";
 constexpr const char* kHeatFormat = "volley-heat";
 
 // Names are left out, so that a plan made from a config suits every checkpoint of those shapes and formats.
-std::string fingerprint(const ModelSpec& model) {
+std::string fingerprint(const ModelSpec& model, std::optional<int> drafts) {
   Arena counting;
-  const StageMemory memory = lay_out_stage(model, whole_shard(model, {}, 1), counting);
+  const StageMemory memory = lay_out_stage(model, whole_shard(model, {.drafts = drafts}, 1), counting);
   uint64_t hash = model.mixture.top_k;
   const auto add = [&](uint64_t value) { hash = random_bits(hash, value); };
   for (const MatrixLoad& load : memory.matrices) {
@@ -64,7 +64,8 @@ Json settings_json(const Plan& plan) {
           {"hc", hyper_connections ? Json(name_of(*hyper_connections)) : Json()},
           {"awq_metadata", awq_metadata},
           {"kv", name_of(kv)},
-          {"qpn8", qpn8}};
+          {"qpn8", qpn8},
+          {"draft", plan.drafts_asked_for || shard.drafts == 0 ? Json(shard.drafts) : Json()}};
 }
 
 Settings read_settings(const Json& object) {
@@ -75,6 +76,7 @@ Settings read_settings(const Json& object) {
           .weights = {precision_at(object, "trunk"), count_at(object, "trunk_group"),
                       object.at("hc").is_null() ? std::nullopt : std::optional(precision_at(object, "hc")),
                       count_at(object, "awq_metadata"), precision_at(object, "kv"), object.at("qpn8").get<bool>()},
+          .drafts = object.at("draft").is_null() ? std::nullopt : std::optional(count_at(object, "draft")),
           .qpn8_where_free = false};
 }
 
@@ -137,7 +139,7 @@ std::string plan_file_text(const ModelSpec& model, const Plan& plan) {
   }
   const Json root{{"format", kPlanFormat},
                   {"version", kVersion},
-                  {"model", {{"family", model.family}, {"fingerprint", fingerprint(model)}}},
+                  {"model", {{"family", model.family}, {"fingerprint", fingerprint(model, plan.drafts())}}},
                   {"settings", settings_json(plan)},
                   {"stages", stages}};
   return root.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
@@ -154,11 +156,15 @@ SavedPlan parse_plan_file(std::string_view text, const std::string& file) {
 
 void check_saved_model(const SavedPlan& saved, const ModelSpec& model) {
   const int layers = saved.stages.back().layers.end();
-  if (layers != std::ssize(model.layers) || saved.fingerprint != fingerprint(model)) {
+  const std::string own = fingerprint(model, saved.settings.drafts == 0 ? 0 : 1);
+  if (saved.settings.drafts != 0 && !model.draft) {
+    throw BadInput("{} drafts with an MTP head, and this model has none. Plan again with this --model", saved.file);
+  }
+  if (layers != std::ssize(model.layers) || saved.fingerprint != own) {
     throw BadInput(
         "{} is for a model of other shapes or formats: {} with {} layers and fingerprint {}, where this is {} with {} "
         "and {}. Plan again with this --model",
-        saved.file, saved.family, layers, saved.fingerprint, model.family, model.layers.size(), fingerprint(model));
+        saved.file, saved.family, layers, saved.fingerprint, model.family, model.layers.size(), own);
   }
   try {
     check_settings(model, saved.settings);

@@ -17,13 +17,15 @@ constexpr double kMissHandOff = 20e-6;
 
 StageShard whole_shard(const ModelSpec& model, const Settings& settings, int tp) {
   const int context = settings.context.value_or(std::min(model.max_context, kDefaultContext));
-  const int chunk = settings.chunk.value_or(std::min(kDefaultChunk, context));
+  const int chunk = settings.chunk.value_or(std::clamp(context, settings.drafts.value_or(0) + 1, kDefaultChunk));
+  const int rows = std::max(chunk, settings.sequences);
   return {.layers = {0, static_cast<int>(model.layers.size())},
           .tp = tp,
-          .limits = {std::max(chunk, settings.sequences), settings.sequences, context},
+          .limits = {rows, settings.sequences, context},
           .state_slots = settings.sequences + settings.saved_states,
           .kv_pages = settings.sequences * ceil_div(context, kPageTokens),
-          .weights = settings.weights};
+          .weights = settings.weights,
+          .drafts = model.draft ? settings.drafts.value_or(std::min(kDefaultDrafts, rows - 1)) : 0};
 }
 
 ModelPrices::ModelPrices(const ModelSpec& model, const Settings& settings, int tp)

@@ -50,7 +50,8 @@ ModelSpec shard_as_model(const ModelSpec& model, int tp) {
   shard.feed_forward_width = shapes.feed_forward_width;
   shard.vocabulary = shapes.vocabulary.count;
   if (model.mixture.experts == 0) return shard;
-  for (LayerSpec& layer : shard.layers) {
+  for (int index = 0; index < shard.draft_index() + (shard.draft ? 1 : 0); ++index) {
+    LayerSpec& layer = shard.layer(index);
     layer.experts = expert_shard_layout(layer.experts, model.mixture.hidden, model.mixture.width, tp).format;
   }
   return shard;

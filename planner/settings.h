@@ -35,6 +35,7 @@ struct Settings {
   int saved_states = 0;  // recurrent-state slots beyond those of the running sequences
   WeightSettings weights;
   std::optional<int> expert_slots;       // the most on each rank
+  std::optional<int> drafts;             // in a round; unset, a few where there is a head and it fits
   bool expert_cache = kExpertCacheRuns;  // experts that find no room may stay in host RAM
   bool qpn8_where_free = false;          // sets weights.qpn8 on Volta cards that hold every expert even so
   Objective objective = Objective::kLatency;

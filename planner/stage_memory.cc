@@ -14,6 +14,11 @@ namespace {
 // The hyper-connections before a block also give the gains of its write; those before the head stay native.
 enum class ReadFor : uint8_t { kBlock, kHead };
 
+struct ExpertHome {
+  ExpertPool pool;
+  Range slots;
+};
+
 class StageBuilder {
  public:
   StageBuilder(const ModelSpec& model, const StageShard& shard, Arena& arena, StageMemory& memory)
@@ -34,7 +39,10 @@ class StageBuilder {
     if (model_.mixture.experts > 0) carve_pools();
     if (shard_.layers.contains(0)) memory_.embedding = embedding();
     for (int index = shard_.layers.first; index < shard_.layers.end(); ++index) memory_.layers.push_back(layer(index));
-    if (shard_.layers.contains(static_cast<int>(model_.layers.size()) - 1)) memory_.head = head();
+    if (shard_.layers.contains(static_cast<int>(model_.layers.size()) - 1)) {
+      memory_.head = head();
+      if (model_.draft && shard_.drafts > 0) memory_.draft = draft_head(*model_.draft);
+    }
     const StageTemporaries temporaries = stage_temporaries(model_, shard_);
     memory_.activations = activations(temporaries.mixer);
     memory_.workspace = arena_[LedgerItem::kScratch].take<std::byte>(temporaries.workspace);
@@ -63,8 +71,9 @@ class StageBuilder {
     return all.data();
   }
 
+  // It still reaches that far back from the start of a window.
   History history(int look_back, int width) {
-    const int length = look_back + 1;
+    const int length = look_back + 1 + shard_.drafts;
     return {state(static_cast<size_t>(length) * width), length, width};
   }
 
@@ -96,19 +105,21 @@ class StageBuilder {
   }
 
   Layer layer(int index) {
-    const LayerSpec& spec = model_.layers[index];
-    weights_.enter(index, model_.prefix + "layers." + std::to_string(index) + ".");
+    const LayerSpec& spec = model_.layer(index);
+    const bool drafts = index == model_.draft_index();
+    weights_.enter(index, drafts ? "mtp.layers.0." : model_.prefix + "layers." + std::to_string(index) + ".");
     Layer result{.index = index};
     if (spec.ngram_index >= 0) result.ngram = ngram();
     result.mixer_read = read("input_layernorm.", "attn_hyper_connection.", ReadFor::kBlock);
     if (spec.mixer == MixerKind::kDeltaNet) {
       result.mixer = delta_net();
     } else {
-      result.mixer = attention();
+      // The head runs ahead of a window by its drafts, and starts one position before it.
+      result.mixer = attention(drafts ? shard_.drafts : 0);
     }
     result.feed_forward_read = read("post_attention_layernorm.", "mlp_hyper_connection.", ReadFor::kBlock);
     if (model_.mixture.experts > 0) {
-      result.feed_forward = mixture(index);
+      result.feed_forward = mixture(index, drafts ? draft_home() : homes_[index - shard_.layers.first]);
     } else {
       result.feed_forward = feed_forward("mlp.", shapes_.feed_forward_width);
     }
@@ -173,10 +184,12 @@ class StageBuilder {
                            .dt_bias = weights_.vector("linear_attn.dt_bias", TensorClass::kBias, heads),
                            .norm = weights_.vector("linear_attn.norm.weight", TensorClass::kNorm,
                                                    AxisCut::all(shape.value_dim))},
-            .state = {.matrices = state(shape.state_size()), .conv = history(shape.taps - 1, shape.channels())}};
+            .state = {.matrices = state(shape.state_size()),
+                      .conv = history(shape.taps - 1, shape.channels()),
+                      .gates = shard_.drafts > 0 ? history(0, 2 * shape.value_heads) : History{}}};
   }
 
-  AttentionBlock attention() {
+  AttentionBlock attention(int lead) {
     const AttentionShape& shape = shapes_.attention;
     const AxisCut kv{model_.attention.kv_width(), {{shapes_.first_kv_head * shape.head_dim, shape.kv_width()}}};
     AttentionBlock block{.shape = shape,
@@ -189,17 +202,17 @@ class StageBuilder {
       block.parameters.query_norm = norm("self_attn.q_norm.weight", shape.head_dim);
       block.parameters.key_norm = norm("self_attn.k_norm.weight", shape.head_dim);
     }
-    if (shape.indexer.heads > 0) add_indexer(block);
+    if (shape.indexer.heads > 0) add_indexer(block, lead);
     return block;
   }
 
-  void add_indexer(AttentionBlock& block) {
+  void add_indexer(AttentionBlock& block, int lead) {
     const IndexerShape& shape = block.shape.indexer;
     block.index = trunk("self_attn.indexer.index_qk_proj.weight", AxisCut::all(shape.projection_width()), hidden_);
     block.parameters.index_query_norm = norm("self_attn.indexer.q_layernorm.weight", shape.dim);
     block.parameters.index_key_norm = norm("self_attn.indexer.k_layernorm.weight", shape.dim);
     block.cache.block_keys = paged(shape.blocks_per_page(), shape.dim);
-    block.cache.index_keys = history(shape.ratio - 1, shape.dim);
+    block.cache.index_keys = history(shape.ratio - 1 + lead, shape.dim);
   }
 
   FeedForwardWeights feed_forward(const std::string& module, int width) {
@@ -210,7 +223,7 @@ class StageBuilder {
   }
 
   ExpertLayout expert_layout(int index) const {
-    ExpertFormat stored = model_.layers[index].experts;
+    ExpertFormat stored = model_.layer(index).experts;
     if (stored.encoding == ExpertEncoding::kAwq) stored.metadata_bytes = shard_.weights.awq_metadata_bytes;
     stored.qpn8 = shard_.weights.qpn8 && stored.q2_0();
     return expert_shard_layout(stored, hidden_.whole, model_.mixture.width, shard_.tp);
@@ -218,6 +231,7 @@ class StageBuilder {
 
   void carve_pools() {
     std::vector<ExpertPool>& pools = memory_.pools;
+    std::vector<std::pair<size_t, Range>> places;
     for (int index = shard_.layers.first; index < shard_.layers.end(); ++index) {
       const ExpertLayout layout = expert_layout(index);
       const auto same_layout = [&](const ExpertPool& pool) { return pool.layout.format == layout.format; };
@@ -226,22 +240,28 @@ class StageBuilder {
       const int all = shard_.layers.count * model_.mixture.experts;
       const int slots = share_of_slots(std::min(all, shard_.expert_slots.value_or(all)), shard_.layers.count,
                                        index - shard_.layers.first);
-      homes_.push_back({pool, {pools[pool].slots, slots}});
+      places.emplace_back(pool, Range{pools[pool].slots, slots});
       pools[pool].slots += slots;
     }
     for (ExpertPool& pool : pools) {
       pool.base = arena_[LedgerItem::kExpertSlots].take<std::byte>(pool.slots * pool.layout.slot_bytes()).data();
     }
+    for (const auto& [pool, slots] : places) homes_.push_back({pools[pool], slots});
   }
 
-  MixtureBlock mixture(int index) {
+  ExpertHome draft_home() {
+    ExpertPool pool{.layout = expert_layout(model_.draft_index()), .slots = model_.mixture.experts};
+    pool.base = arena_[LedgerItem::kDraftExperts].take<std::byte>(pool.slots * pool.layout.slot_bytes()).data();
+    return {pool, {0, pool.slots}};
+  }
+
+  MixtureBlock mixture(int index, const ExpertHome& home) {
     const MixtureShape& shape = shapes_.mixture;
-    const ExpertHome& home = homes_[index - shard_.layers.first];
     Carver& tables = arena_[LedgerItem::kExpertTables];
     MixtureBlock block{
         .shape = shape,
         .weights = {.router = trunk("mlp.gate.weight", AxisCut::all(shape.experts), hidden_),
-                    .pool = memory_.pools[home.pool],
+                    .pool = home.pool,
                     .slots = tables.take<int32_t>(shape.experts)},
         .counters = {.uses = tables.take<uint64_t>(shape.experts), .misses = tables.take<uint64_t>(1).data()}};
     if (shape.shared_width > 0) {
@@ -281,8 +301,34 @@ class StageBuilder {
             .output_rows = buffers.take<int32_t>(limits.rows),
             .requests = buffers.take<SampleRequest>(limits.rows),
             .samples = buffers.take<Sample>(limits.rows),
-            .seen = buffers.take<SeenToken>(limits.sequences * distinct_tokens),
-            .masks = buffers.take<uint32_t>(static_cast<size_t>(limits.sequences) * mask_words(model_.vocabulary))};
+            .seen = buffers.take<SeenToken>(shard_.decode_rows() * distinct_tokens),
+            .masks = buffers.take<uint32_t>(static_cast<size_t>(shard_.decode_rows()) * mask_words(model_.vocabulary))};
+  }
+
+  DraftHead draft_head(const DraftSpec& spec) {
+    const StepLimits& limits = shard_.limits;
+    const int width = hidden_.whole;
+    const auto input = [&](const std::string& name, int half) {
+      if (spec.joined_inputs) return trunk("fc.weight", hidden_, {2 * width, {{half * width, width}}});
+      return trunk(name, hidden_, hidden_);
+    };
+    DraftHead draft{.embedding = memory_.embedding ? *memory_.embedding : embedding(),
+                    .layer = layer(model_.draft_index())};
+    weights_.enter(model_.draft_index(), "mtp.");
+    draft.embedding_norm = norm("pre_fc_norm_embedding.weight", width);
+    draft.hidden_norm = norm("pre_fc_norm_hidden.weight", streams_.whole);
+    draft.from_embedding = input("fc_embedding.weight", 0);
+    draft.from_hidden = input("fc_hidden.weight", 1);
+    draft.read = read("norm.", "hyper_connection_mixer.", ReadFor::kHead);
+    draft.history = history(1, streams_.whole);
+    draft.history_rows = {draft.history.data, shard_.state_slots * draft.history.length, streams_.whole,
+                          streams_.whole};
+    Carver& buffers = arena_[LedgerItem::kActivations];
+    draft.hidden = buffers.take_rows<float>(limits.rows, streams_.whole);
+    draft.from_step = buffers.take<int32_t>(limits.rows);
+    draft.from_history = buffers.take<int32_t>(limits.rows);
+    draft.guesses = buffers.take_rows<Sample>(shard_.drafts, limits.sequences);
+    return draft;
   }
 
   Activations activations(size_t mixer_bytes) {
@@ -300,11 +346,6 @@ class StageBuilder {
     }
     return result;
   }
-
-  struct ExpertHome {
-    size_t pool;
-    Range slots;
-  };
 
   const ModelSpec& model_;
   const StageShard& shard_;

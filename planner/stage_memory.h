@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <span>
 #include <string>
@@ -64,8 +65,26 @@ struct Head {
   std::span<int32_t> output_rows;  // [limits.rows], as are the next two
   std::span<SampleRequest> requests;
   std::span<Sample> samples;
-  std::span<SeenToken> seen;  // [limits.sequences * min(limits.context, vocabulary)]
-  std::span<uint32_t> masks;  // [limits.sequences * mask_words(vocabulary)]
+  std::span<SeenToken> seen;  // [decode_rows() * min(limits.context, vocabulary)]
+  std::span<uint32_t> masks;  // [decode_rows() * mask_words(vocabulary)]
+};
+
+// The MTP head. Its logits are made by the Head's matrix and in the Head's buffers.
+struct DraftHead {
+  Embedding embedding;                    // the first stage's, or a second copy
+  std::span<const float> embedding_norm;  // [hidden]
+  std::span<const float> hidden_norm;     // [streams * hidden]
+  Matrix from_embedding;                  // [hidden, hidden], as is the next, which every stream goes through
+  Matrix from_hidden;
+  Layer layer;
+  ResidualReadWeights read;
+
+  History history;                 // of the model's hidden states
+  Rows<const float> history_rows;  // the same memory, all slots' entries
+  Rows<float> hidden;              // [limits.rows, streams * hidden]: the input of a pass, and then its output
+  std::span<int32_t> from_step;    // [limits.rows], as is the next: where each of those rows is taken from
+  std::span<int32_t> from_history;
+  Rows<Sample> guesses;  // [drafts, limits.sequences]
 };
 
 struct DeltaNetBuffers {
@@ -113,7 +132,7 @@ struct ExpertLoad {
   std::span<int32_t> slots;  // its table
 };
 
-// A piece of every sequence's recurrent state: slot s lies at base + s * bytes.
+// A piece of every state slot, or of every KV page: number s lies at base + s * bytes.
 struct StateRegion {
   std::byte* base = nullptr;
   size_t bytes = 0;
@@ -123,15 +142,16 @@ struct StageMemory {
   ResidualShape residual;
   std::optional<Embedding> embedding;  // on the first stage
   std::vector<Layer> layers;
-  std::optional<Head> head;  // on the last
+  std::optional<Head> head;        // on the last
+  std::optional<DraftHead> draft;  // there too, in a plan with drafts
   Rope rope;
   std::span<float> rope_frequencies;  // the same memory, for filling
   Activations activations;
   std::span<std::byte> workspace;
 
-  std::vector<ExpertPool> pools;  // one for each layout
+  std::vector<ExpertPool> pools;  // one for each layout; the MTP head has its own
   std::vector<StateRegion> state;
-  std::vector<StateRegion> paged;  // the same for KV pages
+  std::vector<StateRegion> paged;
   std::vector<MatrixLoad> matrices;
   std::vector<VectorLoad> vectors;
   std::vector<ExpertLoad> experts;
@@ -147,6 +167,10 @@ struct StageShard {
   int kv_pages = 0;
   WeightSettings weights;
   std::optional<int> expert_slots;  // unset: one for every expert
+  int drafts = 0;                   // the most in a round; without any there is no MTP head
+
+  // Of a step in which every sequence verifies its drafts.
+  int decode_rows() const { return std::min(limits.rows, limits.sequences * (drafts + 1)); }
 };
 
 // Of a stage's slots, those that the layer at `place` among its `layers` starts with.

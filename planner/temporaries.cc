@@ -67,6 +67,11 @@ StageTemporaries stage_temporaries(const ModelSpec& model, const StageShard& sha
   // The head's read and product need no more than a layer's.
   if (shard.layers.contains(static_cast<int>(model.layers.size()) - 1)) {
     scratch = std::max(scratch, sampling_scratch_bytes(model.vocabulary, std::min(kLogitRows, shard.limits.rows)));
+    if (model.draft && shard.drafts > 0) {
+      mixer = std::max(mixer, mixer_buffer_bytes(shapes, MixerKind::kAttention, shard.limits.rows));
+      scratch = std::max({scratch, layer_scratch_bytes(model, shapes, model.draft->layer, shard.limits),
+                          project_scratch_bytes(model.residual.hidden, shard.limits.rows * model.residual.streams)});
+    }
   }
   return {mixer, round_up(workspace_bytes(scratch), Carver::kAlignment)};
 }

@@ -74,10 +74,6 @@ std::string_view read_family(const GgufMetadata& metadata) {
                                              fmt::join(known, ", ")));
 }
 
-bool holds_mtp_head(const Gguf& gguf, int layers) {
-  return gguf.find(fmt::format("blk.{}.nextn.eh_proj.weight", layers)) != nullptr;
-}
-
 // Restates the metadata as a config.json, so that one set of rules checks every model.
 class ConfigTranslator {
  public:
@@ -297,6 +293,10 @@ bool fits_as_head(const Gguf& head, const GgufMetadata& model) {
 
 }  // namespace
 
+bool holds_mtp_head(const Gguf& gguf, int layers) {
+  return gguf.find(fmt::format("blk.{}.nextn.eh_proj.weight", layers)) != nullptr;
+}
+
 ModelSpec read_model_spec(const Gguf& gguf) {
   ModelSpec model = ConfigTranslator(gguf).translate();
   model.norms_centred_on_zero = false;
@@ -384,9 +384,7 @@ SamplingSettings read_sampling_defaults(const GgufMetadata& metadata) {
   return settings;
 }
 
-std::optional<Gguf> open_mtp_head(const std::filesystem::path& path) {
-  Gguf model(path);
-  if (fits_as_head(model, model.metadata())) return model;
+std::optional<Gguf> open_mtp_file(const Gguf& model, const std::filesystem::path& path) {
   const std::filesystem::path home = absolute(path).lexically_normal().parent_path();
   for (const std::filesystem::path& folder : {home, home.parent_path()}) {
     for (const std::string& name : list_gguf_files(folder)) {

@@ -24,8 +24,11 @@ TextMetadata read_text_metadata(const GgufMetadata& metadata);
 // Greedy where the file recommends nothing.
 SamplingSettings read_sampling_defaults(const GgufMetadata& metadata);
 
-// The file with the MTP head of the model at `path`: its own, or the first that fits it of those named mtp-*.gguf
-// beside it, in a folder beside it or one folder up. The head is the layer after the model's last.
-std::optional<Gguf> open_mtp_head(const std::filesystem::path& path);
+// The MTP head is the layer after the model's last.
+bool holds_mtp_head(const Gguf& gguf, int layers);
+
+// The first separate head that fits the model at `path`, of the files named mtp-*.gguf beside it, in a folder beside it
+// or one folder up.
+std::optional<Gguf> open_mtp_file(const Gguf& model, const std::filesystem::path& path);
 
 }  // namespace volley

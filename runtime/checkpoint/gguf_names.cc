@@ -75,6 +75,13 @@ constexpr auto kRenamings = std::to_array<Renaming>({
     {"ple.norm_query.weight", "ple_norm_query.weight"},
     {"ple.norm_conv.weight", "ple_norm_conv.weight"},
     {"ple.conv1d.weight", "ple_conv1d.weight"},
+    {"mtp.fc.weight", "nextn.eh_proj.weight"},
+    {"mtp.pre_fc_norm_embedding.weight", "nextn.enorm.weight"},
+    {"mtp.pre_fc_norm_hidden.weight", "nextn.hnorm.weight"},
+    {"mtp.norm.weight", "nextn.shared_head_norm.weight"},
+    {"mtp.hyper_connection_mixer.hc_norm.weight", "nextn.hc_head_norm.weight"},
+    {"mtp.hyper_connection_mixer.input_mix_weight_down.weight", "nextn.hc_head_down.weight"},
+    {"mtp.hyper_connection_mixer.input_mix_weight_up.weight", "nextn.hc_head_up.weight"},
 });
 
 std::string in_layer(int layer, std::string_view name) {
@@ -82,7 +89,8 @@ std::string in_layer(int layer, std::string_view name) {
 }
 
 std::string_view without_prefixes(const ModelSpec& model, const TensorSpec& tensor) {
-  const std::string prefix = tensor.layer < 0 ? model.prefix : fmt::format("{}layers.{}.", model.prefix, tensor.layer);
+  std::string prefix = tensor.layer < 0 ? model.prefix : fmt::format("{}layers.{}.", model.prefix, tensor.layer);
+  if (tensor.layer == model.draft_index()) prefix = "mtp.layers.0.";
   return std::string_view(tensor.name).substr(tensor.name.starts_with(prefix) ? prefix.size() : 0);
 }
 

@@ -31,19 +31,11 @@ float decay_log(float stored) {
 
 class GgufSource final : public WeightSource, private WeightReader {
  public:
-  explicit GgufSource(Gguf gguf) : gguf_(std::move(gguf)), model_(read_model_spec(gguf_)) {
+  GgufSource(Gguf gguf, const MtpFileFinder& find_mtp_file) : gguf_(std::move(gguf)), model_(read_model_spec(gguf_)) {
     const bool wide = stored_type(gguf_.at(kGgufEmbedding)) == StoredType::kF32;
     model_.native = wide ? MatrixEncoding::kF32 : MatrixEncoding::kF16;
-    const StageMemory needed = describe_tensors(model_);
-    find_tensors(needed);
-    for (const MatrixLoad& load : needed.matrices) {
-      const StoredFormat format = tensors_.at(load.tensor.name).format();
-      if (format.quantized() || (format.type == StoredType::kF32) != wide) model_.stored[load.tensor.name] = format;
-    }
-    for (const auto& [layer, parts] : experts_) {
-      model_.layers[layer].experts = expert_format({{parts[0].type}, {parts[1].type}, {parts[2].type}},
-                                                   model_.mixture.hidden, model_.mixture.width);
-    }
+    add_tensors(gguf_);
+    add_head(find_mtp_file);
     if (model_.ngram.ngram_size == 0) return;
     ngrams_ = find_ngrams(gguf_, model_);
     model_.ngram.stored_bytes = ngrams_.table->bytes;
@@ -62,7 +54,39 @@ class GgufSource final : public WeightSource, private WeightReader {
   }
 
  private:
-  void find_tensors(const StageMemory& needed) {
+  // A separate file's own embedding and output matrix are copies of the model's, and stay unread.
+  void add_head(const MtpFileFinder& find_mtp_file) {
+    std::optional<DraftSpec> head = family_draft(model_);
+    if (head) head->joined_inputs = true;
+    add_draft_head(model_, head, [&] {
+      if (holds_mtp_head(gguf_, model_.draft_index())) return add_tensors(gguf_);
+      if (find_mtp_file) mtp_file_ = find_mtp_file(gguf_);
+      if (mtp_file_) return add_tensors(*mtp_file_);
+      model_.draft.reset();
+    });
+  }
+
+  // Those of the model that have not been found yet.
+  void add_tensors(const Gguf& file) {
+    StageMemory needed = describe_tensors(model_);
+    const auto known = [&](const auto& load) { return tensors_.contains(load.tensor.name); };
+    std::erase_if(needed.matrices, known);
+    std::erase_if(needed.vectors, known);
+    std::erase_if(needed.experts, [&](const ExpertLoad& load) { return experts_.contains(load.layer); });
+    find_tensors(file, needed);
+    const bool wide = model_.native == MatrixEncoding::kF32;
+    for (const MatrixLoad& load : needed.matrices) {
+      const StoredFormat format = tensors_.at(load.tensor.name).format();
+      if (format.quantized() || (format.type == StoredType::kF32) != wide) model_.stored[load.tensor.name] = format;
+    }
+    for (const ExpertLoad& load : needed.experts) {
+      const auto& [gate, up, down] = experts_.at(load.layer);
+      model_.layer(load.layer).experts =
+          expert_format({{gate.type}, {up.type}, {down.type}}, model_.mixture.hidden, model_.mixture.width);
+    }
+  }
+
+  void find_tensors(const Gguf& file, const StageMemory& needed) {
     std::vector<TensorSpec> tensors;
     tensors.reserve(needed.matrices.size() + needed.vectors.size());
     for (const MatrixLoad& load : needed.matrices) tensors.push_back(load.tensor);
@@ -74,7 +98,7 @@ class GgufSource final : public WeightSource, private WeightReader {
       for (const ExpertPart part : kExpertParts) parts.push_back(experts_part(model_.mixture, load.layer, part));
     }
 
-    const GgufLocator locator(gguf_, parts);
+    const GgufLocator locator(file, parts);
     for (const TensorSpec& tensor : tensors) {
       tensors_.try_emplace(tensor.name, locator, place_in_gguf(model_, tensor), tensor.layer);
     }
@@ -137,6 +161,7 @@ class GgufSource final : public WeightSource, private WeightReader {
   }
 
   Gguf gguf_;
+  std::optional<Gguf> mtp_file_;
   ModelSpec model_;
   std::map<std::string, GgufMatrix> tensors_;                         // by their names in a checkpoint
   std::map<int, std::array<GgufRows, kExpertParts.size()>> experts_;  // by layer
@@ -145,6 +170,8 @@ class GgufSource final : public WeightSource, private WeightReader {
 
 }  // namespace
 
-std::unique_ptr<WeightSource> open_gguf(Gguf gguf) { return std::make_unique<GgufSource>(std::move(gguf)); }
+std::unique_ptr<WeightSource> open_gguf(Gguf gguf, const MtpFileFinder& find_mtp_file) {
+  return std::make_unique<GgufSource>(std::move(gguf), find_mtp_file);
+}
 
 }  // namespace volley

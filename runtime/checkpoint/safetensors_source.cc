@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "planner/quantization_config.h"
+#include "runtime/checkpoint/gguf_model.h"
 #include "runtime/checkpoint/gguf_paths.h"
 #include "runtime/checkpoint/gguf_source.h"
 #include "runtime/checkpoint/input_file.h"
@@ -20,15 +21,11 @@ class SafetensorsSource final : public WeightSource, private WeightReader {
       : model_(read_model_spec(config)), tensors_(files) {
     const MatrixFinder finder(tensors_, read_quantization_config(ConfigSection(config)).zero_points);
     follow_headers(finder);
-    const StageMemory needed = describe_tensors(model_);
-    for (const MatrixLoad& load : needed.matrices) add_matrix(finder, load.tensor);
-    for (const VectorLoad& load : needed.vectors) {
-      matrices_[load.tensor.name] = finder.floats(load.tensor.name, load.tensor.shape);
-    }
-    for (const ExpertLoad& load : needed.experts) {
-      const auto found = experts_.try_emplace(load.layer, finder, load.prefix, model_.mixture).first;
-      model_.layers[load.layer].experts = found->second.format();
-    }
+    model_.draft.reset();
+    find_tensors(finder);
+    // Many checkpoints drop the head and leave the config as it was.
+    if (finder.has("mtp.pre_fc_norm_hidden.weight"))
+      add_draft_head(model_, family_draft(model_), [&] { find_tensors(finder); });
     for (int layer = 0; layer < std::ssize(model_.layers); ++layer) {
       if (model_.layers[layer].ngram_index < 0) continue;
       ngrams_[layer] = find_ngrams(tensors_, model_, layer);
@@ -61,6 +58,21 @@ class SafetensorsSource final : public WeightSource, private WeightReader {
     if (finder.has("lm_head.weight")) model_.tied_head = false;
     // The config's format need not even suit the shapes; each layer's is found once its tensors have names.
     for (LayerSpec& layer : model_.layers) layer.experts = {};
+  }
+
+  // Those of the model that have not been found yet.
+  void find_tensors(const MatrixFinder& finder) {
+    const StageMemory needed = describe_tensors(model_);
+    for (const MatrixLoad& load : needed.matrices) {
+      if (!matrices_.contains(load.tensor.name)) add_matrix(finder, load.tensor);
+    }
+    for (const VectorLoad& load : needed.vectors) {
+      matrices_[load.tensor.name] = finder.floats(load.tensor.name, load.tensor.shape);
+    }
+    for (const ExpertLoad& load : needed.experts) {
+      const auto found = experts_.try_emplace(load.layer, finder, load.prefix, model_.mixture).first;
+      model_.layer(load.layer).experts = found->second.format();
+    }
   }
 
   void add_matrix(const MatrixFinder& finder, const TensorSpec& tensor) {
@@ -104,7 +116,9 @@ std::unique_ptr<WeightSource> open_safetensors(const std::filesystem::path& conf
 }
 
 std::unique_ptr<WeightSource> open_checkpoint(const std::filesystem::path& folder) {
-  if (const auto gguf = find_gguf(folder)) return open_gguf(Gguf(*gguf));
+  if (const auto gguf = find_gguf(folder)) {
+    return open_gguf(Gguf(*gguf), [&](const Gguf& model) { return open_mtp_file(model, *gguf); });
+  }
   return open_safetensors(folder / "config.json", Folder(folder));
 }
 

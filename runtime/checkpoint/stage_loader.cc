@@ -189,9 +189,23 @@ StageMemory describe_tensors(const ModelSpec& model) {
   const StageShard everything{.layers = {0, static_cast<int>(model.layers.size())},
                               .limits = {.rows = 1, .sequences = 1, .context = 1},
                               .state_slots = 1,
-                              .kv_pages = 1};
+                              .kv_pages = 1,
+                              .drafts = 1};
   Arena counting;
   return lay_out_stage(model, everything, counting);
+}
+
+void add_draft_head(ModelSpec& model, const std::optional<DraftSpec>& head, const std::function<void()>& find_tensors) {
+  if (!head) return;
+  model.draft = head;
+  try {
+    find_tensors();
+    // The formats that were found must suit the shapes too.
+    describe_tensors(model);
+  } catch (const BadInput& error) {
+    model.draft.reset();
+    model.draft_problem = error.what();
+  }
 }
 
 void load_weights(const WeightReader& reader, const StageMemory& memory, Backend& backend, int threads,
@@ -206,12 +220,14 @@ void initialise_tables(const ModelSpec& model, const StageMemory& memory, Backen
     std::iota(slots.begin(), slots.begin() + load.pool_slots.count, load.pool_slots.first);
     backend.upload<int32_t>(slots, load.slots.data());
   }
-  for (const Layer& layer : memory.layers) {
+  const auto clear_counters = [&](const Layer& layer) {
     const auto* mixture = std::get_if<MixtureBlock>(&layer.feed_forward);
-    if (mixture == nullptr) continue;
+    if (mixture == nullptr) return;
     backend.zero_bytes(std::as_writable_bytes(mixture->counters.uses));
     backend.zero_bytes(std::as_writable_bytes(std::span(mixture->counters.misses, 1)));
-  }
+  };
+  std::ranges::for_each(memory.layers, clear_counters);
+  if (memory.draft) clear_counters(memory.draft->layer);
 }
 
 }  // namespace volley

@@ -11,6 +11,10 @@ namespace volley {
 // Every tensor that the model needs, as the planner describes it.
 StageMemory describe_tensors(const ModelSpec& model);
 
+// Gives the model this MTP head, if any, and calls `find_tensors`. A model runs without its head, so BadInput only
+// takes the head away again and becomes the model's draft_problem.
+void add_draft_head(ModelSpec& model, const std::optional<DraftSpec>& head, const std::function<void()>& find_tensors);
+
 // Fills the stage's matrices, vectors and expert slots in the order of the files. It uses fewer than `threads` where
 // they would exceed the staging budget. Only the calling thread reports progress.
 void load_weights(const WeightReader& reader, const StageMemory& memory, Backend& backend, int threads,

@@ -24,35 +24,48 @@ Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, c
   for (const Layer& layer : memory_.layers) {
     if (layer.ngram) ngrams_.push_back({weights.ngram_table(layer.index), layer.ngram->embeddings});
   }
-  const StepLimits& limits = plan_.shard.limits;
-  for (int rows = 1; rows <= std::min(kRecordedRows, limits.sequences); ++rows) {
-    recordings_.push_back(backend_->record(
-        [this, rows] { forward(memory_, *backend_, *links_, batch(rows, plan_.shard.limits.context), rows); }));
+  const StageShard& shard = plan_.shard;
+  decode_ = RecordedWork(*backend_, shard.decode_rows(), shard.limits.context, [this](int rows, int max_length) {
+    forward(memory_, *backend_, *links_, device_batch(memory_.activations, rows, max_length), rows);
+  });
+  rollback_ = std::make_unique<Rollback>(memory_, shard, *backend_);
+  if (memory_.head && memory_.draft) {
+    drafter_ = std::make_unique<Drafter>(memory_, *memory_.head, *memory_.draft, shard, *backend_, *links_);
   }
   backend_->wait();
   backend_->forget_kernels_run();
 }
 
-Batch Stage::batch(int rows, int max_length) const {
-  const Activations& buffers = memory_.activations;
-  const int segments = std::min(rows, plan_.shard.limits.sequences);
-  return {buffers.rows.first(rows), buffers.segments.first(segments), buffers.pages.first(segments), max_length};
-}
-
 void Stage::enqueue(const Step& step) {
   backend_->wait();
-  const auto copy = [&](std::span<const StateRegion> regions, int from, int to) {
+  samples_.reset();
+  make_copies(step);
+  rollback_->settle(step);
+  if (step.rows.empty()) return;
+  if (drafter_) drafter_->upload_sources(step);
+  run_rows(step);
+  if (!drafter_) return;
+  drafter_->fill_cache(step);
+  if (step.drafts.empty()) return;
+  samples_ = download_samples(step.requests.size());
+  drafter_->start_drafts(step, *samples_);
+}
+
+void Stage::make_copies(const Step& step) {
+  const auto copy = [&](std::span<const StateRegion> regions, int32_t from, int32_t to) {
     if (from == to) return;
     for (const auto [base, bytes] : regions) backend_->copy_bytes({base + from * bytes, bytes}, base + to * bytes);
   };
   for (const auto [from, to] : step.copies) copy(memory_.state, from, to);
   for (const auto [from, to] : step.page_copies) copy(memory_.paged, from, to);
-  const size_t rows = step.rows.size();
-  if (rows == 0) return;
+}
+
+void Stage::run_rows(const Step& step) {
+  const int rows = static_cast<int>(step.rows.size());
   upload_batch(step);
   for (const NgramLookup& lookup : ngrams_) upload_ngrams(step, lookup);
-  const bool recorded = rows <= recordings_.size();
-  if (memory_.head) upload_requests(step, *memory_.head, recorded ? rows : step.requests.size());
+  const bool recorded = decode_.has_recording(rows);
+  if (memory_.head) upload_requests(step, *memory_.head, recorded ? step.rows.size() : step.requests.size());
   LogitsObserver observe;
   if (memory_.head && plan_.shard.tp_rank == 0) {
     observe = [&](int first, Rows<float> logits) {
@@ -61,24 +74,20 @@ void Stage::enqueue(const Step& step) {
     };
   }
   if (recorded) {
-    static_assert(kRecordedRows <= kLogitRows);
-    recordings_[rows - 1].replay();
+    static_assert(RecordedWork::kMostRecorded <= kLogitRows);
+    decode_.run(rows, length_of(step.rows));
     if (const std::optional<Head>& head = memory_.head; head && observe) {
       observe(0, head->logits.first(static_cast<int>(step.requests.size())).columns(0, head->vocabulary));
     }
   } else {
-    const int max_length = std::ranges::max(step.rows, {}, &BatchRow::position).position + 1;
-    forward(memory_, *backend_, *links_, batch(static_cast<int>(rows), max_length),
+    forward(memory_, *backend_, *links_, device_batch(memory_.activations, rows, length_of(step.rows)),
             static_cast<int>(step.requests.size()), observe);
   }
 }
 
 void Stage::upload_batch(const Step& step) {
   const Activations& buffers = memory_.activations;
-  std::vector<Segment> segments = step.segments;
-  segments.resize(std::min(step.rows.size(), buffers.segments.size()));
-  backend_->upload(std::span(step.rows), buffers.rows.data());
-  backend_->upload<Segment>(segments, buffers.segments.data());
+  upload_rows(*backend_, buffers, step.rows, step.segments);
   std::span<const int32_t> pages = step.pages;
   for (int index = 0; index < std::ssize(step.segments); ++index) {
     const int count = page_count(step.segments[index]);
@@ -131,9 +140,14 @@ void Stage::rank_outputs(const Step& step, int first, Rows<float> logits) {
   }
 }
 
-StepResult Stage::result(size_t count) {
+std::vector<Sample> Stage::download_samples(size_t count) {
   if (!memory_.head) throw Failure("stage {} has no head to sample from", plan_.stage);
-  return {backend_->download(memory_.head->samples.first(count)), std::exchange(alternatives_, {})};
+  return backend_->download(memory_.head->samples.first(count));
+}
+
+StepResult Stage::result(size_t count) {
+  if (!samples_) return {download_samples(count), std::exchange(alternatives_, {})};
+  return {*samples_, std::exchange(alternatives_, {}), drafter_->take_drafts()};
 }
 
 RankReport Stage::report() {
@@ -141,7 +155,7 @@ RankReport Stage::report() {
                     .planned_bytes = plan_.ledger.total(),
                     .allocated_bytes = arena_.carved().total(),
                     .kernels = backend_->kernels_run(),
-                    .decode_launches = recordings_.front().launches};
+                    .decode_launches = decode_.launches(1)};
   for (const ExpertPool& pool : memory_.pools) report.expert_slots += pool.slots;
   for (const Layer& layer : memory_.layers) {
     const auto* mixture = std::get_if<MixtureBlock>(&layer.feed_forward);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -9,7 +10,9 @@
 #include "planner/plan.h"
 #include "runtime/checkpoint/weight_source.h"
 #include "runtime/engine/distribution.h"
+#include "runtime/engine/drafter.h"
 #include "runtime/engine/rank_report.h"
+#include "runtime/engine/rollback.h"
 #include "runtime/engine/self_test.h"
 #include "runtime/engine/step.h"
 
@@ -23,7 +26,8 @@ class Stage {
   Stage(const Stage&) = delete;
   Stage& operator=(const Stage&) = delete;
 
-  // Waits for the step before, and may return while this one still runs.
+  // Waits for the step before, and may return while this one still runs. If it asks for drafts, the last
+  // stage waits for its samples.
   void enqueue(const Step& step);
   // On the last stage: waits for the answers to the latest step.
   StepResult result(size_t count);
@@ -35,18 +39,17 @@ class Stage {
   Seconds decode_floor(int context);
 
  private:
-  // Steps of up to this many rows, as far as that many sequences can run, are recorded once and replayed.
-  static constexpr int kRecordedRows = 8;
-
   struct NgramLookup {
     std::unique_ptr<NgramTable> table;
     Rows<float> embeddings;
   };
 
-  Batch batch(int rows, int max_length) const;
+  void make_copies(const Step& step);
+  void run_rows(const Step& step);
   void upload_batch(const Step& step);
   void upload_ngrams(const Step& step, const NgramLookup& lookup);
   void upload_requests(const Step& step, const Head& head, size_t count);
+  std::vector<Sample> download_samples(size_t count);
   void describe_outputs(const Step& step, int first, Rows<float> logits);
   void rank_outputs(const Step& step, int first, Rows<float> logits);
 
@@ -57,7 +60,11 @@ class Stage {
   StageMemory memory_;
   std::vector<NgramLookup> ngrams_;
   std::unique_ptr<Links> links_;
-  std::vector<Recording> recordings_;  // [rows - 1]
+  RecordedWork decode_;  // with an output for every row
+  std::unique_ptr<Rollback> rollback_;
+  std::unique_ptr<Drafter> drafter_;
+  std::optional<std::vector<Sample>>
+      samples_;  // of the latest step, where drafting has taken their place on the device
   std::vector<Distribution> distributions_;
   std::vector<std::vector<TokenLogprob>> alternatives_;  // of the latest step
 };

@@ -1,6 +1,7 @@
 #include "runtime/engine/step.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "base/error.h"
@@ -20,6 +21,13 @@ void check_segments(const Step& step, const StageShard& shard) {
     require_below(segment.first_position + segment.rows - 1, shard.limits.context, "position");
     require_below(segment.slot, shard.state_slots, "state slot");
     if (!slots.insert(segment.slot).second) throw BadInput("a step uses state slot {} twice", segment.slot);
+    if (segment.tentative != 0) require_below(segment.rows - 1, shard.drafts + 1, "a window with a guess count of");
+  }
+  require_below(std::ssize(step.drafts), shard.drafts > 0 ? std::ssize(step.segments) + 1 : 1,
+                "a draft request count of");
+  for (const DraftRequest& request : step.drafts) {
+    require_below(request.count, shard.drafts + 1, "a draft count of");
+    require_below(request.next_page.value_or(0), shard.kv_pages, "KV page");
   }
   for (const int32_t page : step.pages) require_below(page, shard.kv_pages, "KV page");
   for (const StateCopy& copy : step.copies) {
@@ -53,6 +61,47 @@ int Step::add(Sequence& sequence, int count) {
   return segment.first_row;
 }
 
+int Step::verify(Sequence& sequence, std::span<const int32_t> guesses) {
+  const int length = static_cast<int>(sequence.tokens.size() + guesses.size());
+  if (sequence.processed + 1 != std::ssize(sequence.tokens)) {
+    throw BadInput("guesses must follow one unprocessed token, but {} of {} are processed", sequence.processed,
+                   sequence.tokens.size());
+  }
+  if (ceil_div(length, kPageTokens) > std::ssize(sequence.pages)) {
+    throw BadInput("{} tokens do not fit in a sequence's {} KV pages", length, sequence.pages.size());
+  }
+  const int first_row = add(sequence, 1);
+  Segment& window = segments.back();
+  for (const int32_t guess : guesses) {
+    const int position = window.first_position + window.rows++;
+    rows.push_back({guess, position, rows[first_row].segment});
+    if (position % kPageTokens == 0) pages.push_back(sequence.pages[position / kPageTokens]);
+    window.tentative = 1;
+  }
+  return first_row;
+}
+
+void Step::draft(const Sequence& sequence, int count) {
+  const Segment segment = segments.empty() ? Segment{} : segments.back();
+  const int deciding = segment.tentative != 0 ? segment.rows : 1;
+  const auto deciding_rows = std::views::iota(static_cast<int>(rows.size()) - deciding, static_cast<int>(rows.size()));
+  if (std::ssize(output_rows) < deciding || !std::ranges::equal(std::span(output_rows).last(deciding), deciding_rows)) {
+    throw BadInput("drafts need a sample of each of the last {} rows", deciding);
+  }
+  const int held = static_cast<int>(sequence.pages.size());
+  DraftRequest request{.segment = rows.back().segment,
+                       .first_output = static_cast<int32_t>(output_rows.size()) - deciding,
+                       .count = std::min(count, held * kPageTokens - rows.back().position)};
+  if (held > page_count(segment)) request.next_page = sequence.pages[page_count(segment)];
+  drafts.push_back(request);
+}
+
+std::span<const int32_t> Step::pages_of(int segment) const {
+  size_t first = 0;
+  for (const Segment& earlier : std::span(segments).first(segment)) first += page_count(earlier);
+  return std::span(pages).subspan(first, page_count(segments[segment]));
+}
+
 void Step::sample(int row, const SamplingSettings& settings, std::span<const SeenToken> seen_tokens) {
   output_rows.push_back(row);
   requests.push_back({.settings = settings,
@@ -75,9 +124,9 @@ void check_step(const Step& step, const StageShard& shard, int vocabulary) {
   const StepLimits& limits = shard.limits;
   require_below(std::ssize(step.rows), limits.rows + 1, "a row count of");
   require_below(std::ssize(step.requests), std::ssize(step.rows) + 1, "an output count of");
-  require_below(std::ssize(step.seen), int64_t{limits.sequences} * std::min(limits.context, vocabulary) + 1,
+  require_below(std::ssize(step.seen), int64_t{shard.decode_rows()} * std::min(limits.context, vocabulary) + 1,
                 "a penalty count of");
-  require_below(std::ssize(step.masks), int64_t{limits.sequences} * mask_words(vocabulary) + 1, "a mask length of");
+  require_below(std::ssize(step.masks), int64_t{shard.decode_rows()} * mask_words(vocabulary) + 1, "a mask length of");
   for (const int32_t output : step.ranked) require_below(output, std::ssize(step.requests), "ranked output");
   for (const BatchRow& row : step.rows) require_below(row.token, vocabulary, "token");
   for (const SeenToken& seen : step.seen) require_below(seen.token, vocabulary, "token");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -28,6 +29,13 @@ struct PageCopy {
   int32_t to_page;
 };
 
+struct DraftRequest {
+  int32_t segment = 0;
+  int32_t first_output = 0;  // that of the first row which may be the last one kept
+  int32_t count = 0;
+  std::optional<int32_t> next_page;  // the sequence's, after those of the segment
+};
+
 // One pass through the model. It is complete in itself: between steps a rank keeps only KV pages and state slots.
 struct Step {
   // Enough for any n-gram that PLE hashes.
@@ -46,22 +54,33 @@ struct Step {
   std::vector<int32_t> ranked;   // outputs whose likeliest tokens are wanted, in rising order
   bool describe = false;         // keeps a Distribution of each output
   std::vector<int32_t> buckets;  // for those: none, or bucket_tokens for each output
+  std::vector<DraftRequest> drafts;
 
   // Adds the next `count` unprocessed tokens of `sequence`, and counts them as processed. Returns their first row.
   int add(Sequence& sequence, int count);
+  // Adds a window: the sequence's one unprocessed token, which it counts as processed, and then `guesses`. Returns its
+  // first row. The slot's next segment, or that of a copy of it, may start anywhere in the window.
+  int verify(Sequence& sequence, std::span<const int32_t> guesses);
   // Asks for the token after `row`; `seen_tokens` matters only to penalties.
   void sample(int row, const SamplingSettings& settings, std::span<const SeenToken> seen_tokens = {});
-  // Limits the latest output to the tokens of a mask (see mask_allows); at most one for each sequence of the plan.
+  // Limits the latest output to the tokens of a mask (see mask_allows); at most StageShard::decode_rows() of them.
   void restrict_to(std::span<const uint32_t> mask);
   // Asks for the kMaxAlternatives likeliest tokens of the latest output. That copies its logits to the host.
   void rank_alternatives() { ranked.push_back(static_cast<int32_t>(requests.size()) - 1); }
   // Asks for the log probability of `token` after `row`.
   void score(int row, int32_t token);
+  // Asks for drafts to follow the token that the latest segment gives its sequence: that of its last row or, in a
+  // window, of the first row that differs from the next guess. Those rows must be the latest outputs. There are fewer
+  // than `count` where the sequence's pages or the context end.
+  void draft(const Sequence& sequence, int count);
+
+  std::span<const int32_t> pages_of(int segment) const;
 };
 
 struct StepResult {
   std::vector<Sample> samples;                          // one for each request
   std::vector<std::vector<TokenLogprob>> alternatives;  // one for each of Step::ranked; empty where the sample failed
+  std::vector<std::vector<int32_t>> drafts;             // one for each of Step::drafts
 };
 
 // The pages that a segment's sequence has reached.

@@ -21,14 +21,14 @@ concept MaybeConst = std::is_same_v<std::remove_const_t<T>, Type>;
 // Naming every member makes a forgotten one a compile error.
 auto fields(MaybeConst<Step> auto& step) {
   auto& [copies, page_copies, rows, segments, pages, preceding, output_rows, requests, seen, masks, ranked, describe,
-         buckets] = step;
+         buckets, drafts] = step;
   return std::tie(copies, page_copies, rows, segments, pages, preceding, output_rows, requests, seen, masks, ranked,
-                  describe, buckets);
+                  describe, buckets, drafts);
 }
 
 auto fields(MaybeConst<StepResult> auto& result) {
-  auto& [samples, alternatives] = result;
-  return std::tie(samples, alternatives);
+  auto& [samples, alternatives, drafts] = result;
+  return std::tie(samples, alternatives, drafts);
 }
 
 auto fields(MaybeConst<Distribution> auto& distribution) {

@@ -9,12 +9,12 @@ namespace {
 
 class ForwardPass {
  public:
-  ForwardPass(const StageMemory& memory, Operators& ops, Links& links, const Batch& batch)
+  ForwardPass(const StageMemory& memory, Operators& ops, Links& links, const Batch& batch, Rows<float> residual)
       : memory_(memory),
         ops_(ops),
         links_(links),
         batch_(batch),
-        residual_(memory.activations.residual.first(batch.size())),
+        residual_(residual.first(batch.size())),
         x_(memory.activations.block_in.first(batch.size())),
         y_(memory.activations.block_out.first(batch.size())),
         gains_(memory.activations.gains[0].first(batch.size())),
@@ -27,25 +27,74 @@ class ForwardPass {
     } else {
       links_.receive_from_previous_stage(residual_.flat());
     }
-    for (const Layer& layer : memory_.layers) {
-      if (layer.ngram) inject(*layer.ngram);
-      read(layer.mixer_read);
-      std::visit([&](const auto& block) { apply(block); }, layer.mixer);
-      reduce_and_write();
-      read(layer.feed_forward_read);
-      std::visit([&](const auto& block) { apply(block); }, layer.feed_forward);
-      reduce_and_write();
-    }
+    for (const Layer& layer : memory_.layers) apply(layer);
     if (!memory_.head) {
       finish_write();
       links_.send_to_next_stage(residual_.flat());
-    } else if (outputs > 0) {
+    } else if (outputs > 0 || memory_.draft) {
       read(memory_.head->read);
+      if (memory_.draft) hand_over(*memory_.draft);
       choose_tokens(*memory_.head, outputs, observe);
     }
   }
 
+  void run_draft(const Head& head, const DraftHead& draft, DraftPass pass) {
+    join_inputs(draft);
+    if (pass == DraftPass::kFillCache) {
+      read(draft.layer.mixer_read);
+      attend(std::get<AttentionBlock>(draft.layer.mixer));
+      return;
+    }
+    apply(draft.layer);
+    read(draft.read);
+    if (memory_.residual.streams == 1) ops_.gather_rows(hidden(), head.output_rows.first(batch_.size()), residual_);
+    choose_tokens(head, batch_.size(), {});
+  }
+
  private:
+  void apply(const Layer& layer) {
+    if (layer.ngram) inject(*layer.ngram);
+    read(layer.mixer_read);
+    std::visit([&](const auto& block) { apply(block); }, layer.mixer);
+    reduce_and_write();
+    read(layer.feed_forward_read);
+    std::visit([&](const auto& block) { apply(block); }, layer.feed_forward);
+    reduce_and_write();
+  }
+
+  // What an MTP head continues from, after the last read: all the streams, or the only one once it is normalised.
+  Rows<float> hidden() const { return memory_.residual.streams == 1 ? x_ : residual_; }
+
+  // Each token gets the hidden state of the position before it.
+  void hand_over(const DraftHead& draft) {
+    ops_.gather_rows(hidden(), draft.from_step.first(batch_.size()), draft.hidden);
+    ops_.gather_rows(draft.history_rows, draft.from_history.first(batch_.size()), draft.hidden);
+    ops_.keep_history(batch_, hidden(), draft.history);
+  }
+
+  // stream = from_hidden * norm(stream) + from_embedding * norm(embedding)
+  void join_inputs(const DraftHead& draft) {
+    const auto [width, streams, low_rank, epsilon] = memory_.residual;
+    const ResidualShape one_stream{.hidden = width, .epsilon = epsilon};
+    const Rows<float> normed = memory_.activations.residual.first(batch_.size());
+    for (int first = 0; first < normed.cols; first += width) {
+      ops_.read_residual({.shape = one_stream,
+                          .weights = {draft.hidden_norm.subspan(first, width)},
+                          .residual = residual_.columns(first, width),
+                          .out = normed.columns(first, width)});
+    }
+    const auto by_stream = [](Rows<float> rows, int count, int cols) {
+      return Rows<float>{rows.data, rows.rows * count, cols, cols};
+    };
+    ops_.project(by_stream(normed, streams, width),
+                 std::array{Product{draft.from_hidden, by_stream(residual_, streams, width)}});
+    ops_.embed(batch_, draft.embedding, y_);
+    links_.all_reduce(y_.flat());
+    ops_.read_residual({.shape = one_stream, .weights = {draft.embedding_norm}, .residual = y_, .out = x_});
+    ops_.project(x_, std::array{Product{draft.from_embedding, y_}});
+    pending_ = {.update = y_};
+  }
+
   void read(const ResidualReadWeights& weights) {
     std::swap(gains_, spare_gains_);
     ops_.read_residual({memory_.residual, weights, residual_, std::exchange(pending_, {}), x_, gains_});
@@ -76,14 +125,16 @@ class ForwardPass {
     ops_.project(out, std::array{Product{block.out, y_}});
   }
 
-  void apply(const AttentionBlock& block) {
+  void apply(const AttentionBlock& block) { ops_.project(attend(block), std::array{Product{block.out, y_}}); }
+
+  Rows<float> attend(const AttentionBlock& block) {
     Carver free(memory_.activations.mixer);
     const auto [query, key, value, index, out] = carve_buffers(block.shape, batch_.size(), free);
     const std::array<Product, 4> products{
         {{block.query, query}, {block.key, key}, {block.value, value}, {block.index, index}}};
     ops_.project(x_, std::span(products).first(block.index.empty() ? 3 : 4));
     ops_.attend(batch_, {block.shape, block.parameters, memory_.rope, block.cache, query, key, value, index, out});
-    ops_.project(out, std::array{Product{block.out, y_}});
+    return out;
   }
 
   void apply(const FeedForwardWeights& weights) { ops_.feed_forward(x_, weights, y_); }
@@ -120,7 +171,20 @@ class ForwardPass {
 
 void forward(const StageMemory& memory, Operators& ops, Links& links, const Batch& batch, int outputs,
              const LogitsObserver& observe) {
-  ForwardPass(memory, ops, links, batch).run(outputs, observe);
+  ForwardPass(memory, ops, links, batch, memory.activations.residual).run(outputs, observe);
+}
+
+void forward_draft(const StageMemory& memory, Operators& ops, Links& links, const Batch& batch, DraftPass pass) {
+  if (!memory.head || !memory.draft) throw Failure("this stage has no MTP head");
+  ForwardPass(memory, ops, links, batch, memory.draft->hidden).run_draft(*memory.head, *memory.draft, pass);
+}
+
+void replay_kept_rows(const StageMemory& memory, Operators& ops, int count) {
+  for (const Layer& layer : memory.layers) {
+    const auto* block = std::get_if<DeltaNetBlock>(&layer.mixer);
+    if (block == nullptr) continue;
+    ops.replay_delta_net({block->shape, block->parameters, block->state, memory.activations.segments.first(count)});
+  }
 }
 
 }  // namespace volley

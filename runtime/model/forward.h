@@ -16,4 +16,15 @@ using LogitsObserver = std::function<void(int first, Rows<float> logits)>;
 void forward(const StageMemory& memory, Operators& ops, Links& links, const Batch& batch, int outputs,
              const LogitsObserver& observe = {});
 
+enum class DraftPass : uint8_t {
+  kFillCache,  // goes only as far as the head's keys and values
+  kGuess,      // answers a request of the head for each row, and leaves the hidden states of the next pass
+};
+
+// Queues a pass of the MTP head over the batch's tokens and the hidden states in DraftHead::hidden.
+void forward_draft(const StageMemory& memory, Operators& ops, Links& links, const Batch& batch, DraftPass pass);
+
+// Queues the updates that the first `count` of Activations::segments kept of their tentative rows.
+void replay_kept_rows(const StageMemory& memory, Operators& ops, int count);
+
 }  // namespace volley

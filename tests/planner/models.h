@@ -9,9 +9,16 @@ namespace volley {
 
 inline constexpr WeightSettings kInt8Trunk{.trunk = Precision::kInt8};
 
-inline ModelSpec real_model(ExpertFormat experts = {ExpertEncoding::kAwq, 32, 3}) {
+// The head's experts are 16-bit, as in the published AWQ checkpoint.
+inline ModelSpec real_model_with_head(ExpertFormat experts = {ExpertEncoding::kAwq, 32, 3}) {
   ModelSpec model = read_model_spec("configs/models/qwen3.8-flash-next.json");
   for (LayerSpec& layer : model.layers) layer.experts = experts;
+  return model;
+}
+
+inline ModelSpec real_model(ExpertFormat experts = {ExpertEncoding::kAwq, 32, 3}) {
+  ModelSpec model = real_model_with_head(experts);
+  model.draft.reset();
   return model;
 }
 

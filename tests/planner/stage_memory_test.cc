@@ -98,11 +98,13 @@ TEST(RealModel, DescribesThePublishedTensors) {
   std::ifstream table(folder / "tensors_bf16.tsv");
   for (std::string name, type, shape; table >> name >> type >> shape;) {
     const bool listed_elsewhere = name.find(".experts.") != name.npos || name.find("ple_embedding") != name.npos;
-    if (type == "BF16" && !name.starts_with("mtp.") && !listed_elsewhere) published[name] = shape;
+    if (type == "BF16" && !listed_elsewhere) published[name] = shape;
   }
-  for (const ModelSpec& model : {read_model_spec(folder / "config.json"), real_model()}) {
+  for (const ModelSpec& model : {read_model_spec(folder / "config.json"), real_model_with_head()}) {
     std::map<std::string, std::string> described;
-    for (const TensorSpec& tensor : tensors_of(counted_stage(model, shard_of(model)))) {
+    StageShard shard = shard_of(model);
+    shard.drafts = 1;
+    for (const TensorSpec& tensor : tensors_of(counted_stage(model, shard))) {
       std::string& shape = described[tensor.name];
       for (const int64_t size : tensor.shape) shape += (shape.empty() ? "" : ",") + std::to_string(size);
     }

@@ -42,8 +42,8 @@ std::string tokenizer_file(const TextMetadata& text) {
 
 // Each method has its own way to say that only the routed experts are quantized.
 json quantization_config(StoredFormat experts) {
-  const json kept = {"lm_head",       "embed_tokens",     "self_attn",    "linear_attn",   "mlp.gate",
-                     "shared_expert", "hyper_connection", "ple.key_proj", "ple.value_proj"};
+  const json kept = {"lm_head",       "embed_tokens",     "self_attn",    "linear_attn",    "mlp.gate",
+                     "shared_expert", "hyper_connection", "ple.key_proj", "ple.value_proj", "mtp.fc"};
   if (experts.type == StoredType::kAwq) {
     return {{"quant_method", "awq"},       {"version", "gemm"},  {"bits", 4},
             {"group_size", experts.group}, {"zero_point", true}, {"modules_to_not_convert", kept}};
@@ -86,6 +86,7 @@ json model_config(const Recipe& recipe) {
     (*section)["tie_word_embeddings"] = model.tied_head;
   }
   text["bos_token_id"] = text["eos_token_id"] = model.stop_tokens.front();
+  if (model.draft) text["mtp_num_hidden_layers"] = 1;
   if (model.ngram.ngram_size > 0) {
     text["ngram_vocab_size_base"] = model.ngram.vocabulary_base;
     text["split_ngram_parts"] = model.ngram.table_parts;

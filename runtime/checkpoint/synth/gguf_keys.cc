@@ -35,7 +35,8 @@ class Describer {
     keys_.add("general.architecture", kText, architecture_);
     keys_.add("general.name", kText, "Random weights from volley synth");
     keys_.add("general.quantization_version", kU32, kQuantizationVersion);
-    add_size("block_count", std::ssize(model_.layers));
+    add_size("block_count", blocks());
+    if (model_.draft) add_size("nextn_predict_layers", 1);
     add_size("context_length", model_.max_context);
     add_size("embedding_length", model_.residual.hidden);
     add_attention();
@@ -51,6 +52,7 @@ class Describer {
   }
 
  private:
+  int blocks() const { return model_.draft_index() + (model_.draft ? 1 : 0); }
   std::string own(std::string_view key) const { return std::string(architecture_).append(".").append(key); }
   void add_size(std::string_view key, int64_t value) { keys_.add(own(key), kU32, static_cast<uint32_t>(value)); }
   void add_number(std::string_view key, double value) { keys_.add(own(key), kF32, static_cast<float>(value)); }
@@ -111,9 +113,9 @@ class Describer {
   template <class T>
   std::vector<T> by_layer(T in_delta_net, T in_attention) const {
     std::vector<T> values;
-    values.reserve(model_.layers.size());
-    for (const LayerSpec& layer : model_.layers) {
-      values.push_back(layer.mixer == MixerKind::kDeltaNet ? in_delta_net : in_attention);
+    values.reserve(blocks());
+    for (int block = 0; block < blocks(); ++block) {
+      values.push_back(model_.layer(block).mixer == MixerKind::kDeltaNet ? in_delta_net : in_attention);
     }
     return values;
   }

@@ -28,6 +28,7 @@ class TensorList {
   std::vector<Tensor> build() {
     const StageMemory described = describe_tensors(model_);
     for (const MatrixLoad& load : described.matrices) {
+      if (load.tensor.columns.first > 0) continue;  // the second half of a matrix that is listed already
       const TensorSpec& matrix = load.tensor;
       tensors_.push_back(weight_tensor(matrix.name, StoredType::kBf16, matrix.shape, matrix_stream(recipe_, matrix)));
     }

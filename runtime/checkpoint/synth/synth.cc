@@ -98,6 +98,7 @@ Recipe make_recipe(const std::string& config, const std::string& name, const Syn
   model.ngram.reset_token = model.stop_tokens.front();
   // The planner is asked only for names and shapes, which the config's format need not suit.
   for (LayerSpec& layer : model.layers) layer.experts = {};
+  if (model.draft) model.draft->layer.experts = {};
   return recipe;
 }
 
@@ -106,7 +107,7 @@ std::string describe(const StoredExpertFormats& experts) {
   return experts.down == experts.gate ? gate : gate + " with " + describe(experts.down) + " down";
 }
 
-SynthReport write(const Recipe& recipe, const SynthSettings& settings, int threads, const Progress& progress) {
+SynthReport write(Recipe recipe, const SynthSettings& settings, int threads, const Progress& progress) {
   const bool one_file = names_gguf_file(settings.out);
   const StoredExpertFormats& experts = recipe.experts;
   const bool ggml_blocks = experts.gate.quantized() && fits_gguf(experts.gate);
@@ -118,6 +119,7 @@ SynthReport write(const Recipe& recipe, const SynthSettings& settings, int threa
   if (one_file && settings.shard_bytes) throw BadInput("--shard-size needs a folder, but --out names one GGUF file");
   const uint64_t shard_bytes =
       one_file ? std::numeric_limits<uint64_t>::max() : settings.shard_bytes.value_or(kDefaultShardBytes);
+  if (gguf && recipe.model.draft) recipe.model.draft->joined_inputs = true;
   const std::vector<synth::File> files =
       gguf ? synth::gguf_files(recipe, one_file ? settings.out.filename() : "model.gguf", shard_bytes)
            : synth::safetensors_files(recipe, shard_bytes);

@@ -261,5 +261,18 @@ TEST(BadFiles, NgramConstantsThatLeaveTheTable) {
   EXPECT_THAT(refusal_to_open(edited.write()), names("ngram_heads_offsets", "but the table has 512"));
 }
 
+TEST(MtpHead, IsLeftOutIfItIsDamagedOrGone) {
+  EditedCheckpoint checkpoint("qwen4_exp_mtp");
+  EXPECT_TRUE(open_checkpoint(checkpoint.write())->model().draft);
+  checkpoint.tensors.erase("mtp.fc_hidden.weight");
+  const ModelSpec damaged = open_checkpoint(checkpoint.write())->model();
+  EXPECT_FALSE(damaged.draft);
+  EXPECT_THAT(damaged.draft_problem, HasSubstr("mtp.fc_hidden.weight"));
+  std::erase_if(checkpoint.tensors, [](const auto& tensor) { return tensor.first.starts_with("mtp."); });
+  const ModelSpec headless = open_checkpoint(checkpoint.write())->model();
+  EXPECT_FALSE(headless.draft);
+  EXPECT_EQ(headless.draft_problem, "");
+}
+
 }  // namespace
 }  // namespace volley

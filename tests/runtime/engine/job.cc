@@ -60,12 +60,14 @@ class ThreadWorld final : public World {
 }  // namespace
 
 RecordedModel::RecordedModel(const std::string& name) {
-  const std::filesystem::path folder = "tests/data/models/" + name;
+  const std::filesystem::path folder = std::filesystem::path("tests/data/models") / name;
   weights = open_checkpoint(folder);
   const auto expected = nlohmann::json::parse(std::ifstream(folder / "expected.json"));
   expected.at("tokens").get_to(tokens);
   expected.at("logprobs").get_to(logprobs);
   expected.at("argmax").get_to(argmax);
+  if (expected.contains("drafts")) expected.at("drafts").get_to(drafts);
+  for (const int32_t token : expected.value("draft_argmax", std::vector<int32_t>())) drafts.push_back({token});
 }
 
 double mean_difference(std::span<const float> got, std::span<const float> want) {

@@ -12,7 +12,7 @@
 
 namespace volley {
 
-// A small model in tests/data/models, with what transformers made of it.
+// A small model in tests/data/models, or at an absolute path, with what transformers made of it.
 struct RecordedModel {
   explicit RecordedModel(const std::string& name);
 
@@ -20,6 +20,7 @@ struct RecordedModel {
   std::vector<int32_t> tokens;
   std::vector<float> logprobs;
   std::vector<int32_t> argmax;
+  std::vector<std::vector<int32_t>> drafts;  // [i] follow tokens[i + 1], where there is an MTP head
 };
 
 double mean_difference(std::span<const float> got, std::span<const float> want);

@@ -180,11 +180,14 @@ TEST(GgufModel, FindsTheMtpFileThatFitsIt) {
   const EditedGguf model("qwen4_exp");
   const fs::path path = model.save();
   model.folder().write("mtp-another.gguf", mtp_file(128));
-  EXPECT_FALSE(open_mtp_head(path));
+  EXPECT_FALSE(open_mtp_file(Gguf(path), path));
   const fs::path head = model.folder().write("mtp-model.gguf", mtp_file(64));
-  const std::optional<Gguf> found = open_mtp_head(path);
+  const std::optional<Gguf> found = open_mtp_file(Gguf(path), path);
   EXPECT_THAT(found ? found->at("blk.2.nextn.eh_proj.weight").read_factors(1) : std::vector<float>(), ElementsAre(64));
-  EXPECT_EQ(open_checkpoint(model.folder().path())->model().layers.size(), 2);
+  const ModelSpec opened = open_checkpoint(model.folder().path())->model();
+  EXPECT_EQ(opened.layers.size(), 2);
+  EXPECT_FALSE(opened.draft);
+  EXPECT_THAT(opened.draft_problem, testing::ContainsRegex("mtp-model.gguf: tensor blk.2.* is missing"));
   EXPECT_THAT(refusal(head), HasSubstr("holds only an MTP head"));
 }
 

@@ -123,6 +123,18 @@ TEST_P(SynthRun, WritesOneModelInBothContainers) {
   }
 }
 
+TEST(Synth, WritesTheMtpHeadThatTheConfigHas) {
+  for (const std::string family : {"qwen4_exp_mtp", "qwen3_5_mtp", "qwen3_5"}) {
+    const TemporaryFolder folder;
+    for (const char* name : {"a", "a.gguf"}) {
+      synth({.out = folder.path() / name}, read_file("tests/data/models/" + family + "/config.json", kMiB));
+      const ModelSpec model = open_checkpoint(folder.path() / name)->model();
+      EXPECT_EQ(model.draft.has_value(), family.ends_with("_mtp")) << family << " as " << name;
+      EXPECT_EQ(model.draft_problem, "");
+    }
+  }
+}
+
 TEST_P(SynthRun, KeepsActivationsInRangeWithAQuantizedTrunk) {
   const TemporaryFolder folder;
   const std::vector<float> scores =

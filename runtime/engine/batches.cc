@@ -1,0 +1,33 @@
+#include "runtime/engine/batches.h"
+
+#include <algorithm>
+
+namespace volley {
+
+Batch device_batch(const Activations& buffers, int rows, int max_length) {
+  const int segments = std::min(rows, buffers.pages.rows);
+  return {buffers.rows.first(rows), buffers.segments.first(segments), buffers.pages.first(segments), max_length};
+}
+
+void upload_rows(Backend& backend, const Activations& buffers, std::span<const BatchRow> rows,
+                 std::vector<Segment> segments) {
+  segments.resize(std::min(rows.size(), buffers.segments.size()));
+  backend.upload(rows, buffers.rows.data());
+  backend.upload<Segment>(segments, buffers.segments.data());
+}
+
+int length_of(std::span<const BatchRow> rows) { return std::ranges::max(rows, {}, &BatchRow::position).position + 1; }
+
+RecordedWork::RecordedWork(Backend& backend, int most, int context, const Work& work) : work_(work) {
+  for (int count = 1; count <= std::min(most, kMostRecorded); ++count) {
+    recordings_.push_back(backend.record([work, count, context] { work(count, context); }));
+  }
+}
+
+void RecordedWork::run(int count, int max_length) const {
+  if (count == 0) return;
+  if (has_recording(count)) return recordings_[count - 1].replay();
+  work_(count, max_length);
+}
+
+}  // namespace volley

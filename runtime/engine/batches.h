@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "planner/stage_memory.h"
+
+// What the passes of a stage share: their batch on the device, and their recordings.
+namespace volley {
+
+// The stage's batch buffers, as a pass of `rows` rows sees them.
+Batch device_batch(const Activations& buffers, int rows, int max_length);
+
+// Being copies, these also keep the kernels after them from starting beside those before.
+void upload_rows(Backend& backend, const Activations& buffers, std::span<const BatchRow> rows,
+                 std::vector<Segment> segments);
+
+// The positions that `rows` reach.
+int length_of(std::span<const BatchRow> rows);
+
+// Work whose launches depend only on a count. For small counts it is recorded once and replayed.
+class RecordedWork {
+ public:
+  static constexpr int kMostRecorded = 8;
+  // No position reaches `max_length`.
+  using Work = std::function<void(int count, int max_length)>;
+
+  RecordedWork() = default;
+  // For counts up to `most`, in a context of `context`.
+  RecordedWork(Backend& backend, int most, int context, const Work& work);
+
+  bool has_recording(int count) const { return count <= std::ssize(recordings_); }
+  void run(int count, int max_length) const;
+  int launches(int count) const { return recordings_.at(count - 1).launches; }
+
+ private:
+  Work work_;
+  std::vector<Recording> recordings_;  // [count - 1]
+};
+
+}  // namespace volley

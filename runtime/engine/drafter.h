@@ -1,0 +1,57 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "parallel/links.h"
+#include "runtime/engine/batches.h"
+#include "runtime/engine/step.h"
+
+namespace volley {
+
+// Runs the MTP head, on every rank of the last stage. The head's row at position t joins the model's hidden state at t
+// with the token at t + 1, so it lags one position behind a step. The sizes of its passes never depend on a sample,
+// and so the ranks cannot disagree on them.
+class Drafter {
+ public:
+  // The arguments must outlive it; `head` and `draft` are those of `memory`.
+  Drafter(const StageMemory& memory, const Head& head, const DraftHead& draft, const StageShard& shard,
+          Backend& backend, Links& links);
+
+  // Before the step's forward pass, which hands over the hidden states.
+  void upload_sources(const Step& step);
+  // After it: gives the head's cache an entry for each of the step's tokens.
+  void fill_cache(const Step& step);
+  // Queues a pass for each draft that the step asks for. A pass takes its tokens from the one before, on the device.
+  void start_drafts(const Step& step, std::span<const Sample> samples);
+  // Waits for those.
+  std::vector<std::vector<int32_t>> take_drafts();
+
+ private:
+  // The drafts of one sequence, from the last row that it keeps.
+  struct Chain {
+    int request = 0;  // among Step::drafts
+    int count = 0;
+    int slot = 0;
+    int position = 0;
+    int32_t token = kNoToken;  // the one after that row
+    SampleRequest sampling;
+    std::vector<int32_t> pages;
+  };
+
+  Chain find_chain(const Step& step, std::span<const Sample> samples, int request) const;
+  void upload_starts();
+  void run_pass(int pass);
+  int32_t hidden_row(int slot, int position) const;
+
+  const Activations& buffers_;
+  const Head& head_;
+  const DraftHead& draft_;
+  int context_;
+  Backend& backend_;
+  RecordedWork fill_;
+  RecordedWork guess_;
+  std::vector<Chain> chains_;  // the longest first, so that each pass takes the first few
+};
+
+}  // namespace volley

@@ -1,0 +1,86 @@
+#include <gmock/gmock.h>
+
+#include "planner/plan_file.h"
+#include "tests/planner/models.h"
+#include "tests/support/errors.h"
+
+namespace volley {
+namespace {
+
+using enum LedgerItem;
+using testing::HasSubstr;
+
+std::vector<RankDevice> cards(size_t count, size_t capacity = 512 * kGiB) {
+  return std::vector<RankDevice>(count, {"node", "card", capacity});
+}
+
+TEST(Drafts, TheHeadHasThePublishedSize) {
+  const ModelSpec model = real_model_with_head();
+  const Plan plan = make_plan(model, {.pp = 2}, cards(2));
+  const Ledger& last = plan.ranks[1].ledger;
+  StageShard shard = plan.ranks[1].shard;
+  int64_t weights = 0;
+  for (const TensorSpec& tensor : tensors_of(counted_stage(model, shard))) {
+    if (tensor.name.starts_with("mtp.")) weights += int64_t{tensor.held_rows()} * tensor.columns.count;
+  }
+  EXPECT_EQ(weights, 90'568'448);
+  EXPECT_EQ(last[kDraftExperts], 4800 * kMiB);
+  EXPECT_EQ(last[kEmbedding], plan.ranks[0].ledger[kEmbedding]);
+  EXPECT_EQ(plan.ranks[0].ledger[kDraftExperts], 0);
+  EXPECT_EQ(plan.ranks[0].expert_slots + plan.ranks[1].expert_slots, 48 * 512);
+  shard.drafts = 0;
+  EXPECT_EQ(last[kKvCache] - counted_ledger(model, shard)[kKvCache], 2112 * 8192);
+  EXPECT_EQ(counted_ledger(model, shard)[kEmbedding], 0);
+}
+
+TEST(Drafts, TheHeadsExpertsAreResidentWhateverTheSlots) {
+  const Plan plan = make_plan(real_model_with_head(), {.expert_slots = 100}, cards(1));
+  EXPECT_EQ(plan.ranks[0].expert_slots, 100);
+  EXPECT_EQ(plan.ranks[0].ledger[kDraftExperts], 4800 * kMiB);
+}
+
+TEST(Drafts, AreOnByDefaultWhereTheHeadFits) {
+  const ModelSpec model = real_model_with_head();
+  const Plan plan = make_plan(model, {}, cards(1));
+  EXPECT_EQ(plan.drafts(), 4);
+  EXPECT_FALSE(plan.drafts_asked_for);
+  EXPECT_EQ(make_plan(model, {.chunk = 3}, cards(1)).drafts(), 2);
+  EXPECT_EQ(make_plan(real_model(), {}, cards(1)).drafts(), 0);
+
+  const std::vector<RankDevice> small = cards(1, plan.ranks[0].ledger.total() - kGiB);
+  EXPECT_EQ(make_plan(model, {}, small).drafts(), 0);
+  EXPECT_THAT(message_of<DoesNotFit>([&] { make_plan(model, {.drafts = 4}, small); }),
+              HasSubstr("It fits with --draft 0"));
+}
+
+TEST(Drafts, AreRefusedWithTheReason) {
+  ModelSpec model = real_model_with_head();
+  const auto refusal = [&](const Settings& settings) {
+    return message_of<BadInput>([&] { check_settings(model, settings); });
+  };
+  EXPECT_THAT(refusal({.drafts = 8}), HasSubstr("--draft must be from 0 to 7"));
+  EXPECT_THAT(refusal({.drafts = -1}), HasSubstr("--draft must be from 0 to 7"));
+  EXPECT_THAT(refusal({.chunk = 4, .drafts = 4}), HasSubstr("needs 5 rows in a step, but --chunk is 4"));
+  model.draft.reset();
+  EXPECT_THAT(refusal({.drafts = 1}), HasSubstr("needs an MTP head, and this model has none"));
+  model.draft_problem = "it is cut short";
+  EXPECT_THAT(refusal({.drafts = 1}), HasSubstr("cannot be used: it is cut short"));
+}
+
+TEST(Drafts, SurviveAPlanFile) {
+  const ModelSpec model = real_model_with_head();
+  const auto restored = [&](std::optional<int> drafts, const ModelSpec& to_run) {
+    const std::string text = plan_file_text(model, make_plan(model, {.pp = 2, .drafts = drafts}, cards(2)));
+    return restore_plan(parse_plan_file(text, "p.json"), to_run, cards(2));
+  };
+  for (const std::optional<int> drafts : {std::optional<int>(), {0}, {4}, {7}}) {
+    const Plan plan = restored(drafts, model);
+    EXPECT_EQ(plan.drafts(), drafts.value_or(4));
+    EXPECT_EQ(plan.drafts_asked_for, drafts.has_value());
+  }
+  EXPECT_EQ(restored(0, real_model()).drafts(), 0);
+  EXPECT_THAT(message_of<BadInput>([&] { restored({}, real_model()); }), HasSubstr("this model has none"));
+}
+
+}  // namespace
+}  // namespace volley
