@@ -263,7 +263,9 @@ __global__ void __launch_bounds__(kScanThreads) scan_columns(Batch batch, DeltaN
     }
     __syncthreads();
   }
-  if (segment.tentative == 0) state.visit_entries(op.shape, matrix, [](float held, float& kept) { kept = held; });
+  // Read again, since there is no register to hold it through the loop.
+  if (batch.segments[blockIdx.z].tentative != 0) return;
+  state.visit_entries(op.shape, matrix, [](float held, float& kept) { kept = held; });
 }
 
 template <int kKeys>
