@@ -109,15 +109,18 @@ void add_weight_flags(CLI::App& command, Settings& settings) {
 
 CLI::Option* add_file(CLI::App& command, const std::string& name, std::optional<std::string>& target,
                       const std::string& help) {
-  return add_text(command, name, [&](const std::string& text) { target = text; }, help)->type_name("FILE");
+  return add_text(
+             command, name, [&](const std::string& text) { target = text; }, help)
+      ->type_name("FILE");
 }
 
 // A plan has made all these choices.
 void add_plan_file_flag(CLI::App& command, Options& options) {
   CLI::Option* plan = add_file(command, "--plan", options.plan_file, "Run what volley plan --out wrote, unchanged");
   plan->group("Placement");
-  for (const char* flag : {"--tp", "--pp", "--context", "--chunk", "--expert-slots", "--trunk", "--trunk-group", "--hc",
-                           "--kv", "--awq-metadata", "--qpn8", "--draft", "--max-sequences", "--saved-states", "--objective"}) {
+  for (const char* flag :
+       {"--tp", "--pp", "--context", "--chunk", "--expert-slots", "--trunk", "--trunk-group", "--hc", "--kv",
+        "--awq-metadata", "--qpn8", "--draft", "--max-sequences", "--saved-states", "--objective"}) {
     if (CLI::Option* chosen = command.get_option_no_throw(flag)) plan->excludes(chosen);
   }
 }
@@ -166,8 +169,8 @@ void add_run(CLI::App& app, Options& options) {
   add_text(
       command, "PROMPT", [&](const std::string& text) { run.prompt = text; },
       "Leave it out to chat. Put -- before one that starts with a dash");
-  CLI::Option* system =
-      add_text(command, "--system", [&](const std::string& text) { run.system = text; }, "The system message");
+  CLI::Option* system = add_text(
+      command, "--system", [&](const std::string& text) { run.system = text; }, "The system message");
   CLI::Option* no_think = command.add_flag("--no-think", run.no_think, "Ask a reasoning model to answer directly");
   command.add_flag("--raw", run.raw, "Continue the prompt as it is, with no chat template")->excludes(system, no_think);
   command.add_option("--max-tokens", run.max_tokens, "Longest answer. Default: until the context is full")

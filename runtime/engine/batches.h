@@ -23,7 +23,7 @@ int length_of(std::span<const BatchRow> rows);
 // Work whose launches depend only on a count. For small counts it is recorded once and replayed.
 class RecordedWork {
  public:
-  static constexpr int kMostRecorded = 8;
+  static constexpr int kMostRecorded = 16;
   // No position reaches `max_length`.
   using Work = std::function<void(int count, int max_length)>;
 
