@@ -115,6 +115,10 @@ CLI::Option* add_file(CLI::App& command, const std::string& name, std::optional<
 }
 
 // A plan has made all these choices.
+void add_trace_flag(CLI::App& command, Options& options) {
+  add_file(command, "--trace", options.trace, "Write when each stage worked on each step, for Perfetto");
+}
+
 void add_plan_file_flag(CLI::App& command, Options& options) {
   CLI::Option* plan = add_file(command, "--plan", options.plan_file, "Run what volley plan --out wrote, unchanged");
   plan->group("Placement");
@@ -176,6 +180,7 @@ void add_run(CLI::App& app, Options& options) {
   command.add_option("--max-tokens", run.max_tokens, "Longest answer. Default: until the context is full")
       ->check(CLI::Range(1, INT_MAX).description(""));
   add_file(command, "--save-heat", run.save_heat, "Write how often each expert was used, for volley plan --heat");
+  add_trace_flag(command, options);
   add_sampling_flags(command, run.sampling);
   command.add_option("--seed", run.sampling.seed, "Replays a request. Default: random, and logged");
 }
@@ -239,6 +244,7 @@ void add_bench(CLI::App& app, Options& options) {
       ->check(CLI::Range(1, 1000).description(""));
   command.add_option("--sequences", bench.sequences, "Different prompts that are decoded together. Default: 1");
   command.add_option("--shard", bench.shard, "Time the part of one of this many tensor ranks alone")->needs(synthetic);
+  add_trace_flag(command, options);
   add_file(command, "--calibrate", bench.calibrate,
            "Time a dozen generated settings on one device, and write its constants for --device-file");
 }
@@ -266,7 +272,7 @@ void add_plan(CLI::App& app, Options& options) {
 void check_calibration_flags(const CLI::App& bench) {
   for (const char* flag :
        {"--experts", "--shard", "--plan", "--tp", "--pp", "--context", "--chunk", "--expert-slots", "--trunk",
-        "--trunk-group", "--hc", "--kv", "--awq-metadata", "--qpn8", "--runs", "--sequences"}) {
+        "--trunk-group", "--hc", "--kv", "--awq-metadata", "--qpn8", "--draft", "--runs", "--sequences", "--trace"}) {
     if (bench.count(flag) > 0) throw BadInput("--calibrate has settings of its own, so leave out {}", flag);
   }
 }
@@ -345,9 +351,10 @@ void complete(Options& options) {
   if (options.command == CommandKind::kSynth || options.command == CommandKind::kPlan) return;
   if (options.command == CommandKind::kBench) options.settings.sequences = options.bench.sequences;
   if (options.bench.calibrate) options.bench.synthetic = true;
-  // Neither has a use for the MTP head.
-  if (options.command == CommandKind::kScore || options.bench.calibrate)
+  // Scoring draws no token, and a benchmark's random prompts say nothing about how many drafts pay.
+  if (options.command == CommandKind::kScore || options.command == CommandKind::kBench) {
     options.settings.drafts = options.settings.drafts.value_or(0);
+  }
   if (options.model.empty() && !options.bench.synthetic) options.model = kDefaultModel;
   if (options.command != CommandKind::kRun || options.run.prompt) return;
   // The state before the latest answer, for a template that rewrites it.

@@ -8,6 +8,7 @@
 
 #include "base/bytes.h"
 #include "base/file.h"
+#include "launch/descriptors.h"
 #include "launch/devices.h"
 #include "launch/fields.h"
 #include "launch/host.h"
@@ -101,6 +102,7 @@ Job prepare_job(Options options) {
     options.score.text = read_file(options.score.file, kLargestText);
   }
   if (options.command == CommandKind::kServe) prepare_serving(options);
+  if (options.trace) check_writable(*options.trace);
   if (options.plan_file && options.plan_text.empty()) options.plan_text = read_file(*options.plan_file, kLargestPlan);
   const std::optional<SavedPlan> saved = options.plan_file ? std::optional(adopt_plan(options)) : std::nullopt;
   options.device = choose_device(options);
@@ -131,7 +133,9 @@ void run_job(World& world, const Job& job, const Output& output, const Fail& fai
     // A SIGTERM to every process of a server must leave the ranks that its rank 0 needs to drain.
     if (world.rank() != 0 && job.options.command == CommandKind::kServe) std::signal(SIGTERM, SIG_IGN);
     if (world.rank() != 0) return engine->follow();
+    if (job.options.trace) engine->start_trace();
     job.command->drive(*engine, output);
+    if (job.options.trace) write_text_file(*job.options.trace, trace_json(engine->take_trace()));
     engine->stop();
   } catch (const std::exception& error) {
     fail(error);

@@ -90,6 +90,7 @@ struct Options {
   Seconds timeout = kDefaultTimeout;
   AllReduce all_reduce = AllReduce::kAuto;
   bool json = false;
+  std::optional<std::string> trace;
   Settings settings;
   std::vector<std::string> device_files;
   std::optional<std::string> plan_file;

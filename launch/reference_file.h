@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <span>
 
-#include "runtime/engine/generate.h"
+#include "runtime/engine/score.h"
 
 // The scores of a text, kept to compare another setting with. docs/quality.md gives the layout.
 namespace volley {

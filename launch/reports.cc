@@ -38,6 +38,8 @@ EndingText text_of(Ending ending) {
 
 std::string line_of(const Json& object) { return object.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n'; }
 
+Json draft_json(const DraftCounts& drafts) { return {{"proposed", drafts.proposed}, {"accepted", drafts.accepted}}; }
+
 // Each kind once, in rank order.
 std::string device_names(const Plan& plan) {
   std::set<std::string> seen;
@@ -87,8 +89,10 @@ std::string plan_summary(const Plan& plan, const ModelSpec& model) {
 std::string answer_summary(const RunAnswer& answer) {
   const Generation& generation = answer.generation;
   const std::string reused = generation.cached_tokens > 0 ? fmt::format(" ({} reused)", generation.cached_tokens) : "";
-  return fmt::format("{} prompt tokens{} in {:.2f} s, {} new tokens in {:.2f} s{}", answer.prompt_tokens, reused,
-                     generation.prefill_time.count(), generation.tokens.size(), generation.decode_time.count(),
+  const auto [proposed, accepted] = generation.drafts;
+  const std::string drafts = proposed > 0 ? fmt::format(", {} of {} drafts accepted", accepted, proposed) : "";
+  return fmt::format("{} prompt tokens{} in {:.2f} s, {} new tokens in {:.2f} s{}{}", answer.prompt_tokens, reused,
+                     generation.prefill_time.count(), generation.tokens.size(), generation.decode_time.count(), drafts,
                      text_of(generation.ending).remark);
 }
 
@@ -105,13 +109,12 @@ std::string run_json(const RunAnswer& answer, uint64_t seed, const Plan& plan, s
                          {"expert_misses", rank.expert_misses},
                          {"expert_uploads", rank.expert_uploads}});
   }
-  const DraftCounts& drafts = answer.generation.drafts;
   return line_of({{"text", answer.text},
                   {"prompt_tokens", answer.prompt_tokens},
                   {"tokens", answer.generation.tokens},
                   {"finish_reason", text_of(answer.generation.ending).name},
                   {"seed", seed},
-                  {"draft", {{"proposed", drafts.proposed}, {"accepted", drafts.accepted}}},
+                  {"draft", draft_json(answer.generation.drafts)},
                   {"tp", plan.tp},
                   {"pp", plan.pp},
                   {"kernels", kernels},
@@ -187,6 +190,7 @@ std::string bench_json(const BenchmarkResult& result, const std::optional<Reserv
                   {"distinct_experts_64", result.distinct_experts_64},
                   {"prompt_tokens", result.prompt_tokens},
                   {"sequences", options.sequences},
+                  {"draft", draft_json(result.drafts)},
                   {"device", device_names(plan)},
                   {"tp", plan.tp},
                   {"pp", plan.pp},
@@ -214,6 +218,10 @@ std::string bench_table(const BenchmarkResult& result, const std::optional<Reser
       row("prefill", fmt::format("{:.1f} tok/s over {}{} tokens", result.prefill_tokens_per_second,
                                  several ? fmt::format("{} x ", options.sequences) : "", result.prompt_tokens)) +
       row("decode", decode) + row("a round", fmt::format("{:.2f} ms", milliseconds(result.round)));
+  if (plan.drafts() > 0) {
+    table += row("drafts", fmt::format("{} of {} accepted, after random prompts", result.drafts.accepted,
+                                       result.drafts.proposed));
+  }
   if (options.shard) table += row("shard", fmt::format("one of {} tensor ranks, without collectives", *options.shard));
   table += row("predicted", fmt::format("prefill {:.1f} tok/s, decode {:.1f}", plan.prefill_tokens_per_second(),
                                         plan.decode_tokens_per_second()));
@@ -229,6 +237,30 @@ std::string bench_table(const BenchmarkResult& result, const std::optional<Reser
                              result.distinct_experts_4, result.distinct_experts_64));
   }
   return table;
+}
+
+std::string trace_json(std::span<const std::vector<StepSpan>> stages) {
+  using Microseconds = std::chrono::duration<double, std::micro>;
+  Json events = Json::array();
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    events.push_back({{"name", "thread_name"},
+                      {"ph", "M"},
+                      {"pid", 0},
+                      {"tid", stage},
+                      {"args", {{"name", fmt::format("stage {}", stage)}}}});
+    for (size_t step = 0; step < stages[stage].size(); ++step) {
+      const StepSpan& span = stages[stage][step];
+      events.push_back(
+          {{"name", fmt::format("step {}", step)},
+           {"ph", "X"},
+           {"pid", 0},
+           {"tid", stage},
+           {"ts", Microseconds(span.begin - stages.front().front().begin).count()},
+           {"dur", Microseconds(span.end - span.begin).count()},
+           {"args", {{"rows", span.rows}, {"sequences", span.sequences}, {"position", span.first_position}}}});
+    }
+  }
+  return line_of({{"traceEvents", events}});
 }
 
 std::string synth_json(const SynthReport& report) {

@@ -8,6 +8,7 @@
 #include "launch/options.h"
 #include "runtime/engine/benchmark.h"
 #include "runtime/engine/generate.h"
+#include "runtime/engine/score.h"
 
 // Results as they are printed; docs/usage.md describes the JSON.
 namespace volley {
@@ -43,6 +44,8 @@ std::string bench_json(const BenchmarkResult& result, const std::optional<Reserv
                        const BenchOptions& options);
 std::string bench_table(const BenchmarkResult& result, const std::optional<ReserveUse>& reserve, const Plan& plan,
                         const BenchOptions& options);
+// In the Chrome trace format, with a track for each stage.
+std::string trace_json(std::span<const std::vector<StepSpan>> stages);
 std::string synth_json(const SynthReport& report);
 std::string synth_summary(const SynthSettings& settings, const SynthReport& report);
 

@@ -7,7 +7,7 @@
 #include "launch/model_source.h"
 #include "launch/reference_file.h"
 #include "launch/reports.h"
-#include "runtime/engine/generate.h"
+#include "runtime/engine/score.h"
 #include "runtime/text/tokenizer.h"
 
 namespace volley {

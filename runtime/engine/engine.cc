@@ -8,7 +8,16 @@
 namespace volley {
 namespace {
 
-enum class Command : uint8_t { kStep, kTakeDistributions, kReport, kSelfTest, kMeasureFloor, kStop };
+enum class Command : uint8_t {
+  kStep,
+  kTakeDistributions,
+  kReport,
+  kSelfTest,
+  kMeasureFloor,
+  kStartTrace,
+  kTakeTrace,
+  kStop
+};
 
 // Rank 0's own value, then the one that each other rank sends.
 template <class T>
@@ -57,6 +66,12 @@ void Engine::follow() {
         break;
       case Command::kMeasureFloor:
         world_.send(0, Channel::kReport, wire::encode(stage_->decode_floor(message.read<int>())));
+        break;
+      case Command::kStartTrace:
+        stage_->start_trace();
+        break;
+      case Command::kTakeTrace:
+        world_.send(0, Channel::kReport, wire::encode(stage_->take_trace()));
         break;
       case Command::kStop:
         return stage_->wait();
@@ -131,6 +146,19 @@ Seconds Engine::decode_floor(int context) {
     total += std::ranges::max(std::span(floors).subspan(static_cast<size_t>(stage) * plan_.tp, plan_.tp));
   }
   return total;
+}
+
+void Engine::start_trace() {
+  broadcast(wire::encode(Command::kStartTrace));
+  stage_->start_trace();
+}
+
+std::vector<std::vector<StepSpan>> Engine::take_trace() {
+  broadcast(wire::encode(Command::kTakeTrace));
+  std::vector<std::vector<StepSpan>> ranks = gather(world_, stage_->take_trace());
+  std::vector<std::vector<StepSpan>> stages;
+  for (size_t rank = 0; rank < ranks.size(); rank += plan_.tp) stages.push_back(std::move(ranks[rank]));
+  return stages;
 }
 
 void Engine::stop() {

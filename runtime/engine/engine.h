@@ -13,6 +13,7 @@
 #include "runtime/engine/rank_report.h"
 #include "runtime/engine/self_test.h"
 #include "runtime/engine/step.h"
+#include "runtime/engine/step_span.h"
 
 namespace volley {
 
@@ -47,6 +48,10 @@ class Engine {
   std::vector<SelfTestResult> self_test();
   // The time that a decode step would take if every rank did nothing but read its bytes, at its measured bandwidth.
   Seconds decode_floor(int context);
+  // Times every step from now on, which has each host wait for its device.
+  void start_trace();
+  // Ends that, and returns the steps of each stage's first rank.
+  std::vector<std::vector<StepSpan>> take_trace();
   void stop();
 
   const Plan& plan() const { return plan_; }

@@ -16,7 +16,7 @@ Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, c
       arena_(device_memory_.bytes(), plan_.ledger),
       memory_(lay_out_stage(weights.model(), plan_.shard, arena_)),
       // Before the load, after which ranks may be minutes apart.
-      links_(connect_links(world, {plan.tp, plan.pp}, *backend_)) {
+      links_(std::make_unique<TracedLinks>(connect_links(world, {plan.tp, plan.pp}, *backend_), *backend_)) {
   // An absent expert would silently add nothing.
   if (const auto reason = why_not_runnable(plan)) throw Failure("{}", *reason);
   backend_->use_workspace(memory_.workspace);
@@ -42,9 +42,14 @@ void Stage::enqueue(const Step& step) {
   make_copies(step);
   rollback_->settle(step);
   if (step.rows.empty()) return;
+  links_->begin_step(step);
   if (drafter_) drafter_->upload_sources(step);
   run_rows(step);
-  if (!drafter_) return;
+  if (drafter_) run_drafter(step);
+  links_->end_step();
+}
+
+void Stage::run_drafter(const Step& step) {
   drafter_->fill_cache(step);
   if (step.drafts.empty()) return;
   samples_ = download_samples(step.requests.size());

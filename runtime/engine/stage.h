@@ -15,6 +15,7 @@
 #include "runtime/engine/rollback.h"
 #include "runtime/engine/self_test.h"
 #include "runtime/engine/step.h"
+#include "runtime/engine/trace.h"
 
 namespace volley {
 
@@ -37,6 +38,8 @@ class Stage {
   RankReport report();
   SelfTestResult self_test() { return test_stage(memory_, *backend_); }
   Seconds decode_floor(int context);
+  void start_trace() { links_->start(); }
+  std::vector<StepSpan> take_trace() { return links_->take(); }
 
  private:
   struct NgramLookup {
@@ -46,6 +49,7 @@ class Stage {
 
   void make_copies(const Step& step);
   void run_rows(const Step& step);
+  void run_drafter(const Step& step);
   void upload_batch(const Step& step);
   void upload_ngrams(const Step& step, const NgramLookup& lookup);
   void upload_requests(const Step& step, const Head& head, size_t count);
@@ -59,12 +63,12 @@ class Stage {
   Arena arena_;
   StageMemory memory_;
   std::vector<NgramLookup> ngrams_;
-  std::unique_ptr<Links> links_;
+  std::unique_ptr<TracedLinks> links_;
   RecordedWork decode_;  // with an output for every row
   std::unique_ptr<Rollback> rollback_;
   std::unique_ptr<Drafter> drafter_;
-  std::optional<std::vector<Sample>>
-      samples_;  // of the latest step, where drafting has taken their place on the device
+  // Of the latest step, where drafts have taken their place on the device.
+  std::optional<std::vector<Sample>> samples_;
   std::vector<Distribution> distributions_;
   std::vector<std::vector<TokenLogprob>> alternatives_;  // of the latest step
 };

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "base/bytes.h"
@@ -105,6 +106,65 @@ TEST_P(Commands, BenchNeedsOnlyAConfig) {
        {"decode_tokens_per_second", "prefill_tokens_per_second", "floor_share", "distinct_experts_64"}) {
     EXPECT_GT(result.at(figure), 0) << figure;
   }
+}
+
+TEST_P(Commands, BenchTimesARoundOfDrafts) {
+  const Words bench{volley_binary(),
+                    "bench",
+                    "--synthetic",
+                    "--model",
+                    "tests/data/models/qwen4_exp_mtp/config.json",
+                    "--device",
+                    GetParam(),
+                    "--context",
+                    "80",
+                    "--runs",
+                    "1"};
+  const json plain = json_of(bench);
+  const json drafting = json_of(bench + Words{"--draft", "4"});
+  EXPECT_EQ(plain.at("draft").at("proposed"), 0);
+  EXPECT_GT(drafting.at("draft").at("proposed"), 200);
+  EXPECT_GT(drafting.at("round_milliseconds"), 0);
+  EXPECT_GT(drafting.at("distinct_experts_step"), plain.at("distinct_experts_step"));
+}
+
+TEST_P(Commands, RunDraftsByDefaultAndGivesTheSameAnswer) {
+  const TinyModel model("qwen4_exp_mtp", GetParam());
+  const auto answer = [&](const Words& more) {
+    return json_of(model.command("run", Words{"--raw", "--max-tokens", "12", "Hello"} + more));
+  };
+  const json plain = answer({"--draft", "0"});
+  const json drafted = answer({});
+  EXPECT_EQ(plain.at("draft").at("proposed"), 0);
+  EXPECT_GT(drafted.at("draft").at("proposed"), 0);
+  EXPECT_EQ(drafted.at("tokens"), plain.at("tokens"));
+}
+
+TEST(Trace, ShowsTheChunksOfAPromptOnTwoStagesAtOnce) {
+  const TemporaryFolder folder;
+  const std::string file = folder.path() / "trace.json";
+  const Words bench{volley_binary(), "bench",   "--synthetic", "--model", "tests/data/models/qwen4_exp_awq/config.json",
+                    "--device",      "cpu",     "--pp",        "2",       "--context",
+                    "512",           "--chunk", "64",          "--runs",  "3",
+                    "--trace"};
+  json_of(bench + Words{file});
+  std::array<std::vector<json>, 2> stages;
+  const json trace = json::parse(read_file(file, kMiB));
+  for (const json& event : trace.at("traceEvents")) {
+    if (event.at("ph") == "X") stages.at(event.at("tid")).push_back(event);
+  }
+  ASSERT_EQ(stages[0].size(), stages[1].size());
+  const auto begin = [](const json& event) { return event.at("ts").get<double>(); };
+  const auto end = [&](const json& event) { return begin(event) + event.at("dur").get<double>(); };
+  int ahead = 0;
+  for (size_t step = 1; step < stages[0].size(); ++step) {
+    EXPECT_LE(end(stages[0][step]), begin(stages[1][step])) << "step " << step << " visits the stages in turn";
+    const bool early = begin(stages[0][step]) < end(stages[1][step - 1]);
+    if (stages[0][step].at("args").at("rows") == 1) EXPECT_FALSE(early) << "a decode needs the token before it";
+    ahead += early ? 1 : 0;
+  }
+  EXPECT_GT(ahead, 0);
+  expect_refusal(bench + Words{folder.path() / "missing/trace.json"}, "missing/trace.json");
 }
 
 TEST(Run, PromptsReachTheRanksAsTyped) {

@@ -16,16 +16,16 @@ class GrammarConstraint final : public Constraint {
   GrammarConstraint(std::shared_ptr<const Grammar> grammar, const Vocabulary& vocabulary)
       : grammar_(std::move(grammar)), vocabulary_(vocabulary), matcher_(*grammar_), place_(matcher_.start()) {}
 
-  std::span<const uint32_t> allowed() override {
-    if (const auto known = masks_.find(place_); known != masks_.end()) return known->second;
+  std::span<const uint32_t> allowed_after(std::span<const int32_t> guesses) override {
+    Matcher::Place place = place_;
+    for (const int32_t guess : guesses) place = after(place, guess);
+    if (const auto known = masks_.find(place); known != masks_.end()) return known->second;
     if (masks_.size() == kMaxMasks) masks_.clear();
-    return masks_.emplace(place_, vocabulary_.allowed(matcher_, place_)).first->second;
+    return masks_.emplace(place, vocabulary_.allowed(matcher_, place)).first->second;
   }
 
   void accept(int32_t token) override {
-    matcher_.reset_work();
-    for (const char byte : vocabulary_.text_of(token)) place_ = matcher_.next(place_, byte);
-    if (place_ == Matcher::kNowhere) throw Failure("token {} was drawn although its mask bars it", token);
+    place_ = after(place_, token);
     if (matcher_.remembered() > kMaxRemembered + 2 * kept_) {
       place_ = matcher_.keep_only(place_);
       kept_ = matcher_.remembered();
@@ -34,6 +34,13 @@ class GrammarConstraint final : public Constraint {
   }
 
  private:
+  Matcher::Place after(Matcher::Place place, int32_t token) {
+    matcher_.reset_work();
+    for (const char byte : vocabulary_.text_of(token)) place = matcher_.next(place, byte);
+    if (place == Matcher::kNowhere) throw Failure("token {} was drawn although its mask bars it", token);
+    return place;
+  }
+
   std::shared_ptr<const Grammar> grammar_;
   const Vocabulary& vocabulary_;
   Matcher matcher_;

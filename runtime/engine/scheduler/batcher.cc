@@ -27,7 +27,8 @@ SequenceMemory memory_for(const Engine& engine, const SchedulerOptions& options)
 
 bool has_recurrent_state(const Engine& engine) {
   const ModelSpec& model = engine.model();
-  return model.attention.indexer.heads > 0 || std::ranges::any_of(model.layers, [](const LayerSpec& layer) {
+  return engine.plan().drafts() > 0 || model.attention.indexer.heads > 0 ||
+         std::ranges::any_of(model.layers, [](const LayerSpec& layer) {
            return layer.mixer == MixerKind::kDeltaNet || layer.ngram_index >= 0;
          });
 }
@@ -58,7 +59,7 @@ void Batcher::check(const Request& request) const {
 }
 
 void Batcher::add(Request request, std::shared_ptr<Answer> answer) {
-  waiting_.emplace_back(next_id_++, std::move(request), std::move(answer), limits_.context);
+  waiting_.emplace_back(next_id_++, std::move(request), std::move(answer), limits_.context, engine_.model().vocabulary);
   publish_stats();
 }
 
@@ -181,7 +182,8 @@ void Batcher::vacate(Task& task) {
 }
 
 bool Batcher::submit_step() {
-  Batch batch;
+  // Equal groups, one for each stage.
+  Batch batch{.group = ceil_div(static_cast<int>(std::ranges::count_if(running_, &Task::decoding)), engine_.plan().pp)};
   if (decodes_held_ || add_decodes(batch)) add_prefills(batch);
   if (batch.parts.empty()) return false;
   memory_.move_copies_to(batch.step);
@@ -196,14 +198,15 @@ bool Batcher::submit_step() {
 
 // False if a sequence needs the pages of the youngest, which must then get no more steps.
 bool Batcher::add_decodes(Batch& batch) {
-  const auto decoding = std::ranges::count_if(running_, &Task::decoding);
-  // Equal groups, one for each stage.
-  const int group = ceil_div(static_cast<int>(decoding), engine_.plan().pp);
+  if (batch.group == 0) return true;
+  // Guesses take only rows that no other decode needs, and leave half for the prompts.
+  const bool prompts_wait = !std::ranges::all_of(running_, &Task::decoding);
+  const int guesses = std::max(limits_.rows / (prompts_wait ? 2 : 1) / batch.group - 1, 0);
   for (Task& task : running_) {
-    if (std::ssize(batch.parts) == group) break;
+    if (std::ssize(batch.parts) == batch.group) break;
     if (!task.decoding() || task.steps_in_flight > 0 || task.finished()) continue;
     if (make_room_for_next_token(task)) {
-      add_rows(batch, task, 1);
+      add_rows(batch, task, 1, std::min(guesses, task.guesses()));
     } else if (&task != &running_.back()) {
       return false;
     }
@@ -245,16 +248,30 @@ void Batcher::add_prefills(Batch& batch) {
   std::ranges::stable_sort(shares, {}, [](const Share& share) { return share.task->unprocessed(); });
   for (Share& share : shares) grant(share, spare);
   for (const Share& share : shares) {
-    if (share.rows > 0) add_rows(batch, *share.task, share.rows);
+    if (share.rows > 0) add_rows(batch, *share.task, share.rows, 0);
   }
 }
 
-void Batcher::add_rows(Batch& batch, Task& task, int rows) {
+void Batcher::add_rows(Batch& batch, Task& task, int rows, int guesses) {
   const int first_position = task.sequence.processed;
-  const std::optional<Task::Outputs> outputs = task.add_to(batch.step, rows, engine_.model().vocabulary);
+  const int drafts = rows == task.unprocessed() ? drafts_for(task, batch) : 0;
+  // Speculation preempts nobody: it makes do with the pages that it gets.
+  const int length = static_cast<int>(task.sequence.tokens.size());
+  if (guesses + drafts > 0) memory_.grow(task.sequence, std::min(length + guesses + drafts, limits_.context));
+  const std::optional<Task::Outputs> outputs = task.add_to(batch.step, rows, {guesses, drafts});
   if (!outputs) return;
   ++task.steps_in_flight;
   batch.parts.push_back({&task, *outputs, first_position});
+}
+
+int Batcher::drafts_for(const Task& task, const Batch& batch) const {
+  const Plan& plan = engine_.plan();
+  const int sequences = std::max(batch.group, 1);
+  // This step gives a token, and so does the next without a guess.
+  const int most = std::max(std::min({plan.drafts(), task.tokens_left() - 2, limits_.rows / sequences - 1}), 0);
+  if (plan.drafts_asked_for) return most;
+  const bool on_gpu = plan.ranks.front().device.spec.gpu();
+  return task.draft_policy().choose(most, sequences, on_gpu ? kGpuDraftCosts : kCpuDraftCosts);
 }
 
 // Recurrent state can be saved only between steps, so a chunk ends where one is due.
@@ -285,8 +302,13 @@ void Batcher::save_if_due(Task& task, int processed_before) {
 void Batcher::collect() {
   const StepResult result = engine_.collect();
   for (const Part& part : in_flight_.front()) {
-    --part.task->steps_in_flight;
-    counts_.generated_tokens += part.task->take(result, part.outputs);
+    Task& task = *part.task;
+    --task.steps_in_flight;
+    const int generated = task.generated();
+    const int processed = task.sequence.processed;
+    counts_.drafts += task.take(result, part.outputs);
+    counts_.generated_tokens += task.generated() - generated;
+    save_if_due(task, processed);
   }
   in_flight_.pop_front();
 }

@@ -47,6 +47,7 @@ class Batcher {
   };
 
   struct Batch {
+    int group = 0;  // the most sequences that decode in it
     Step step;
     std::vector<Part> parts;
   };
@@ -61,7 +62,8 @@ class Batcher {
   bool submit_step();
   bool add_decodes(Batch& batch);
   void add_prefills(Batch& batch);
-  void add_rows(Batch& batch, Task& task, int rows);
+  void add_rows(Batch& batch, Task& task, int rows, int guesses);
+  int drafts_for(const Task& task, const Batch& batch) const;
   bool make_room_for_next_token(Task& task);
   int rows_until_save(const Task& task) const;
   void save_if_due(Task& task, int processed_before);

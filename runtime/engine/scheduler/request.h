@@ -16,8 +16,10 @@ class Constraint {
   virtual ~Constraint() = default;
 
   // Before each draw. Token t may come next if bit t % 32 of word t / 32 is set; those past the end may not.
-  // No words at all means any token. It must stay valid until the next call of either function.
-  virtual std::span<const uint32_t> allowed() = 0;
+  // No words at all means any token. It must stay valid until the next call of any function.
+  std::span<const uint32_t> allowed() { return allowed_after({}); }
+  // The same, were `guesses` accepted first, each of which its own mask allows. They are not accepted.
+  virtual std::span<const uint32_t> allowed_after(std::span<const int32_t> guesses) = 0;
   // Each token of the answer, once, without the stop token.
   virtual void accept(int32_t token) = 0;
 };

@@ -13,84 +13,128 @@ bool allows(std::span<const uint32_t> mask, int32_t token) {
   return mask_allows({.mask = {0, static_cast<int>(mask.size())}}, mask, token);
 }
 
-void require_some_token(std::span<const uint32_t> mask, int vocabulary) {
+bool allows_some_token(std::span<const uint32_t> mask, int vocabulary) {
   const auto word = std::ranges::find_if(mask, [](uint32_t bits) { return bits != 0; });
   for (auto token = static_cast<int32_t>(word - mask.begin()) * std::numeric_limits<uint32_t>::digits;
        token < vocabulary; ++token) {
-    if (allows(mask, token)) return;
+    if (allows(mask, token)) return true;
   }
-  throw Failure("the constraint allows no token");
+  return false;
 }
 
 }  // namespace
 
-Task::Task(RequestId request_id, Request request, std::shared_ptr<Answer> answer, int context)
+Task::Task(RequestId request_id, Request request, std::shared_ptr<Answer> answer, int context, int vocabulary)
     : id(request_id),
       prompt_length(static_cast<int>(request.prompt.size())),
       sequence{.tokens = std::move(request.prompt)},
       request_(std::move(request)),
       answer_(std::move(answer)),
       context_(context),
+      vocabulary_(vocabulary),
       seen_(request_.sampling, sequence.tokens) {
   std::erase_if(request_.boundaries, [&](int length) { return length < 1 || length >= prompt_length; });
   std::ranges::sort(request_.boundaries);
   if (request_.max_tokens == 0) finish(Ending::kMaxTokens);
 }
 
-std::optional<Task::Outputs> Task::add_to(Step& step, int rows, int vocabulary) {
+int Task::tokens_left() const { return std::min(request_.max_tokens, context_ - prompt_length) - generated(); }
+
+std::optional<Task::Outputs> Task::add_to(Step& step, int rows, Allowance allowance) {
   Outputs outputs{.first = static_cast<int>(step.requests.size()),
                   .first_ranked = static_cast<int>(step.ranked.size())};
   if (rows < unprocessed()) {
     step.add(sequence, rows);
     return outputs;
   }
-  std::span<const uint32_t> mask;
+  trim_guesses(allowance.guesses);
+  std::vector<Mask> masks;
   try {
-    if (request_.constraint) mask = request_.constraint->allowed();
-    if (!mask.empty()) require_some_token(mask, vocabulary);
+    if (request_.constraint) masks = masks_for_guesses();
   } catch (const std::exception& error) {
     finish(Ending::kFailed, error.what());
     return std::nullopt;
   }
-  step.sample(step.add(sequence, rows) + rows - 1, request_.sampling, seen_.all());
-  if (!mask.empty()) step.restrict_to(mask.first(std::min<size_t>(mask.size(), mask_words(vocabulary))));
-  if (request_.alternatives > 0) step.rank_alternatives();
-  outputs.count = 1;
+  const int first_row = guesses_.empty() ? step.add(sequence, rows) + rows - 1 : step.verify(sequence, guesses_);
+  // Each row draws as it would in a step of its own, had the guesses before it been drawn.
+  SeenTokens seen = seen_;
+  outputs.count = guesses() + 1;
+  for (int index = 0; index < outputs.count; ++index) {
+    if (index > 0) seen.add_generated(guesses_[index - 1]);
+    step.sample(first_row + index, request_.sampling, seen.all());
+    if (!masks.empty() && !masks[index].empty()) step.restrict_to(masks[index]);
+    if (request_.alternatives > 0) step.rank_alternatives();
+  }
+  if (allowance.drafts > 0) {
+    outputs.drafts = static_cast<int>(step.drafts.size());
+    step.draft(sequence, allowance.drafts);
+  }
   return outputs;
 }
 
-int Task::take(const StepResult& result, Outputs outputs) {
-  if (outputs.count == 0) return 0;
-  const Sample& sample = result.samples.at(outputs.first);
-  if (sample.token == kNoToken) {
-    spoiled = true;
-    return 0;
+// A guess earns its row only if a token can follow it.
+void Task::trim_guesses(int most) {
+  const int reach = static_cast<int>(sequence.pages.size()) * kPageTokens - static_cast<int>(sequence.tokens.size());
+  guesses_.resize(std::min({guesses(), most, reach, tokens_left() - 1}));
+  guesses_.erase(std::ranges::find_if(guesses_, [&](int32_t token) { return stops_at(token); }), guesses_.end());
+}
+
+Task::Mask Task::mask_after(int guess_count) const {
+  const std::span<const uint32_t> whole = request_.constraint->allowed_after(std::span(guesses_).first(guess_count));
+  const auto mask = whole.first(std::min<size_t>(whole.size(), mask_words(vocabulary_)));
+  if (!mask.empty() && !allows_some_token(mask, vocabulary_)) throw Failure("the constraint allows no token");
+  return {mask.begin(), mask.end()};
+}
+
+// One for each row of the window, which it ends before the first guess that the constraint cannot take.
+std::vector<Task::Mask> Task::masks_for_guesses() {
+  std::vector<Mask> masks{mask_after(0)};
+  for (int index = 0; index < guesses() && allows(masks.back(), guesses_[index]); ++index) {
+    try {
+      masks.push_back(mask_after(index + 1));
+    } catch (const std::exception&) {
+      break;  // the error counts only if the guess is drawn, and then it comes again
+    }
   }
-  unproven_source.reset();
-  if (finished()) return 0;
-  if (stops_at(sample.token)) {
-    finish(Ending::kStopToken);
-    return 0;
+  guesses_.resize(masks.size() - 1);
+  return masks;
+}
+
+DraftCounts Task::take(const StepResult& result, const Outputs& outputs) {
+  if (outputs.count == 0) return {};
+  const std::vector<int32_t> window = std::exchange(guesses_, {});
+  int accepted = 0;
+  for (int index = 0;; ++index) {
+    const Sample& sample = result.samples.at(outputs.first + index);
+    spoiled = sample.token == kNoToken;
+    if (spoiled) return {};
+    unproven_source.reset();
+    if (finished()) return {};
+    emit(sample, request_.alternatives > 0 ? result.alternatives.at(outputs.first_ranked + index)
+                                           : std::span<const TokenLogprob>());
+    if (finished() || index == std::ssize(window) || sample.token != window[index]) break;
+    ++sequence.processed;
+    ++accepted;
   }
-  AnswerToken token{sample.token, sample.logprob};
-  if (request_.alternatives > 0) {
-    token.alternatives = result.alternatives.at(outputs.first_ranked);
-    token.alternatives.resize(std::min<size_t>(token.alternatives.size(), request_.alternatives));
-  }
-  emit(std::move(token));
-  return 1;
+  if (outputs.drafts) guesses_ = result.drafts.at(*outputs.drafts);
+  draft_policy_.record(static_cast<int>(window.size()), accepted);
+  const DraftCounts round{window.size(), static_cast<uint64_t>(accepted)};
+  drafts_ += round;
+  return round;
 }
 
 bool Task::stops_at(int32_t token) const {
   return !request_.ignore_eos && std::ranges::count(request_.stop_tokens, token) > 0;
 }
 
-void Task::emit(AnswerToken token) {
-  sequence.tokens.push_back(token.token);
-  seen_.add_generated(token.token);
-  answer_->add(std::move(token));
+void Task::emit(const Sample& sample, std::span<const TokenLogprob> alternatives) {
+  if (stops_at(sample.token)) return finish(Ending::kStopToken);
+  sequence.tokens.push_back(sample.token);
+  seen_.add_generated(sample.token);
+  const auto wanted = alternatives.first(std::min<size_t>(alternatives.size(), request_.alternatives));
+  answer_->add({sample.token, sample.logprob, {wanted.begin(), wanted.end()}});
   try {
-    if (request_.constraint) request_.constraint->accept(sequence.tokens.back());
+    if (request_.constraint) request_.constraint->accept(sample.token);
   } catch (const std::exception& error) {
     finish(Ending::kFailed, error.what());
   }
@@ -105,7 +149,7 @@ void Task::finish(Ending ending, std::string error) {
 }
 
 void Task::report() const {
-  if (ending_) answer_->end(*ending_, error_);
+  if (ending_) answer_->end(*ending_, error_, drafts_);
 }
 
 }  // namespace volley

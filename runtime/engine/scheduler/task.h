@@ -4,8 +4,10 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "runtime/engine/scheduler/answer.h"
+#include "runtime/engine/scheduler/draft_policy.h"
 #include "runtime/engine/scheduler/request.h"
 #include "runtime/engine/scheduler/save_points.h"
 #include "runtime/engine/scheduler/seen_tokens.h"
@@ -16,20 +18,27 @@ namespace volley {
 // A request on its way: what it asks of a step, and what it makes of the result.
 class Task {
  public:
-  // Where its samples are in a step's result.
+  // Where its part of a step's result is.
   struct Outputs {
     int first = 0;
     int count = 0;
     int first_ranked = 0;
+    std::optional<int> drafts;
+  };
+
+  // What a step may spend on its speculation.
+  struct Allowance {
+    int guesses = 0;  // to verify now
+    int drafts = 0;   // to make for the next round
   };
 
   // `context` is the most tokens that its sequence can have.
-  Task(RequestId request_id, Request request, std::shared_ptr<Answer> answer, int context);
+  Task(RequestId request_id, Request request, std::shared_ptr<Answer> answer, int context, int vocabulary);
 
-  // Adds `rows` of its unprocessed tokens, and a draw if they are the last. Nothing if its constraint fails it.
-  std::optional<Outputs> add_to(Step& step, int rows, int vocabulary);
-  // Passes the tokens on, and returns their number.
-  int take(const StepResult& result, Outputs outputs);
+  // Adds `rows` of its unprocessed tokens and, if they are the last, its draws. Nothing if its constraint fails it.
+  std::optional<Outputs> add_to(Step& step, int rows, Allowance allowance);
+  // Passes the tokens on. Returns the counts of this round.
+  DraftCounts take(const StepResult& result, const Outputs& outputs);
   void finish(Ending ending, std::string error = {});
   // Tells the caller of the ending.
   void report() const;
@@ -39,6 +48,9 @@ class Task {
   // Whether all that it lacks is its latest token, or the sample that is in flight.
   bool decoding() const { return generated() > 0 && unprocessed() <= 1; }
   int generated() const { return static_cast<int>(sequence.tokens.size()) - prompt_length; }
+  int tokens_left() const;
+  int guesses() const { return static_cast<int>(guesses_.size()); }
+  const DraftPolicy& draft_policy() const { return draft_policy_; }
   std::span<const int> boundaries() const { return request_.boundaries; }
   Answer& answer() const { return *answer_; }
 
@@ -61,13 +73,22 @@ class Task {
   bool avoids_cache = false;
 
  private:
+  using Mask = std::vector<uint32_t>;
+
+  void trim_guesses(int most);
+  Mask mask_after(int guess_count) const;
+  std::vector<Mask> masks_for_guesses();
   bool stops_at(int32_t token) const;
-  void emit(AnswerToken token);
+  void emit(const Sample& sample, std::span<const TokenLogprob> alternatives);
 
   Request request_;  // without the prompt
   std::shared_ptr<Answer> answer_;
   int context_;
+  int vocabulary_;
   SeenTokens seen_;
+  std::vector<int32_t> guesses_;  // at what follows its tokens
+  DraftPolicy draft_policy_;
+  DraftCounts drafts_;
   std::optional<Ending> ending_;
   std::string error_;
 };

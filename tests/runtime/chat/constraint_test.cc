@@ -174,6 +174,26 @@ TEST(Constraint, MasksExactlyTheTokensThatCannotBeFed) {
   }
 }
 
+TEST(Constraint, LooksPastGuessesWithoutAcceptingThem) {
+  std::mt19937 random(5);
+  const PreparedChat chat = tags().prepare(
+      kNoThinking + schema_field(R"({"type": "array", "items": {"enum": ["north", 17, null]}, "minItems": 4})"));
+  const Tokens answer = random_answer(chat, random);
+  const auto copy = [](std::span<const uint32_t> mask) { return std::vector(mask.begin(), mask.end()); };
+  const auto plain = chat.make_constraint();
+  std::vector masks{copy(plain->allowed())};
+  for (const int32_t token : answer) {
+    plain->accept(token);
+    masks.push_back(copy(plain->allowed()));
+  }
+  const auto guessing = chat.make_constraint();
+  for (size_t size = 0; size < answer.size(); guessing->accept(answer[size++])) {
+    for (size_t count = 0; count <= std::min<size_t>(4, answer.size() - size); ++count) {
+      ASSERT_EQ(copy(guessing->allowed_after(std::span(answer).subspan(size, count))), masks[size + count]) << size;
+    }
+  }
+}
+
 TEST(Constraint, KeepsToEveryRangeOfNumbers) {
   const char* const bounds[] = {"-100", "-10", "-1.5", "-0.25", "0", "0.25", "1", "9.5", "10", "99", "101.75"};
   for (const std::string keyword : {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}) {

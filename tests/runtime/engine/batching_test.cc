@@ -130,7 +130,7 @@ TEST_P(EngineTest, ACancelledRequestGetsNoFurtherStepAndARetryResumes) {
 }
 
 TEST_P(EngineTest, ANanFailsItsOwnRequestAndLeavesNothingBehind) {
-  for (const char* name : {"qwen4_exp", "qwen3_5_moe", "llama"}) {
+  for (const char* name : {"qwen4_exp_mtp", "qwen3_5_moe", "llama"}) {
     SCOPED_TRACE(name);
     const auto weights = poisoned(RecordedModel(name).weights);
     run_job(*weights, {.context = 192, .chunk = 24, .sequences = 2, .saved_states = 1}, [&](Engine& engine) {
@@ -222,6 +222,7 @@ void run_random_workload(Engine& engine, int seed) {
     Request request = sampled(prompt, below(70), random());
     request.boundaries = boundaries;
     request.sampling.frequency_penalty = static_cast<float>(below(2));
+    request.sampling.temperature = static_cast<float>(below(2));
     request.stop_tokens = random_text(random(), 2);
     sent.push_back(&client.send(request));
     for (int count = below(60); count > 0; --count) client.advance();
@@ -234,6 +235,7 @@ void run_random_workload(Engine& engine, int seed) {
   EXPECT_EQ(last.tokens.size(), 3);
   for (const Exchange* exchange : sent) EXPECT_NE(exchange->last.ending, Ending::kFailed) << exchange->last.error;
   EXPECT_GT(client.stats().cached_tokens, 0);
+  EXPECT_EQ(client.stats().drafts.accepted > 0, engine.plan().drafts() > 0);
 }
 
 TEST_P(EngineTest, RandomWorkloadsGiveSoloAnswersAndReturnTheirMemory) {
@@ -246,7 +248,8 @@ TEST_P(EngineTest, RandomWorkloadsGiveSoloAnswersAndReturnTheirMemory) {
   };
   int seed = 0;
   for (const Case& job : {Case{"qwen4_exp_awq", 1, 1, 5}, Case{"qwen4_exp_awq", 1, 3, 0}, Case{"qwen3_5", 2, 2, 3},
-                          Case{"llama", 1, 2, 0}, Case{"qwen3", 1, 1, 0, Precision::kInt8}}) {
+                          Case{"llama", 1, 2, 0}, Case{"qwen3", 1, 1, 0, Precision::kInt8},
+                          Case{"qwen4_exp_mtp", 1, 1, 3}, Case{"qwen4_exp_mtp", 2, 2, 1}}) {
     SCOPED_TRACE(++seed);
     const Settings settings{.tp = on_gpu() ? 1 : job.tp,
                             .pp = on_gpu() ? 1 : job.pp,
@@ -255,7 +258,9 @@ TEST_P(EngineTest, RandomWorkloadsGiveSoloAnswersAndReturnTheirMemory) {
                             .sequences = 4,
                             .saved_states = job.saved_states,
                             .weights = {.kv = job.kv}};
-    run_job(*RecordedModel(job.model).weights, settings, [&](Engine& engine) { run_random_workload(engine, seed); });
+    std::unique_ptr<WeightSource> weights = RecordedModel(job.model).weights;
+    if (weights->model().draft) weights = predictable(std::move(weights));
+    run_job(*weights, settings, [&](Engine& engine) { run_random_workload(engine, seed); });
   }
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/engine/generate.h"
+#include "runtime/engine/score.h"
 
 namespace volley {
 

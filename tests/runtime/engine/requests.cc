@@ -10,30 +10,31 @@ namespace {
 // Within the vocabulary of every recorded model.
 constexpr int kTextTokens = 190;
 
-class PoisonedWeights final : public WeightSource {
+class EditedWeights final : public WeightSource {
  public:
-  explicit PoisonedWeights(std::unique_ptr<WeightSource> sound) : sound_(std::move(sound)) {}
+  using Edit = std::function<void(const StageMemory&, Backend&)>;
 
-  const ModelSpec& model() const override { return sound_->model(); }
-  std::unique_ptr<NgramTable> ngram_table(int layer) const override { return sound_->ngram_table(layer); }
+  EditedWeights(std::unique_ptr<WeightSource> source, Edit edit) : source_(std::move(source)), edit_(std::move(edit)) {}
+
+  const ModelSpec& model() const override { return source_->model(); }
+  std::unique_ptr<NgramTable> ngram_table(int layer) const override { return source_->ngram_table(layer); }
   void load(const StageMemory& memory, Backend& backend, int threads, const Progress& progress) const override {
-    sound_->load(memory, backend, threads, progress);
-    if (!memory.embedding || memory.embedding->first_token != kPoison) return;
-    const Matrix& table = memory.embedding->table;
-    backend.upload_bytes(std::vector(table.row_bytes(), std::byte{0xFF}), table.codes);
+    source_->load(memory, backend, threads, progress);
+    edit_(memory, backend);
   }
 
  private:
-  std::unique_ptr<WeightSource> sound_;
+  std::unique_ptr<WeightSource> source_;
+  Edit edit_;
 };
 
 class ScriptedConstraint final : public Constraint {
  public:
   explicit ScriptedConstraint(std::function<Tokens(const Tokens&)> choose) : choose_(std::move(choose)) {}
 
-  std::span<const uint32_t> allowed() override {
+  std::span<const uint32_t> allowed_after(std::span<const int32_t> guesses) override {
     mask_.clear();
-    for (const int32_t token : choose_(answer_)) {
+    for (const int32_t token : choose_(answer_ + Tokens(guesses.begin(), guesses.end()))) {
       mask_.resize(std::max<size_t>(mask_.size(), token / 32 + 1));
       mask_[token / 32] |= 1U << (token % 32);
     }
@@ -67,7 +68,22 @@ Request sampled(Tokens prompt, int max_tokens, uint64_t seed) {
 }
 
 std::unique_ptr<WeightSource> poisoned(std::unique_ptr<WeightSource> weights) {
-  return std::make_unique<PoisonedWeights>(std::move(weights));
+  return std::make_unique<EditedWeights>(std::move(weights), [](const StageMemory& memory, Backend& backend) {
+    if (!memory.embedding || memory.embedding->first_token != kPoison) return;
+    const Matrix& table = memory.embedding->table;
+    backend.upload_bytes(std::vector(table.row_bytes(), std::byte{0xFF}), table.codes);
+  });
+}
+
+std::unique_ptr<WeightSource> predictable(std::unique_ptr<WeightSource> weights) {
+  return std::make_unique<EditedWeights>(std::move(weights), [](const StageMemory& memory, Backend& backend) {
+    if (!memory.head) return;
+    const Matrix& head = memory.head->matrix;
+    for (int row = 0; row < head.rows; ++row) {
+      const int token = memory.head->first_token + row;
+      if (token != 2 && token != 3) backend.zero_bytes({head.slice(row, 1).codes, head.row_bytes()});
+    }
+  });
 }
 
 std::shared_ptr<Constraint> constraint_of(std::function<Tokens(const Tokens&)> choose) {

@@ -1,0 +1,37 @@
+#include "runtime/engine/scheduler/draft_policy.h"
+
+#include <algorithm>
+
+namespace volley {
+namespace {
+
+// The record fades back to this hope, so a request that has stopped drafting tries again now and then.
+constexpr double kHopedAcceptance = 0.8;
+constexpr double kHopeWeight = 3;
+constexpr double kKeptEachRound = 0.96;
+
+}  // namespace
+
+void DraftPolicy::record(int proposed, int accepted) {
+  // Drafts after the first wrong one were never put to the test.
+  tried_ = tried_ * kKeptEachRound + std::min(accepted + 1, proposed);
+  accepted_ = accepted_ * kKeptEachRound + accepted;
+}
+
+int DraftPolicy::choose(int most, int sequences, DraftCosts costs) const {
+  const double acceptance = (accepted_ + kHopedAcceptance * kHopeWeight) / (tried_ + kHopeWeight);
+  const double draft_time = sequences * costs.row + costs.draft;
+  double time = 1 + (sequences - 1) * costs.row;
+  double tokens = 1;
+  double gain = acceptance;
+  int count = 0;
+  most = std::min(most, costs.most_rows / sequences - 1);
+  for (; count < most && gain / draft_time > tokens / time; ++count) {
+    tokens += gain;
+    time += draft_time;
+    gain *= acceptance;
+  }
+  return count;
+}
+
+}  // namespace volley

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <limits>
+
+namespace volley {
+
+// As shares of the time of a step of one row.
+struct DraftCosts {
+  double row = 0;                                   // of each further row, which mostly brings experts of its own
+  double draft = 0;                                 // of a pass through the head
+  int most_rows = std::numeric_limits<int>::max();  // for which these hold
+};
+
+// A larger step leaves the decode kernels and the recorded graphs.
+inline constexpr DraftCosts kGpuDraftCosts{.row = 0.12, .draft = 0.08, .most_rows = 16};
+inline constexpr DraftCosts kCpuDraftCosts{.row = 0.35, .draft = 0.1};
+
+// Chooses a request's number of drafts from how its recent ones fared. It reads no clock, so a run can be repeated.
+class DraftPolicy {
+ public:
+  // Each round, with drafts or without.
+  void record(int proposed, int accepted);
+  // The count, up to `most`, that gives the most tokens for the time if all `sequences` of a step do likewise.
+  int choose(int most, int sequences, DraftCosts costs) const;
+
+ private:
+  double tried_ = 0;
+  double accepted_ = 0;
+};
+
+}  // namespace volley

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <vector>
+
+#include "parallel/links.h"
+#include "runtime/engine/step.h"
+#include "runtime/engine/step_span.h"
+
+namespace volley {
+
+// A rank's links, which once started also time its steps, without the waits for the stages before and after. That has
+// the host wait for the device. A GPU's recorded step does not come through here, so its span includes those waits.
+class TracedLinks final : public Links {
+ public:
+  TracedLinks(std::unique_ptr<Links> links, Backend& backend) : links_(std::move(links)), backend_(backend) {}
+
+  void start() { tracing_ = true; }
+  void begin_step(const Step& step);
+  void end_step();
+  // Ends the trace.
+  std::vector<StepSpan> take();
+
+  void all_reduce(std::span<float> values) override { links_->all_reduce(values); }
+  void all_gather_columns(Rows<float> values) override { links_->all_gather_columns(values); }
+  void send_to_next_stage(std::span<const float> values) override;
+  void receive_from_previous_stage(std::span<float> values) override;
+
+ private:
+  std::chrono::system_clock::time_point when_done();
+
+  std::unique_ptr<Links> links_;
+  Backend& backend_;
+  bool tracing_ = false;
+  bool in_step_ = false;
+  std::vector<StepSpan> spans_;
+};
+
+}  // namespace volley

@@ -1,0 +1,160 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <set>
+
+#include "runtime/engine/benchmark.h"
+#include "tests/runtime/engine/requests.h"
+
+namespace volley {
+namespace {
+
+constexpr const char* kModel = "qwen4_exp_mtp";
+
+// Each uses another setting that a window must get right in every row.
+std::vector<Request> varied_requests() {
+  std::vector<Request> requests;
+  requests.reserve(8);
+  for (int seed = 0; seed < 8; ++seed) requests.push_back({.prompt = random_text(seed, 50 + seed), .max_tokens = 60});
+  requests[1].sampling = {.temperature = 0.2F, .seed = 1};
+  requests[2].sampling = {.temperature = 1, .top_k = 1, .frequency_penalty = 0.02F, .seed = 2};
+  requests[3].sampling = {.repetition_penalty = 1.5F, .presence_penalty = 0.3F};
+  requests[4].alternatives = 2;
+  requests[5].stop_tokens = {3};
+  requests[6].constraint = constraint_of([](const Tokens& answer) {
+    if (answer.size() % 7 == 6) return Tokens{answer[answer.size() - 2] + 10};
+    return answer.size() % 2 == 0 ? Tokens{0, 2, 3} : Tokens{};
+  });
+  requests[7].prompt = random_text(7, 220);
+  return requests;
+}
+
+std::list<Exchange> answer_varied_requests(Engine& engine) {
+  Client client(engine);
+  std::vector<const Exchange*> sent;
+  for (const Request& request : varied_requests()) sent.push_back(&client.send(request));
+  client.finish_and_check();
+  std::list<Exchange> exchanges;
+  DraftCounts drafts;
+  for (const Exchange* exchange : sent) drafts += exchanges.emplace_back(*exchange).last.drafts;
+  EXPECT_EQ(client.stats().drafts.proposed, drafts.proposed);
+  EXPECT_EQ(client.stats().drafts.accepted, drafts.accepted);
+  return exchanges;
+}
+
+TEST_P(EngineTest, DraftsChangeNoAnswer) {
+  const auto weights = predictable(RecordedModel(kModel).weights);
+  std::list<Exchange> plain;
+  run_job(*weights, {.context = 256, .drafts = 0}, [&](Engine& engine) { plain = answer_varied_requests(engine); });
+  EXPECT_EQ(plain.back().last.ending, Ending::kContextFull);
+  const int stages = on_gpu() ? 1 : 2;
+  for (const Settings& settings : {Settings{.context = 256, .drafts = 1},
+                                   Settings{.pp = stages, .context = 256, .chunk = 40, .sequences = 3, .drafts = 4},
+                                   Settings{.tp = stages, .context = 256, .chunk = 12, .sequences = 4, .drafts = 7}}) {
+    run_job(*weights, settings, [&](Engine& engine) {
+      auto want = plain.begin();
+      for (const Exchange& got : answer_varied_requests(engine)) {
+        SCOPED_TRACE(std::distance(plain.begin(), want));
+        EXPECT_EQ(got.tokens, want->tokens);
+        EXPECT_EQ(got.last.ending, want->last.ending);
+        EXPECT_TRUE(got.last.drafts.accepted > 0 || got.last.ending == Ending::kStopToken);
+        for (size_t i = 0; i < got.tokens.size() && got.request.alternatives > 0; ++i) {
+          EXPECT_NEAR(got.alternatives[i].at(0).logprob, got.logprobs[i], 1e-5);
+        }
+        ++want;
+      }
+    });
+  }
+}
+
+TEST_P(EngineTest, AnAcceptedDraftSparesAStep) {
+  run_job(*predictable(RecordedModel(kModel).weights), {.context = 256, .drafts = 3}, [&](Engine& engine) {
+    Client client(engine, {.prefix_cache = false});
+    const DraftCounts drafts = client.ask({.prompt = random_text(1, 10), .max_tokens = 200}).last.drafts;
+    const uint64_t rounds = client.stats().steps - 1;
+    EXPECT_GT(drafts.accepted, 10);
+    EXPECT_EQ(1 + rounds + drafts.accepted, 200);
+    // Only the last three rounds can have fewer drafts than were asked for.
+    EXPECT_GE(drafts.proposed, 3 * rounds - 6);
+    EXPECT_EQ(client.stats().rows, 10 + rounds + drafts.proposed);
+  });
+}
+
+// The head's KV and the hidden state that it continues from are part of a prefix.
+TEST_P(EngineTest, ACachedPrefixGivesTheDraftsOfAColdOne) {
+  const auto weights = predictable(RecordedModel(kModel).weights);
+  const Settings settings{.pp = on_gpu() ? 1 : 2, .context = 512, .saved_states = 8, .drafts = 3};
+  run_job(*weights, settings, [&](Engine& engine) {
+    const auto converse = [&](bool prefix_cache) {
+      Client client(engine, {.prefix_cache = prefix_cache});
+      std::vector<std::pair<Tokens, uint64_t>> turns;
+      const auto ask = [&](const Tokens& prompt, int cached) {
+        const Exchange& exchange = client.ask({.prompt = prompt, .max_tokens = 40});
+        EXPECT_EQ(exchange.last.cached_tokens, prefix_cache ? cached : 0);
+        turns.emplace_back(exchange.tokens, exchange.last.drafts.accepted);
+        return prompt + exchange.tokens;
+      };
+      const Tokens opening = random_text(1, kPageTokens);
+      const Tokens first_turn = ask(opening + Tokens{5}, 0);
+      ask(opening + Tokens{6, 7}, kPageTokens);
+      ask(first_turn + random_text(2, 9), kPageTokens + 40);
+      client.finish_and_check();
+      return turns;
+    };
+    EXPECT_EQ(converse(true), converse(false));
+  });
+}
+
+TEST_P(EngineTest, DraftsThatFailAreGivenUpUnlessTheyWereAskedFor) {
+  const RecordedModel model(kModel);
+  const auto proposed = [&](std::optional<int> drafts) {
+    uint64_t count = 0;
+    run_job(*model.weights, {.context = 512, .drafts = drafts}, [&](Engine& engine) {
+      Client client(engine);
+      count = client.ask({.prompt = random_text(1, 10), .max_tokens = 300}).last.drafts.proposed;
+    });
+    return count;
+  };
+  EXPECT_GT(proposed(4), 1000);
+  EXPECT_THAT(proposed(std::nullopt), testing::AllOf(testing::Gt(5), testing::Lt(200)));
+}
+
+TEST(DraftPolicy, FollowsAcceptanceAndLoad) {
+  DraftPolicy policy;
+  const auto after_rounds = [&](int accepted_of_four) {
+    for (int round = 0; round < 100; ++round) policy.record(4, accepted_of_four);
+    return policy.choose(4, 1, kGpuDraftCosts);
+  };
+  EXPECT_EQ(after_rounds(0), 0);
+  EXPECT_EQ(after_rounds(1), 1);
+  EXPECT_EQ(after_rounds(4), 4);
+  EXPECT_EQ(policy.choose(4, 4, kGpuDraftCosts), 3) << "16 rows";
+  EXPECT_EQ(after_rounds(3), 3);
+  EXPECT_EQ(policy.choose(4, 8, kGpuDraftCosts), 1);
+  EXPECT_EQ(policy.choose(4, 64, kGpuDraftCosts), 0);
+  EXPECT_EQ(after_rounds(0), 0);
+  for (int round = 0; round < 50; ++round) policy.record(0, 0);
+  EXPECT_GT(policy.choose(4, 1, kGpuDraftCosts), 0) << "it tries again";
+}
+
+TEST_P(EngineTest, BenchmarkCountsTheExpertsOfABatchAndOfAWindow) {
+  ModelSpec model = RecordedModel(kModel).weights->model();
+  model.mixture.experts = 64;
+  const auto run = [&](int sequences, int drafts) {
+    BenchmarkResult result;
+    run_job(*generated_weights(model, 1), {.context = 80, .sequences = sequences, .drafts = drafts},
+            [&](Engine& engine) {
+              result = benchmark(engine, {.runs = 1, .sampling = {.temperature = 1}, .sequences = sequences});
+            });
+    return result;
+  };
+  const int one_row = model.mixture.top_k;
+  EXPECT_EQ(run(1, 0).distinct_experts_step, one_row);
+  for (const BenchmarkResult& five_rows : {run(5, 0), run(1, 4)}) {
+    EXPECT_GT(five_rows.distinct_experts_step, 2 * one_row);
+    EXPECT_LE(five_rows.distinct_experts_step, 5 * one_row);
+  }
+}
+
+}  // namespace
+}  // namespace volley
