@@ -114,11 +114,11 @@ CLI::Option* add_file(CLI::App& command, const std::string& name, std::optional<
       ->type_name("FILE");
 }
 
-// A plan has made all these choices.
 void add_trace_flag(CLI::App& command, Options& options) {
   add_file(command, "--trace", options.trace, "Write when each stage worked on each step, for Perfetto");
 }
 
+// A plan has made all these choices.
 void add_plan_file_flag(CLI::App& command, Options& options) {
   CLI::Option* plan = add_file(command, "--plan", options.plan_file, "Run what volley plan --out wrote, unchanged");
   plan->group("Placement");
