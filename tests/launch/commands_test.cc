@@ -160,7 +160,9 @@ TEST(Trace, ShowsTheChunksOfAPromptOnTwoStagesAtOnce) {
   for (size_t step = 1; step < stages[0].size(); ++step) {
     EXPECT_LE(end(stages[0][step]), begin(stages[1][step])) << "step " << step << " visits the stages in turn";
     const bool early = begin(stages[0][step]) < end(stages[1][step - 1]);
-    if (stages[0][step].at("args").at("rows") == 1) EXPECT_FALSE(early) << "a decode needs the token before it";
+    if (stages[0][step].at("args").at("rows") == 1) {
+      EXPECT_FALSE(early) << "a decode needs the token before it";
+    }
     ahead += early ? 1 : 0;
   }
   EXPECT_GT(ahead, 0);
