@@ -181,7 +181,7 @@ TEST(Constraint, LooksPastGuessesWithoutAcceptingThem) {
   const Tokens answer = random_answer(chat, random);
   const auto copy = [](std::span<const uint32_t> mask) { return std::vector(mask.begin(), mask.end()); };
   const auto plain = chat.make_constraint();
-  std::vector masks{copy(plain->allowed())};
+  std::vector<std::vector<uint32_t>> masks{copy(plain->allowed())};
   for (const int32_t token : answer) {
     plain->accept(token);
     masks.push_back(copy(plain->allowed()));
