@@ -126,7 +126,7 @@ TEST(DraftPolicy, FollowsAcceptanceAndLoad) {
     return policy.choose(4, 1, kGpuDraftCosts);
   };
   EXPECT_EQ(after_rounds(0), 0);
-  EXPECT_EQ(after_rounds(1), 1);
+  EXPECT_EQ(after_rounds(1), 2) << "at about half, 1.78 tokens in 1.4 steps just beat 1.52 in 1.2";
   EXPECT_EQ(after_rounds(4), 4);
   EXPECT_EQ(policy.choose(4, 4, kGpuDraftCosts), 3) << "16 rows";
   EXPECT_EQ(after_rounds(3), 3);
