@@ -1,0 +1,5 @@
+volley_library(volley_replay)
+target_link_libraries(volley_replay PUBLIC volley_runtime)
+
+add_executable(compare_cache_policies main.cc)
+target_link_libraries(compare_cache_policies PRIVATE volley_replay)

@@ -1,0 +1,1 @@
+volley_tests(cache_policy_test LIBRARIES volley_replay)
