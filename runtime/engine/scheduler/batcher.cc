@@ -254,7 +254,7 @@ void Batcher::add_prefills(Batch& batch) {
 
 void Batcher::add_rows(Batch& batch, Task& task, int rows, int guesses) {
   const int first_position = task.sequence.processed;
-  const int drafts = rows == task.unprocessed() ? drafts_for(task, batch) : 0;
+  const int drafts = rows == task.unprocessed() ? drafts_for(task) : 0;
   // Speculation preempts nobody: it makes do with the pages that it gets.
   const int length = static_cast<int>(task.sequence.tokens.size());
   if (guesses + drafts > 0) memory_.grow(task.sequence, std::min(length + guesses + drafts, limits_.context));
@@ -264,9 +264,10 @@ void Batcher::add_rows(Batch& batch, Task& task, int rows, int guesses) {
   batch.parts.push_back({&task, *outputs, first_position});
 }
 
-int Batcher::drafts_for(const Task& task, const Batch& batch) const {
+int Batcher::drafts_for(const Task& task) const {
   const Plan& plan = engine_.plan();
-  const int sequences = std::max(batch.group, 1);
+  // Those that still read their prompts count too, since they may decode in the step that verifies these drafts.
+  const int sequences = ceil_div(static_cast<int>(running_.size()), plan.pp);
   // This step gives a token, and so does the next without a guess.
   const int most = std::max(std::min({plan.drafts(), task.tokens_left() - 2, limits_.rows / sequences - 1}), 0);
   if (plan.drafts_asked_for) return most;

@@ -63,7 +63,7 @@ class Batcher {
   bool add_decodes(Batch& batch);
   void add_prefills(Batch& batch);
   void add_rows(Batch& batch, Task& task, int rows, int guesses);
-  int drafts_for(const Task& task, const Batch& batch) const;
+  int drafts_for(const Task& task) const;
   bool make_room_for_next_token(Task& task);
   int rows_until_save(const Task& task) const;
   void save_if_due(Task& task, int processed_before);

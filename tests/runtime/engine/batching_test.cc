@@ -38,13 +38,16 @@ TEST_P(EngineTest, BatchedRequestsGiveTheRecordedLogProbabilities) {
 }
 
 TEST_P(EngineTest, PromptsOfEqualLengthKeepTheirOwnStateInSwappedSlots) {
-  const RecordedModel model("qwen4_exp");
-  run_job(*model.weights, {.context = 256, .chunk = 16, .sequences = 2}, [&](Engine& engine) {
-    Client client(engine, {.prefix_cache = false});
-    const int length = 4 * engine.model().attention.indexer.budget + 1;
-    for (const int seed : {1, 2, 2, 1, 1, 2}) client.send(sampled(random_text(seed, length), 30));
-    client.finish_and_check();
-  });
+  for (const auto& [name, drafts] : {std::pair("qwen4_exp", 0), std::pair("qwen4_exp_mtp", 3)}) {
+    SCOPED_TRACE(name);
+    const RecordedModel model(name);
+    run_job(*model.weights, {.context = 256, .chunk = 16, .sequences = 2, .drafts = drafts}, [&](Engine& engine) {
+      Client client(engine, {.prefix_cache = false});
+      const int length = 4 * engine.model().attention.indexer.budget + 1;
+      for (const int seed : {1, 2, 2, 1, 1, 2}) client.send(sampled(random_text(seed, length), 30));
+      client.finish_and_check();
+    });
+  }
 }
 
 TEST_P(EngineTest, NoKindOfWorkStarvesAnother) {

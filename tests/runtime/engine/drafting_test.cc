@@ -119,6 +119,56 @@ TEST_P(EngineTest, DraftsThatFailAreGivenUpUnlessTheyWereAskedFor) {
   EXPECT_THAT(proposed(std::nullopt), testing::AllOf(testing::Gt(5), testing::Lt(200)));
 }
 
+TEST_P(EngineTest, ACrowdDraftsOnlyIfAskedTo) {
+  constexpr int kCrowd = 16;
+  const auto weights = predictable(RecordedModel(kModel).weights);
+  const auto proposed = [&](int requests, std::optional<int> drafts) {
+    uint64_t count = 0;
+    run_job(*weights, {.context = 128, .sequences = kCrowd, .drafts = drafts}, [&](Engine& engine) {
+      Client client(engine, {.prefix_cache = false});
+      for (int seed = 0; seed < requests; ++seed) client.send({.prompt = random_text(seed, 5), .max_tokens = 20});
+      client.finish_and_check();
+      count = client.stats().drafts.proposed;
+    });
+    return count;
+  };
+  EXPECT_GT(proposed(1, std::nullopt), 0);
+  EXPECT_EQ(proposed(kCrowd, std::nullopt), 0);
+  EXPECT_GT(proposed(kCrowd, 2), kCrowd * 10);
+}
+
+TEST_P(EngineTest, ANanInTheHeadCostsOnlyItsDrafts) {
+  run_job(*with_poisoned_head(RecordedModel(kModel).weights), {.context = 128, .drafts = 3}, [&](Engine& engine) {
+    Client client(engine);
+    const Exchange& exchange = client.ask(sampled(random_text(1, 50), 30));
+    EXPECT_EQ(exchange.last.ending, Ending::kMaxTokens);
+    EXPECT_EQ(exchange.last.drafts.proposed, 0);
+    client.finish_and_check();
+  });
+}
+
+// Each run finds the slot and the pages as another request has left them.
+TEST_P(EngineTest, TenRunsGiveTheSameBitsAroundTheIndexersBudget) {
+  for (const auto edit : {predictable, tied}) {
+    run_job(*edit(RecordedModel(kModel).weights), {.context = 128}, [&](Engine& engine) {
+      const int budget = engine.model().attention.indexer.budget;
+      Client client(engine, {.prefix_cache = false});
+      for (const int length : {budget - 1, budget, budget + 1}) {
+        const Request request{.prompt = random_text(1, length), .max_tokens = 12};
+        const Exchange& once = client.ask(request);
+        ASSERT_EQ(once.tokens.size(), 12);
+        for (int run = 1; run < 10; ++run) {
+          client.ask(sampled(random_text(run, length + run), 4));
+          const Exchange& again = client.ask(request);
+          EXPECT_EQ(again.tokens, once.tokens);
+          EXPECT_EQ(again.logprobs, once.logprobs);
+          EXPECT_EQ(again.last.drafts.proposed, once.last.drafts.proposed);
+        }
+      }
+    });
+  }
+}
+
 TEST(DraftPolicy, FollowsAcceptanceAndLoad) {
   DraftPolicy policy;
   const auto after_rounds = [&](int accepted_of_four) {

@@ -40,9 +40,8 @@ class Chat {
 };
 
 TEST_P(EngineTest, AFollowUpCostsOnlyItsNewTokens) {
-  const RecordedModel model("qwen4_exp");
   const Settings settings{.pp = on_gpu() ? 1 : 2, .context = 1024, .chunk = 50, .saved_states = 8};
-  run_job(*model.weights, settings, [&](Engine& engine) {
+  const auto converse = [&](Engine& engine) {
     Client client(engine);
     // The first answer opens in the middle of a page and of an indexer's block, and then at the end of both.
     for (const int length : {197, 7, 2 * kPageTokens}) {
@@ -57,7 +56,11 @@ TEST_P(EngineTest, AFollowUpCostsOnlyItsNewTokens) {
       }
     }
     client.finish_and_check();
-  });
+  };
+  for (const char* name : {"qwen4_exp", "qwen4_exp_mtp"}) {
+    SCOPED_TRACE(name);
+    run_job(*RecordedModel(name).weights, settings, converse);
+  }
 }
 
 TEST_P(EngineTest, AFollowUpResumesInAPoolOfOneContextWithOneSavedState) {

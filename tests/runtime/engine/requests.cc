@@ -86,6 +86,26 @@ std::unique_ptr<WeightSource> predictable(std::unique_ptr<WeightSource> weights)
   });
 }
 
+std::unique_ptr<WeightSource> with_poisoned_head(std::unique_ptr<WeightSource> weights) {
+  return std::make_unique<EditedWeights>(std::move(weights), [](const StageMemory& memory, Backend& backend) {
+    if (!memory.draft) return;
+    const Matrix& matrix = memory.draft->from_hidden;
+    backend.upload_bytes(std::vector(matrix.row_bytes(), std::byte{0xFF}), matrix.codes);
+  });
+}
+
+std::unique_ptr<WeightSource> tied(std::unique_ptr<WeightSource> weights) {
+  return std::make_unique<EditedWeights>(std::move(weights), [](const StageMemory& memory, Backend& backend) {
+    const auto clear = [&](const Matrix& matrix) {
+      backend.zero_bytes({matrix.codes, matrix.rows * matrix.row_bytes()});
+    };
+    for (const Layer& layer : memory.layers) {
+      clear(std::get<MixtureBlock>(layer.feed_forward).weights.router);
+      if (const auto* attention = std::get_if<AttentionBlock>(&layer.mixer)) clear(attention->index);
+    }
+  });
+}
+
 std::shared_ptr<Constraint> constraint_of(std::function<Tokens(const Tokens&)> choose) {
   return std::make_shared<ScriptedConstraint>(std::move(choose));
 }

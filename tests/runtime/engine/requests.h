@@ -28,6 +28,10 @@ Request sampled(Tokens prompt, int max_tokens, uint64_t seed = 1);
 std::unique_ptr<WeightSource> poisoned(std::unique_ptr<WeightSource> weights);
 // The same weights, but only tokens 2 and 3 have logits other than zero, so that even a random MTP head is often right.
 std::unique_ptr<WeightSource> predictable(std::unique_ptr<WeightSource> weights);
+// The same weights, but the MTP head's are NaN.
+std::unique_ptr<WeightSource> with_poisoned_head(std::unique_ptr<WeightSource> weights);
+// The same weights, but every router and indexer gives all its candidates the same score.
+std::unique_ptr<WeightSource> tied(std::unique_ptr<WeightSource> weights);
 
 // `choose` is given the answer so far, and returns the tokens that may follow, or none for any.
 std::shared_ptr<Constraint> constraint_of(std::function<Tokens(const Tokens&)> choose);

@@ -131,15 +131,18 @@ TEST_P(SpeculationTest, DraftsFromTheFilesThatLlamaCppConverts) {
 
 TEST_P(SpeculationTest, DraftsAsTheHeadOfATrainedModelDoes) {
   if (!std::filesystem::exists("../shared/models/nano")) GTEST_SKIP() << "needs ../shared/models/nano";
-  const RecordedModel model(std::filesystem::absolute("../shared/models/nano"));
-  run_job(*model.weights, {.context = 1024}, [&](Engine& engine) {
-    Reader reader(engine, 0, model.tokens);
-    for (int round = 0; reader.left() > 0; ++round) {
-      const auto [count, wrong] = window_of(round, reader.left());
-      reader.run(engine, count, wrong, 2);
-    }
-    EXPECT_GE(agreement(reader, model.drafts), 0.98);
-  });
+  for (const std::string name : {"nano", "nano-awq"}) {
+    const RecordedModel model(std::filesystem::absolute("../shared/models/" + name));
+    const int ranks = on_gpu() || name == "nano" ? 1 : 2;
+    run_job(*model.weights, {.tp = ranks, .pp = ranks, .context = 1024}, [&](Engine& engine) {
+      Reader reader(engine, 0, model.tokens);
+      for (int round = 0; reader.left() > 0; ++round) {
+        const auto [count, wrong] = window_of(round, reader.left());
+        reader.run(engine, count, wrong, 2);
+      }
+      EXPECT_GE(agreement(reader, model.drafts), on_gpu() ? 0.98 : 0.999) << name;
+    });
+  }
 }
 
 TEST_P(SpeculationTest, RejectedRowsLeaveNoTrace) {
