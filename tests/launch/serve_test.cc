@@ -189,6 +189,19 @@ TEST_P(ServeOnStages, TheDefaultContextShrinksToFit) {
   EXPECT_EQ(status()["context"], 16384);
 }
 
+// At this temperature the noise decides, and the head shares it with the model.
+TEST_F(Serve, DraftsByDefaultAndReportsTheirAcceptance) {
+  std::filesystem::copy("tests/data/models/qwen4_exp_mtp", model.folder.path(),
+                        std::filesystem::copy_options::overwrite_existing);
+  start({"--pp", "2", "--context", "128"});
+  const char* body = R"({"prompt": "hi", "max_tokens": 60, "ignore_eos": true, "temperature": 2, "seed": 1})";
+  EXPECT_EQ(HttpExchange(port, kText, body).finish(), 200);
+  wait_until([&] { return status().at("draft").at("accepted") > 0; }, Seconds{60}, "an accepted draft");
+  HttpExchange metrics(port, "/metrics");
+  EXPECT_EQ(metrics.finish(), 200);
+  EXPECT_THAT(metrics.body, testing::ContainsRegex("draft_tokens_accepted_total [1-9]"));
+}
+
 TEST_F(Serve, BadSettingsAreRefusedBeforeTheModelIsOpened) {
   const HttpServer other("127.0.0.1", 0);
   const std::vector<std::pair<Words, std::string>> cases{
