@@ -140,7 +140,7 @@ void Stage::describe_outputs(const Step& step, int first, Rows<float> logits) {
 void Stage::rank_outputs(const Step& step, int first, Rows<float> logits) {
   for (const int32_t output : step.ranked) {
     if (output < first || output >= first + logits.rows) continue;
-    const Sample sample = backend_->download(memory_.head->samples.subspan(output, 1)).front();
+    const Sample sample = download_samples(output + 1).back();
     alternatives_.push_back(alternatives_to(sample, backend_->download(logits.row(output - first))));
   }
 }

@@ -191,8 +191,9 @@ TEST_P(ServeOnStages, TheDefaultContextShrinksToFit) {
 
 // At this temperature the noise decides, and the head shares it with the model.
 TEST_F(Serve, DraftsByDefaultAndReportsTheirAcceptance) {
-  std::filesystem::copy("tests/data/models/qwen4_exp_mtp", model.folder.path(),
-                        std::filesystem::copy_options::overwrite_existing);
+  for (const std::string file : {"config.json", "model.safetensors"}) {
+    model.folder.write(file, read_file("tests/data/models/qwen4_exp_mtp/" + file, kMiB));
+  }
   start({"--pp", "2", "--context", "128"});
   const char* body = R"({"prompt": "hi", "max_tokens": 60, "ignore_eos": true, "temperature": 2, "seed": 1})";
   EXPECT_EQ(HttpExchange(port, kText, body).finish(), 200);

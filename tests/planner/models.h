@@ -50,6 +50,7 @@ inline Ledger counted_ledger(const ModelSpec& model, const StageShard& shard) {
 
 inline std::vector<TensorSpec> tensors_of(const StageMemory& memory) {
   std::vector<TensorSpec> tensors;
+  tensors.reserve(memory.matrices.size() + memory.vectors.size());
   for (const MatrixLoad& load : memory.matrices) tensors.push_back(load.tensor);
   for (const VectorLoad& load : memory.vectors) tensors.push_back(load.tensor);
   return tensors;

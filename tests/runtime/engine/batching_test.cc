@@ -94,6 +94,7 @@ TEST_P(EngineTest, AFullPoolQueuesAndPreempts) {
     run_job(*model.weights, settings, [&](Engine& engine) {
       Client client(engine, {.kv_pages = 4});
       std::vector<Exchange*> exchanges;
+      exchanges.reserve(5);
       for (int seed = 0; seed < 5; ++seed) exchanges.push_back(&client.send(sampled(random_text(seed, 50), 90)));
       const Exchange& endless = client.send(sampled(random_text(9, 200), 1000));
       EXPECT_THAT(message_of<BadInput>([&] { client.send(sampled(random_text(9, 256), 1)); }),

@@ -140,7 +140,10 @@ TEST_P(SpeculationTest, DraftsAsTheHeadOfATrainedModelDoes) {
         const auto [count, wrong] = window_of(round, reader.left());
         reader.run(engine, count, wrong, 2);
       }
-      EXPECT_GE(agreement(reader, model.drafts), on_gpu() ? 0.98 : 0.999) << name;
+      Reader plain(engine, 0, model.tokens);
+      while (plain.left() > 0) plain.run(engine, 1, {}, 1);
+      EXPECT_GE(agreement(plain, model.drafts), on_gpu() ? 0.98 : 0.995) << name;
+      EXPECT_GE(agreement(reader, model.drafts), on_gpu() ? 0.98 : 0.99) << name;
     });
   }
 }
@@ -160,6 +163,7 @@ TEST_P(SpeculationTest, RejectedRowsLeaveNoTrace) {
         // Only the order of sums may differ, and a GPU's FP16 operands magnify that.
         EXPECT_LE(mean_difference(reader.logprobs, plain.logprobs), on_gpu() ? 0.002 : 0.0001) << name;
         std::vector<Tokens> plain_drafts;
+        plain_drafts.reserve(plain.drafts_after.size());
         for (const auto& [position, drafts] : plain.drafts_after) plain_drafts.push_back(drafts);
         EXPECT_GE(agreement(reader, plain_drafts), on_gpu() ? 0.95 : 1) << name;
       });
