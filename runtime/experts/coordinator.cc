@@ -19,8 +19,16 @@ constexpr double kMoveFactor = 1.25;
 // A step counts as this many tokens at most, or a long prompt would set the shares for the whole answer.
 constexpr double kHeaviestStep = 8;
 
+bool is_full(const CacheShape& shape, int pool, const std::vector<int>& residents) {
+  int free = 0;
+  for (size_t layer = 0; layer < residents.size(); ++layer) {
+    if (shape.pool_of_layer[layer] == pool) free += shape.slots_of_layer[layer] - residents[layer];
+  }
+  return free <= 0;
+}
+
 // Moves one slot at a time, from the layer whose last slot is worth least to the one whose next is worth most.
-std::vector<int> rebalanced(const CacheShape& shape, std::vector<double> heat) {
+std::vector<int> rebalanced(const CacheShape& shape, std::vector<double> heat, const std::vector<int>& residents) {
   const int layers = static_cast<int>(shape.pool_of_layer.size());
   for (auto first = heat.begin(); first != heat.end(); first += shape.experts) {
     std::sort(first, first + shape.experts, std::greater());
@@ -29,7 +37,8 @@ std::vector<int> rebalanced(const CacheShape& shape, std::vector<double> heat) {
   const auto last = [&](int layer) { return heat[layer * shape.experts + slots[layer] - 1]; };
   const auto next = [&](int layer) { return heat[layer * shape.experts + slots[layer]]; };
   for (int pool = 0; pool <= std::ranges::max(shape.pool_of_layer); ++pool) {
-    for (;;) {
+    // Any layer may take a free slot, whatever its share.
+    while (is_full(shape, pool, residents)) {
       std::optional<int> from;
       std::optional<int> to;
       for (int layer = 0; layer < layers; ++layer) {
@@ -68,33 +77,40 @@ void Coordinator::check(const CacheReport& report) const {
   }
 }
 
+void Coordinator::add_heat(StageHeat& stage, const CacheReport& report) {
+  const auto steps = static_cast<double>(report.steps - std::exchange(stage.steps, report.steps));
+  const double routes = std::accumulate(report.uses.begin(), report.uses.end(), 0.0) -
+                        std::accumulate(stage.uses.begin(), stage.uses.end(), 0.0);
+  const double tokens = routes / static_cast<double>(stage.shape.top_k * report.residents.size());
+  const double weight = std::min(1.0, steps * kHeaviestStep / std::max(tokens, 1.0));
+  const double kept = std::exp(-steps / kMemorySteps);
+  for (size_t index = 0; index < stage.heat.size(); ++index) {
+    const uint64_t added = report.uses[index] - std::exchange(stage.uses[index], report.uses[index]);
+    stage.heat[index] = stage.heat[index] * kept + weight * static_cast<double>(added);
+  }
+}
+
 void Coordinator::receive(CacheReport report) {
   const std::scoped_lock lock(mutex_);
   check(report);
   if (report.steps < reports_[report.rank].steps) return;
-  // The ranks of a tensor group count the same uses, so whichever is first speaks for the stage.
-  if (StageHeat& stage = stages_[report.rank / tp_]; report.steps > stage.steps) {
-    const auto steps = static_cast<double>(report.steps - std::exchange(stage.steps, report.steps));
-    const double routes = std::reduce(report.uses.begin(), report.uses.end(), 0.0) -
-                          std::reduce(stage.uses.begin(), stage.uses.end(), 0.0);
-    const double tokens = routes / static_cast<double>(stage.shape.top_k * report.residents.size());
-    const double weight = std::min(1.0, steps * kHeaviestStep / std::max(tokens, 1.0));
-    const double kept = std::exp(-steps / kMemorySteps);
-    for (size_t index = 0; index < stage.heat.size(); ++index) {
-      const uint64_t added = report.uses[index] - std::exchange(stage.uses[index], report.uses[index]);
-      stage.heat[index] = stage.heat[index] * kept + weight * static_cast<double>(added);
-    }
-    if (std::vector<int> slots = rebalanced(stage.shape, stage.heat); slots != stage.shape.slots_of_layer) {
-      stage.shape.slots_of_layer = std::move(slots);
-      ++stage.version;
-    }
-  }
-  reports_[report.rank] = std::move(report);
+  const CacheReport& latest = reports_[report.rank] = std::move(report);
+  // The ranks of a tensor group count alike, so whichever is first speaks for the stage.
+  StageHeat& stage = stages_[latest.rank / tp_];
+  if (latest.steps <= stage.steps) return;
+  add_heat(stage, latest);
+  if (std::exchange(stage.misses, latest.misses) == latest.misses) return;
+  std::vector<int> slots = rebalanced(stage.shape, stage.heat, latest.residents);
+  if (slots == stage.shape.slots_of_layer) return;
+  stage.shape.slots_of_layer = std::move(slots);
+  ++stage.version;
 }
 
 std::vector<Placement> Coordinator::take_placements() {
-  const std::scoped_lock lock(mutex_);
+  // A step does not wait for a report to be weighed: the next one will ask again.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
   std::vector<Placement> placements;
+  if (!lock.owns_lock()) return placements;
   for (int index = 0; index < std::ssize(stages_); ++index) {
     StageHeat& stage = stages_[index];
     if (std::exchange(stage.taken_version, stage.version) == stage.version) continue;
@@ -106,6 +122,16 @@ std::vector<Placement> Coordinator::take_placements() {
 std::vector<CacheReport> Coordinator::reports() const {
   const std::scoped_lock lock(mutex_);
   return reports_;
+}
+
+std::vector<uint64_t> Coordinator::uses() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<uint64_t> all;
+  for (const StageHeat& stage : stages_) {
+    if (stage.steps == 0) return {};
+    all.insert(all.end(), stage.uses.begin(), stage.uses.end());
+  }
+  return all;
 }
 
 }  // namespace volley

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <mutex>
-#include <span>
 #include <vector>
 
 #include "runtime/experts/cache_policy.h"
@@ -15,10 +14,8 @@ inline constexpr int kStepsPerReport = 32;
 struct CacheReport {
   int rank = 0;
   uint64_t steps = 0;
-  uint64_t placement = 0;  // the version in force
   uint64_t hits = 0;
   uint64_t misses = 0;
-  uint64_t uploads = 0;
   std::vector<int> residents;  // of each of the stage's layers
   std::vector<uint64_t> uses;  // [the stage's layers, experts]
 };
@@ -38,10 +35,12 @@ class Coordinator {
 
   // Ignores a report that a later one has overtaken. BadInput if it does not suit the job.
   void receive(CacheReport report);
-  // The latest of each stage that has a new one since the last call.
+  // The latest of each stage that has a new one since it was last taken. Never waits.
   std::vector<Placement> take_placements();
   // The latest of each rank; one of no steps where none has come.
   std::vector<CacheReport> reports() const;
+  // Of the model's [layers, experts]; nothing until every stage has reported.
+  std::vector<uint64_t> uses() const;
 
  private:
   struct StageHeat {
@@ -49,11 +48,13 @@ class Coordinator {
     uint64_t version = 0;
     uint64_t taken_version = 0;
     uint64_t steps = 0;
-    std::vector<uint64_t> uses;  // at that step
-    std::vector<double> heat;    // the same, decayed
+    uint64_t misses = 0;  // by that step, as are the uses
+    std::vector<uint64_t> uses;
+    std::vector<double> heat;  // the uses, decayed
   };
 
   void check(const CacheReport& report) const;
+  static void add_heat(StageHeat& stage, const CacheReport& report);
 
   int tp_;
   mutable std::mutex mutex_;

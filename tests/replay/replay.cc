@@ -121,7 +121,11 @@ void replay_policy(const Trace& trace, CachePolicy& policy, bool rebalance, Miss
       device.admit(device.index_of(admission.expert), token);
     }
     if (rebalance && (token + 1) % kStepsPerReport == 0) {
-      coordinator.receive({.steps = static_cast<uint64_t>(token) + 1,
+      const uint64_t steps = token + 1;
+      const uint64_t hits = std::reduce(device.result().hits.begin(), device.result().hits.end());
+      coordinator.receive({.steps = steps,
+                           .hits = hits,
+                           .misses = steps * trace.layers * trace.top_k - hits,
                            .residents = policy.residents(),
                            .uses = {policy.uses().begin(), policy.uses().end()}});
     }
