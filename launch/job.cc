@@ -26,7 +26,7 @@ constexpr size_t kLargestPlan = 16 * kMiB;
 
 // The plan's text has been read.
 SavedPlan adopt_plan(Options& options) {
-  SavedPlan saved = parse_plan_file(options.plan_text, *options.plan_file);
+  SavedPlan saved = parse_plan_file(options.plan_text, options.plan_file.value_or(""));
   options.settings = saved.settings;
   options.gpu_order.clear();
   for (const SavedRank& rank : saved.ranks) options.gpu_order.push_back(rank.gpu);

@@ -31,6 +31,7 @@ std::string memory_bar(const RankPlan& rank) {
 
 std::string slots_line(const RankPlan& rank) {
   std::vector<std::string> pools;
+  pools.reserve(rank.pools.size());
   for (const PoolPlan& pool : rank.pools)
     pools.push_back(fmt::format("{} of {}", pool.slots, format_bytes(pool.slot_bytes)));
   const std::string slots = fmt::format("slots: {}", fmt::join(pools, " and "));

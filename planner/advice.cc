@@ -41,9 +41,10 @@ std::string flags_of(const Question& question, const Variant& variant) {
   if (now.weights.hyper_connections != asked.weights.hyper_connections) flags.emplace_back("--hc int8");
   if (now.weights.kv != asked.weights.kv) flags.emplace_back("--kv int8");
   if (now.drafts != asked.drafts) flags.emplace_back("--draft 0");
-  if (now.tp != asked.tp || now.pp != asked.pp) flags.push_back(fmt::format("--tp {} --pp {}", *now.tp, *now.pp));
-  if (now.chunk != asked.chunk) flags.push_back(fmt::format("--chunk {}", *now.chunk));
-  if (now.context != asked.context) flags.push_back(fmt::format("--context {}", *now.context));
+  if (now.tp != asked.tp || now.pp != asked.pp)
+    flags.push_back(fmt::format("--tp {} --pp {}", now.tp.value_or(1), now.pp.value_or(1)));
+  if (now.chunk && now.chunk != asked.chunk) flags.push_back(fmt::format("--chunk {}", *now.chunk));
+  if (now.context && now.context != asked.context) flags.push_back(fmt::format("--context {}", *now.context));
   if (variant.device_memory) flags.push_back(fmt::format("--device-memory {}MiB", *variant.device_memory / kMiB));
   return fmt::to_string(fmt::join(flags, " "));
 }
@@ -144,9 +145,9 @@ std::string shortfall(const Plan& plan) {
   if (rank.fits()) {
     const HostPlan& host = *std::ranges::find_if_not(plan.hosts, &HostPlan::fits);
     return fmt::format("host {} needs {} of RAM and has {}, which is {} short. Items: expert_store {}, staging {}{}.",
-                       host.name, format_bytes(host.need_bytes()), format_bytes(*host.ram_bytes),
-                       format_bytes(host.need_bytes() - *host.ram_bytes), format_bytes(host.expert_store_bytes),
-                       format_bytes(host.staging_bytes),
+                       host.name, format_bytes(host.need_bytes()), format_bytes(host.ram_bytes.value_or(0)),
+                       format_bytes(host.need_bytes() - host.ram_bytes.value_or(0)),
+                       format_bytes(host.expert_store_bytes), format_bytes(host.staging_bytes),
                        host.arena_bytes > 0 ? ", arenas " + format_bytes(host.arena_bytes) : "");
   }
   const size_t need = rank.ledger.total();

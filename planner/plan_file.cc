@@ -204,7 +204,7 @@ Plan restore_plan(const SavedPlan& saved, const ModelSpec& model, std::span<cons
   for (const HostPlan& host : plan.hosts) {
     if (host.fits()) continue;
     throw DoesNotFit("{} needs {} of RAM on {}, which has {}", saved.file, format_bytes(host.need_bytes()), host.name,
-                     format_bytes(*host.ram_bytes));
+                     format_bytes(host.ram_bytes.value_or(0)));
   }
   return plan;
 }
