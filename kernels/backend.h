@@ -5,10 +5,12 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/deadline.h"
 #include "kernels/operators.h"
+#include "kernels/upload_queue.h"
 
 struct CUstream_st;
 
@@ -39,6 +41,10 @@ class Backend : public Operators {
  public:
   // DoesNotFit if the device has too little.
   virtual DeviceMemory allocate(size_t bytes) = 0;
+  // Pins whole pages of host memory, and gives their address on the device. Empty if the driver refuses.
+  virtual DeviceMemory map_host(std::span<std::byte> memory) = 0;
+  // It must not outlive the back end.
+  virtual std::unique_ptr<UploadQueue> make_upload_queue() = 0;
   // Temporaries of the operators: at least as much as kernels/scratch/workspace.h gives for each one that is used.
   virtual void use_workspace(std::span<std::byte> workspace) = 0;
 
@@ -79,8 +85,8 @@ class Backend : public Operators {
 // Plain scalar code that defines every operator.
 std::unique_ptr<Backend> make_reference_backend();
 
-// Vectorised for the processor that it finds.
-std::unique_ptr<Backend> make_cpu_backend(int threads);
+// Vectorised with the best instructions that it finds, or with those named: "avx2". BadInput if there are no such.
+std::unique_ptr<Backend> make_cpu_backend(int threads, std::string_view instructions = {});
 
 struct GpuInfo {
   std::string name;

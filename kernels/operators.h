@@ -33,6 +33,9 @@ class Operators {
   virtual void replay_delta_net(const DeltaNetReplay& op) = 0;
   virtual void attend(const Batch& batch, const Attention& op) = 0;
   virtual void mix_experts(const Mixture& op) = 0;
+  // Follows a mixture of the same rows, with no other operator between, and keeps its routes. It adds to op.out the
+  // routed experts that have a slot in op's table, which need not have been admitted. Nothing is counted.
+  virtual void add_experts(const Mixture& op) = 0;
   // Rounds as its own contract says, and does not saturate. Back ends on the host share the plain twin.
   virtual void awq_m1(const AwqM1& op) { reference::awq_m1(op); }
   // Leaves the last positions of each segment in `history`.

@@ -63,7 +63,8 @@ std::optional<Run> prepare(ModelSpec model, const Trial& trial, const RankDevice
   const int shard = *std::prev(above);
   model = shard_as_model(model, shard);
   const int context = std::min(trial.context, model.max_context);
-  const Settings settings{.context = context, .chunk = std::min(trial.chunk, context), .weights = trial.weights};
+  const Settings settings{
+      .context = context, .chunk = std::min(trial.chunk, context), .weights = trial.weights, .drafts = 0};
   for (size_t layers = std::min<size_t>(trial.layers, model.layers.size()); layers > 0; layers /= 2) {
     model.layers.resize(layers);
     const Plan plan = search_plan(model, settings, {&device, 1}, DeviceChoice::kAllInOrder);

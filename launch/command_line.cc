@@ -70,7 +70,6 @@ void add_placement_flags(CLI::App& command, Options& options) {
       command, "--device-memory", [&](const std::string& text) { options.device_memory = parse_sizes(text); },
       "Caps each rank's memory, like 12GiB; one size for all ranks, or one for each")
       ->type_name("SIZE[,SIZE...]");
-  command.add_option("--expert-slots", options.settings.expert_slots, "Most experts resident on each rank");
   command.add_option("--device-file", options.device_files, "Adds kinds of device, or their measured constants")
       ->type_name("FILE")
       ->allow_extra_args(false);
@@ -81,6 +80,27 @@ void add_placement_flags(CLI::App& command, Options& options) {
       "How tensor ranks on GPUs add up their results")
       ->type_name("nccl|auto");
   add_seconds(command, "--timeout", options.timeout, "Longest wait for a rank or a GPU");
+}
+
+void add_cache_flags(CLI::App& command, Options& options) {
+  command.option_defaults()->group("Expert cache");
+  command.add_option("--expert-slots", options.settings.expert_slots, "Most experts resident on each rank");
+  command.add_flag("--cold", options.settings.cold, "Start with no expert resident");
+  add_choice<StorePlace>(command, "--expert-store", options.settings.expert_store,
+                         {{"auto", StorePlace::kAuto}, {"ram", StorePlace::kRam}, {"disk", StorePlace::kDisk}},
+                         "Where the host keeps the experts. Default: auto, the disk only if RAM is short");
+  if (command.get_name() == "plan") return;
+  command
+      .add_option(
+          "--store-folder", options.cache.store_folder,
+          fmt::format("For a store on disk, which leaves no file behind. Default: {}", options.cache.store_folder))
+      ->type_name("FOLDER");
+  add_choice<MissWay>(command, "--misses", options.cache.misses,
+                      {{"auto", MissWay::kAuto}, {"bus", MissWay::kBus}, {"cpu", MissWay::kHost}},
+                      "Who gets absent experts in decode. Default: auto, both, by their measured speeds");
+  command
+      .add_option("--simd", options.cache.instructions, "The processor's instruction set, like avx2. Default: its best")
+      ->type_name("NAME");
 }
 
 void add_weight_flags(CLI::App& command, Settings& settings) {
@@ -122,9 +142,9 @@ void add_trace_flag(CLI::App& command, Options& options) {
 void add_plan_file_flag(CLI::App& command, Options& options) {
   CLI::Option* plan = add_file(command, "--plan", options.plan_file, "Run what volley plan --out wrote, unchanged");
   plan->group("Placement");
-  for (const char* flag :
-       {"--tp", "--pp", "--context", "--chunk", "--expert-slots", "--trunk", "--trunk-group", "--hc", "--kv",
-        "--awq-metadata", "--qpn8", "--draft", "--max-sequences", "--saved-states", "--objective"}) {
+  for (const char* flag : {"--tp", "--pp", "--context", "--chunk", "--expert-slots", "--cold", "--expert-store",
+                           "--trunk", "--trunk-group", "--hc", "--kv", "--awq-metadata", "--qpn8", "--draft",
+                           "--max-sequences", "--saved-states", "--objective"}) {
     if (CLI::Option* chosen = command.get_option_no_throw(flag)) plan->excludes(chosen);
   }
 }
@@ -244,6 +264,11 @@ void add_bench(CLI::App& app, Options& options) {
       ->check(CLI::Range(1, 1000).description(""));
   command.add_option("--sequences", bench.sequences, "Different prompts that are decoded together. Default: 1");
   command.add_option("--shard", bench.shard, "Time the part of one of this many tensor ranks alone")->needs(synthetic);
+  add_choice<std::optional<Locality>>(
+      command, "--locality", options.cache.locality,
+      {{"prose", Locality::kProse}, {"code", Locality::kCode}, {"none", std::nullopt}},
+      "Steers generated routers as the real ones behave, if experts are cached. Default: prose for one sequence")
+      ->needs(synthetic);
   add_trace_flag(command, options);
   add_file(command, "--calibrate", bench.calibrate,
            "Time a dozen generated settings on one device, and write its constants for --device-file");
@@ -271,8 +296,9 @@ void add_plan(CLI::App& app, Options& options) {
 // Calibration chooses all of these itself.
 void check_calibration_flags(const CLI::App& bench) {
   for (const char* flag :
-       {"--experts", "--shard", "--plan", "--tp", "--pp", "--context", "--chunk", "--expert-slots", "--trunk",
-        "--trunk-group", "--hc", "--kv", "--awq-metadata", "--qpn8", "--draft", "--runs", "--sequences", "--trace"}) {
+       {"--experts",      "--shard", "--plan",         "--tp",    "--pp",          "--context", "--chunk",
+        "--expert-slots", "--cold",  "--expert-store", "--trunk", "--trunk-group", "--hc",      "--kv",
+        "--awq-metadata", "--qpn8",  "--draft",        "--runs",  "--sequences",   "--trace"}) {
     if (bench.count(flag) > 0) throw BadInput("--calibrate has settings of its own, so leave out {}", flag);
   }
 }
@@ -378,6 +404,7 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
   for (CLI::App* command : app.get_subcommands({})) {
     add_placement_flags(*command, options);
     add_weight_flags(*command, options.settings);
+    add_cache_flags(*command, options);
     if (command->get_name() != "plan") add_plan_file_flag(*command, options);
   }
   add_synth(app, options);
@@ -398,6 +425,10 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
   if (options.bench.calibrate) check_calibration_flags(*app.get_subcommand("bench"));
   if (options.command == CommandKind::kServe || options.command == CommandKind::kPlan) {
     choose_server_defaults(*app.get_subcommands().front(), options);
+  }
+  if (options.bench.synthetic && options.bench.sequences == 1 &&
+      app.get_subcommand("bench")->count("--locality") == 0) {
+    options.cache.locality = Locality::kProse;
   }
   complete(options);
   return {.options = options};

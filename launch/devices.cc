@@ -143,11 +143,8 @@ void limit_memory(const Options& options, Hardware& hardware) {
 }
 
 Plan plan_for_job(const ModelSpec& model, const Options& options, const Hardware& hardware) {
-  Plan plan = options.plan_file
-                  ? restore_plan(parse_plan_file(options.plan_text, *options.plan_file), model, hardware.devices)
-                  : make_plan(model, options.settings, hardware.devices, hardware.choice);
-  if (const auto reason = why_not_runnable(plan)) throw BadInput("this plan cannot be run: {}", *reason);
-  return plan;
+  if (!options.plan_file) return make_plan(model, options.settings, hardware.devices, hardware.choice);
+  return restore_plan(parse_plan_file(options.plan_text, *options.plan_file), model, hardware.devices);
 }
 
 std::vector<int> choose_local_ranks(const ModelSpec& model, const Options& options) {
@@ -170,7 +167,7 @@ OwnDevice open_device(World& world, const Options& options) {
     // Counting first means that every sharer has its context and kernels before any measures what is left.
     measure_gpu(own, count_sharers(world, current_gpu_address()));
   } else {
-    device.backend = make_cpu_backend(device.threads);
+    device.backend = make_cpu_backend(device.threads, options.cache.instructions);
     own = describe_cpu(catalogue, world.local_size());
   }
   own.name = device.backend->name();

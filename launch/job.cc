@@ -92,7 +92,7 @@ std::unique_ptr<Engine> start_engine(World& world, const Job& job) {
   }
   ProgressDisplay progress(world.size() > 1 ? fmt::format("rank {}: ", world.rank()) : "");
   return std::make_unique<Engine>(world, std::move(plan), std::move(device.backend), *job.weights, device.threads,
-                                  progress.callback());
+                                  progress.callback(), job.options.cache);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "planner/settings.h"
 #include "rpc/front_settings.h"
 #include "runtime/checkpoint/synth/synth.h"
+#include "runtime/experts/cache_options.h"
 
 namespace volley {
 
@@ -92,6 +93,7 @@ struct Options {
   bool json = false;
   std::optional<std::string> trace;
   Settings settings;
+  CacheOptions cache;
   std::vector<std::string> device_files;
   std::optional<std::string> plan_file;
   std::string plan_text;       // once it has been read

@@ -76,12 +76,7 @@ PlanReport make_report(const Options& options, const ModelDescription& descripti
     settings.hit_curve = parse_heat_file(read_file(*file, kLargestHeat), *file, model);
   }
   PlanReport report{.model = model, .devices = hardware.devices, .objective = settings.objective};
-  // A plan that this version can run comes before one that it cannot.
   report.plan = search_plan(model, settings, hardware.devices, hardware.choice);
-  if (!report.plan.fits() && !settings.expert_cache) {
-    settings.expert_cache = true;
-    report.plan = search_plan(model, settings, hardware.devices, hardware.choice);
-  }
   const Question question{model, settings, hardware.devices, hardware.choice, description.shape_only};
   if (!report.plan.fits()) {
     report.refusal = explain_refusal(question, report.plan);

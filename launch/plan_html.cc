@@ -183,7 +183,6 @@ std::string next_steps(const PlanReport& report) {
   for (const Suggestion& suggestion : report.suggestions) {
     page += fmt::format("<p><code>{}</code>: {}</p>", suggestion.flags, gain_line(suggestion));
   }
-  if (why_not_runnable(report.plan)) return page;
   page += fmt::format("<h2>To run it</h2>{}<pre>{}</pre>",
                       report.saved ? "" : "<p>Add <code>--out plan.json</code>; then:</p>", escaped(report.command));
   if (report.hostfile.empty()) return page;
@@ -198,9 +197,6 @@ std::string plan_html(const PlanReport& report) {
   if (report.refusal) {
     body += fmt::format(R"(<p class="alert">{}</p>)", escaped(report.refusal->message));
   } else {
-    if (const auto reason = why_not_runnable(report.plan)) {
-      body += fmt::format(R"(<p class="alert">This plan cannot be run yet: {}.</p>)", *reason);
-    }
     body += figures(report.plan);
   }
   body += topology(report) + memory(report.plan);

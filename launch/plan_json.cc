@@ -29,7 +29,9 @@ Json rank_json(const RankPlan& rank) {
     items[std::string(item_name(static_cast<LedgerItem>(item)))] = rank.ledger.bytes[item];
   }
   Json pools = Json::array();
-  for (const PoolPlan& pool : rank.pools) pools.push_back({{"slot_bytes", pool.slot_bytes}, {"slots", pool.slots}});
+  for (const PoolPlan& pool : rank.pools) {
+    pools.push_back({{"slot_bytes", pool.slot_bytes}, {"slots", pool.slots}, {"transit_slots", pool.transit_slots}});
+  }
   return {{"host", rank.device.host},
           {"device", rank.device.name},
           {"gpu", rank.device.index},
@@ -79,7 +81,6 @@ Json prediction_json(const Plan& plan) {
 std::string plan_json(const PlanReport& report) {
   const Plan& plan = report.plan;
   Json object{{"fits", !report.refusal},
-              {"runnable", !report.refusal && !why_not_runnable(plan)},
               {"tp", plan.tp},
               {"pp", plan.pp},
               {"context", plan.limits().context},
@@ -94,6 +95,7 @@ std::string plan_json(const PlanReport& report) {
          {"needed_bytes", host.need_bytes()},
          {"items",
           {{"expert_store", host.expert_store_bytes}, {"staging", host.staging_bytes}, {"arenas", host.arena_bytes}}},
+         {"mapped_store_bytes", host.disk_store_bytes},
          {"mapped_ple_table_bytes", host.ple_table_bytes}});
   }
   if (report.refusal) {
@@ -101,7 +103,6 @@ std::string plan_json(const PlanReport& report) {
     object["fits_with"] = report.refusal->flags.empty() ? Json() : Json(report.refusal->flags);
     return line_of(object);
   }
-  if (const auto reason = why_not_runnable(plan)) object["reason"] = *reason;
   object["predicted"] = prediction_json(plan);
   object["suggestions"] = Json::array();
   for (const Suggestion& suggestion : report.suggestions) {

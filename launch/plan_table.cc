@@ -118,8 +118,6 @@ std::string prediction_lines(const PlanReport& report) {
 }
 
 std::string launch_lines(const PlanReport& report) {
-  if (const auto reason = why_not_runnable(report.plan))
-    return fmt::format("\nThis plan cannot be run yet: {}.\n", *reason);
   std::string text =
       fmt::format("\nTo run it{}\n  {}\n", report.saved ? "" : ", add --out plan.json; then", report.command);
   if (report.hostfile.empty()) return text;
@@ -144,8 +142,9 @@ std::string plan_headline(const PlanReport& report) {
   const Plan& plan = report.plan;
   if (report.refusal)
     return fmt::format("{} does not fit; the nearest is tp {} x pp {}", report.model.family, plan.tp, plan.pp);
+  const char* store = plan.store_on_disk ? ", with experts on disk" : ", with experts in host RAM";
   return fmt::format("{} fits at tp {} x pp {}{}", report.model.family, plan.tp, plan.pp,
-                     plan.all_experts_resident() ? "" : ", with experts in host RAM");
+                     plan.all_experts_resident() ? "" : store);
 }
 
 std::string settings_line(const PlanReport& report) {
@@ -168,6 +167,7 @@ std::string host_line(const HostPlan& host) {
   line += fmt::format(": expert store {}, staging {}", format_bytes(host.expert_store_bytes),
                       format_bytes(host.staging_bytes));
   if (host.arena_bytes > 0) line += ", arenas " + format_bytes(host.arena_bytes);
+  if (host.disk_store_bytes > 0) line += fmt::format("; {} of experts go to disk", format_bytes(host.disk_store_bytes));
   if (host.ple_table_bytes == 0) return line;
   return line + fmt::format("; the PLE table of {} is mapped from disk", format_bytes(host.ple_table_bytes));
 }

@@ -82,8 +82,15 @@ std::string row(std::string_view name, std::string_view value) { return fmt::for
 std::string plan_summary(const Plan& plan, const ModelSpec& model) {
   size_t largest = 0;
   for (const RankPlan& rank : plan.ranks) largest = std::max(largest, rank.ledger.total());
-  return fmt::format("{} on {}: tp {} x pp {}, context {}, {}{}", model.family, device_names(plan), plan.tp, plan.pp,
-                     plan.limits().context, format_bytes(largest), plan.ranks.size() > 1 ? " on the fullest rank" : "");
+  std::string summary =
+      fmt::format("{} on {}: tp {} x pp {}, context {}, {}{}", model.family, device_names(plan), plan.tp, plan.pp,
+                  plan.limits().context, format_bytes(largest), plan.ranks.size() > 1 ? " on the fullest rank" : "");
+  if (plan.all_experts_resident()) return summary;
+  double slots = 0;
+  double experts = 0;
+  for (const RankPlan& rank : plan.ranks) slots += rank.expert_slots, experts += rank.experts;
+  return summary + fmt::format("; experts are {}, with slots for {:.0f}%", plan.store_on_disk ? "on disk" : "in RAM",
+                               100 * slots / experts);
 }
 
 std::string answer_summary(const RunAnswer& answer) {
@@ -184,6 +191,7 @@ std::string bench_json(const BenchmarkResult& result, const std::optional<Reserv
                   {"round_milliseconds", milliseconds(result.round)},
                   {"floor_tokens_per_second", result.floor_tokens_per_second},
                   {"floor_share", has_floor(result, options) ? Json(floor_share(result)) : Json()},
+                  {"decode_hit_rate", result.decode_hit_rate},
                   {"launches_per_token", result.launches_per_token},
                   {"distinct_experts_step", result.distinct_experts_step},
                   {"distinct_experts_4", result.distinct_experts_4},
@@ -229,6 +237,9 @@ std::string bench_table(const BenchmarkResult& result, const std::optional<Reser
     table += row("outside the arena",
                  fmt::format("{} of a reserve of {}", format_bytes(std::max<int64_t>(reserve->at_end, 0)),
                              format_bytes(plan.ranks.front().reserve_bytes)));
+  }
+  if (!plan.all_experts_resident()) {
+    table += row("expert hits", fmt::format("{:.1f}% in decode", 100 * result.decode_hit_rate));
   }
   if (result.launches_per_token > 0) table += row("launches a token", std::to_string(result.launches_per_token));
   if (result.distinct_experts_64 > 0) {

@@ -56,6 +56,9 @@ int choose_context(const Options& options, const ModelSpec& spec) {
   int context = std::min(kServeContext, spec.max_context);
   if (started_by_mpi()) return context;
   const Hardware hardware = local_hardware(options, false);
+  // A longer context is not worth needing an expert cache.
+  trial.context = std::min(context, kDefaultContext);
+  trial.expert_cache = !search_plan(spec, trial, hardware.devices, hardware.choice).all_experts_resident();
   for (; context > kDefaultContext; context = std::max(context / 2, kDefaultContext)) {
     trial.context = context;
     if (search_plan(spec, trial, hardware.devices, hardware.choice).fits()) break;

@@ -40,6 +40,7 @@ std::string flags_of(const Question& question, const Variant& variant) {
   if (now.weights.trunk != asked.weights.trunk) flags.emplace_back("--trunk int8");
   if (now.weights.hyper_connections != asked.weights.hyper_connections) flags.emplace_back("--hc int8");
   if (now.weights.kv != asked.weights.kv) flags.emplace_back("--kv int8");
+  if (now.expert_store != asked.expert_store) flags.emplace_back("--expert-store disk");
   if (now.drafts != asked.drafts) flags.emplace_back("--draft 0");
   if (now.tp != asked.tp || now.pp != asked.pp)
     flags.push_back(fmt::format("--tp {} --pp {}", now.tp.value_or(1), now.pp.value_or(1)));
@@ -102,10 +103,12 @@ std::optional<Variant> other_grid(const Question& question, Variant variant) {
 
 // Each change comes on top of those before it, the lossless ones first.
 std::optional<Variant> way_forward(const Question& question, const Plan& nearest) {
+  const bool ram_is_short = !std::ranges::all_of(nearest.hosts, &HostPlan::fits);
   const std::vector<Change> changes{
       [](Variant&) {},
       [](Variant& v) { v.settings.weights.qpn8 = false, v.settings.weights.awq_metadata_bytes = 3; },
       [](Variant& v) { v.settings.drafts = v.settings.drafts ? std::optional(0) : std::nullopt; },
+      [&](Variant& v) { v.settings.expert_store = ram_is_short ? StorePlace::kDisk : v.settings.expert_store; },
       [](Variant& v) { v.settings.weights.trunk = Precision::kInt8; },
       [&](Variant& v) { v.experts = question.any_expert_format ? "q4_k" : ""; },
       [&](Variant& v) { v.experts = question.any_expert_format ? "q2_0" : ""; }};
@@ -163,10 +166,8 @@ std::string shortfall(const Plan& plan) {
 Refusal explain_refusal(const Question& question, const Plan& nearest) {
   const std::optional<Variant> found = way_forward(question, nearest);
   Refusal refusal{.flags = found ? flags_of(question, *found) : ""};
-  const bool for_want_of_a_cache = !question.settings.expert_cache && question.model.mixture.experts > 0;
   refusal.message =
-      fmt::format("the model does not fit at --tp {} --pp {}: {} {}{}", nearest.tp, nearest.pp, shortfall(nearest),
-                  for_want_of_a_cache ? "This version has no expert cache, so every expert needs a slot. " : "",
+      fmt::format("the model does not fit at --tp {} --pp {}: {} {}", nearest.tp, nearest.pp, shortfall(nearest),
                   found ? "It fits with " + refusal.flags
                         : "Smaller settings are not enough: use more or larger devices, or a smaller checkpoint.");
   return refusal;

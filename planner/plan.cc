@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "planner/advice.h"
+#include "planner/defaults.h"
 #include "planner/search.h"
 
 namespace volley {
@@ -78,6 +79,7 @@ void add_to_hosts(const ModelSpec& model, Range layers, const StagePrice& price,
     HostPlan& host =
         known != hosts.end() ? *known : hosts.emplace_back(HostPlan{device.host, device.host_spec.ram_bytes});
     host.expert_store_bytes += price.store_bytes;
+    host.disk_store_bytes += price.disk_bytes;
     host.arena_bytes += price.arena_in_ram;
     host.staging_bytes += kStagingReserve;
     if (&*std::ranges::find(group, device.host, &RankDevice::host) == &device) {
@@ -95,9 +97,11 @@ RankPlan lay_out_rank(const ModelSpec& model, const RankDevice& device, const St
                 .experts = shard.layers.count * model.mixture.experts,
                 .capacity_bytes = device.capacity(alone),
                 .reserve_bytes = device.reserve(alone)};
-  for (const ExpertPool& pool : memory.pools) {
-    rank.pools.push_back({pool.layout.slot_bytes(), pool.slots});
-    rank.expert_slots += pool.slots;
+  for (size_t index = 0; index < memory.pools.size(); ++index) {
+    const ExpertPool& pool = memory.pools[index];
+    const int transit = memory.cache ? memory.cache->transits[index].slots : 0;
+    rank.pools.push_back({pool.layout.slot_bytes(), pool.slots - transit, transit});
+    rank.expert_slots += pool.slots - transit;
   }
   return rank;
 }
@@ -107,6 +111,36 @@ bool may_try_qpn8(const ModelSpec& model, const Settings& settings, std::span<co
   return settings.qpn8_where_free && !settings.weights.qpn8 &&
          std::ranges::any_of(model.layers, [](const LayerSpec& layer) { return layer.experts.q2_0(); }) &&
          std::ranges::all_of(devices, [](const RankDevice& device) { return device.spec.compute_capability == 70; });
+}
+
+int64_t total_slots(const Plan& plan) {
+  int64_t slots = 0;
+  for (const RankPlan& rank : plan.ranks) slots += rank.expert_slots;
+  return slots;
+}
+
+// Every drafted row brings misses of its own, so a head that nobody asked for may push out only a few experts.
+bool head_costs_too_much(const Plan& with, const Plan& without) {
+  return !with.fits() || without.all_experts_resident() || 10 * total_slots(with) < 9 * total_slots(without);
+}
+
+// Absent experts cross the bus once for each chunk, and the buffers of a longer chunk cost slots.
+Plan with_best_chunk(const ModelSpec& model, Settings settings, std::span<const RankDevice> devices,
+                     std::span<const StagePlacement> stages) {
+  const auto usual_request = [](const Plan& plan) {
+    constexpr double kAnswerTokens = 512;
+    return std::min(plan.limits().context, kDefaultContext) / plan.prefill_tokens_per_second() +
+           kAnswerTokens * plan.predicted.decode.total();
+  };
+  Plan best = place_stages(model, settings, devices, stages);
+  if (settings.chunk || !best.fits() || best.all_experts_resident()) return best;
+  const int longest = std::min(best.limits().context, kLongestChosenChunk);
+  for (int chunk = 2 * best.limits().rows; chunk <= longest; chunk *= 2) {
+    settings.chunk = chunk;
+    Plan longer = place_stages(model, settings, devices, stages);
+    if (longer.fits() && usual_request(longer) < usual_request(best)) best = std::move(longer);
+  }
+  return best;
 }
 
 }  // namespace
@@ -123,7 +157,8 @@ Plan place_stages(const ModelSpec& model, const Settings& settings, std::span<co
                   std::span<const StagePlacement> stages) {
   Plan plan{.tp = static_cast<int>(devices.size() / stages.size()),
             .pp = static_cast<int>(stages.size()),
-            .drafts_asked_for = settings.drafts.has_value()};
+            .drafts_asked_for = settings.drafts.has_value(),
+            .store_on_disk = settings.expert_store == StorePlace::kDisk};
   Settings of_stage = settings;
   const ModelPrices prices(model, of_stage, plan.tp);
   Prediction& predicted = plan.predicted;
@@ -144,6 +179,7 @@ Plan place_stages(const ModelSpec& model, const Settings& settings, std::span<co
     StageShard shard = prices.whole();
     shard.layers = layers;
     shard.expert_slots = slots.value_or(price.slots);
+    shard.cold = settings.cold;
     for (shard.tp_rank = 0; shard.tp_rank < plan.tp; ++shard.tp_rank) {
       RankPlan& rank = plan.ranks.emplace_back(lay_out_rank(model, group[shard.tp_rank], shard, devices.size() == 1));
       rank.stage = stage;
@@ -182,11 +218,18 @@ Plan search_plan(const ModelSpec& model, const Settings& settings, std::span<con
     for (const int device : stage.devices) chosen.push_back(devices[device]);
     stages.push_back({stage.layers});
   }
-  Plan plan = place_stages(model, settings, chosen, stages);
-  if (!plan.fits() && !settings.drafts && plan.drafts() > 0) {
+  Plan plan = with_best_chunk(model, settings, chosen, stages);
+  const bool tight = !plan.fits() || !plan.all_experts_resident();
+  if (tight && !settings.drafts && plan.drafts() > 0) {
     Settings without_head = settings;
     without_head.drafts = 0;
-    return search_plan(model, without_head, devices, choice);
+    Plan other = search_plan(model, without_head, devices, choice);
+    if (head_costs_too_much(plan, other)) return other;
+  }
+  if (settings.expert_store == StorePlace::kAuto && !std::ranges::all_of(plan.hosts, &HostPlan::fits)) {
+    Settings on_disk = settings;
+    on_disk.expert_store = StorePlace::kDisk;
+    return search_plan(model, on_disk, devices, choice);
   }
   if (!may_try_qpn8(model, settings, chosen)) return plan;
   Settings with_qpn8 = settings;
@@ -200,15 +243,6 @@ Plan make_plan(const ModelSpec& model, const Settings& settings, std::span<const
   Plan plan = search_plan(model, settings, devices, choice);
   if (!plan.fits()) throw DoesNotFit("{}", explain_refusal({model, settings, devices, choice}, plan).message);
   return plan;
-}
-
-std::optional<std::string> why_not_runnable(const Plan& plan) {
-  for (const RankPlan& rank : plan.ranks) {
-    if (kExpertCacheRuns || rank.expert_slots == rank.experts) continue;
-    return fmt::format("rank {} has slots for {} of its {} experts, and this version has no expert cache for the rest",
-                       &rank - plan.ranks.data(), rank.expert_slots, rank.experts);
-  }
-  return std::nullopt;
 }
 
 }  // namespace volley

@@ -17,6 +17,7 @@ namespace volley {
 struct PoolPlan {
   size_t slot_bytes = 0;
   int slots = 0;
+  int transit_slots = 0;  // further ones, through which absent experts pass
 };
 
 struct RankPlan {
@@ -39,6 +40,7 @@ struct HostPlan {
   std::string name;
   std::optional<size_t> ram_bytes;
   size_t expert_store_bytes = 0;
+  size_t disk_store_bytes = 0;  // mapped, so RAM only makes it faster
   size_t staging_bytes = 0;
   size_t arena_bytes = 0;      // of ranks on its processor
   size_t ple_table_bytes = 0;  // mapped from its file, so RAM only makes it faster
@@ -62,6 +64,7 @@ struct Plan {
   std::vector<HostPlan> hosts;
   Prediction predicted;
   bool drafts_asked_for = false;  // then their number does not adapt
+  bool store_on_disk = false;
 
   // The most in a round; with none the MTP head is not loaded.
   int drafts() const { return ranks.front().shard.drafts; }
@@ -101,8 +104,5 @@ struct StagePlacement {
 // These stages on these devices, in order, whether they fit or not.
 Plan place_stages(const ModelSpec& model, const Settings& settings, std::span<const RankDevice> devices,
                   std::span<const StagePlacement> stages);
-
-// Why this version cannot run the plan, if it cannot.
-std::optional<std::string> why_not_runnable(const Plan& plan);
 
 }  // namespace volley

@@ -65,6 +65,8 @@ Json settings_json(const Plan& plan) {
           {"awq_metadata", awq_metadata},
           {"kv", name_of(kv)},
           {"qpn8", qpn8},
+          {"cold", shard.cold},
+          {"store_on_disk", plan.store_on_disk},
           {"draft", plan.drafts_asked_for || shard.drafts == 0 ? Json(shard.drafts) : Json()}};
 }
 
@@ -77,6 +79,8 @@ Settings read_settings(const Json& object) {
                       object.at("hc").is_null() ? std::nullopt : std::optional(precision_at(object, "hc")),
                       count_at(object, "awq_metadata"), precision_at(object, "kv"), object.at("qpn8").get<bool>()},
           .drafts = object.at("draft").is_null() ? std::nullopt : std::optional(count_at(object, "draft")),
+          .cold = object.at("cold").get<bool>(),
+          .expert_store = object.at("store_on_disk").get<bool>() ? StorePlace::kDisk : StorePlace::kRam,
           .qpn8_where_free = false};
 }
 

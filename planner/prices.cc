@@ -6,12 +6,15 @@
 
 #include "planner/defaults.h"
 #include "planner/hit_rate.h"
+#include "planner/plan.h"
 
 namespace volley {
 namespace {
 
 // To tell the host of a layer's misses and to hear back, through mapped flags.
 constexpr double kMissHandOff = 20e-6;
+// An SSD on PCIe 3, through page faults.
+constexpr double kDiskBandwidth = 1.5e9;
 
 }  // namespace
 
@@ -88,14 +91,22 @@ size_t ModelPrices::bytes_without_slots(Range layers) const {
   return bytes + shared.mixer + shared.workspace;
 }
 
-size_t ModelPrices::slot_bytes(Range layers, int slots) const {
-  std::vector<size_t> pools(pools_);
-  for (int place = 0; place < layers.count && slots > 0; ++place) {
+size_t ModelPrices::slot_bytes(Range layers, int slots, bool cached) const {
+  std::vector<PoolPlan> pools(pools_);
+  for (int place = 0; place < layers.count && pools_ > 0; ++place) {
     const LayerPrice& layer = layers_[layers.first + place];
-    pools[layer.pool] += layer.slot_bytes * share_of_slots(slots, layers.count, place);
+    pools[layer.pool].slot_bytes = layer.slot_bytes;
+    pools[layer.pool].slots += share_of_slots(slots, layers.count, place);
   }
+  std::erase_if(pools, [](const PoolPlan& pool) { return pool.slot_bytes == 0; });
   Carver counter;
-  for (const size_t bytes : pools) counter.take<std::byte>(bytes);
+  if (cached) {
+    std::vector<size_t> sizes(pools.size());
+    std::ranges::transform(pools, sizes.begin(), &PoolPlan::slot_bytes);
+    const CacheMemory cache = carve_cache_memory(model_.mixture, whole_.limits.rows, sizes, counter);
+    for (size_t pool = 0; pool < pools.size(); ++pool) pools[pool].transit_slots = cache.transits[pool].slots;
+  }
+  for (const PoolPlan& pool : pools) counter.take<std::byte>((pool.slots + pool.transit_slots) * pool.slot_bytes);
   return counter.used();
 }
 
@@ -103,11 +114,13 @@ int ModelPrices::slots_within(Range layers, size_t bytes) const {
   const auto run = std::span(layers_).subspan(layers.first, layers.count);
   size_t one_each = 0;
   for (const LayerPrice& layer : run) one_each += layer.slot_bytes;
-  int slots = static_cast<int>(std::min<size_t>(bytes / one_each, model_.mixture.experts)) * layers.count;
-  for (size_t left = bytes % one_each, place = 0; left >= run[place].slot_bytes; ++place, ++slots) {
+  // No fewer than can be had, whatever the pools' alignment costs.
+  const size_t spare = bytes - slot_bytes(layers, 0, true) + pools_ * Carver::kAlignment;
+  int slots = static_cast<int>(std::min<size_t>(spare / one_each, model_.mixture.experts)) * layers.count;
+  for (size_t left = spare % one_each, place = 0; left >= run[place].slot_bytes; ++place, ++slots) {
     left -= run[place].slot_bytes;
   }
-  while (slot_bytes(layers, slots) > bytes) --slots;
+  while (slot_bytes(layers, slots, true) > bytes) --slots;
   return slots;
 }
 
@@ -123,6 +136,8 @@ GroupPrices::GroupPrices(const ModelPrices& prices, std::span<const RankDevice> 
       pcie_bandwidth_(devices.front().pcie_bandwidth()),
       ram_bandwidth_(devices.front().host_spec.ram_bandwidth /
                      static_cast<double>(std::ranges::count(devices, devices.front().host, &RankDevice::host))),
+      share_in_ram_(std::min(1.0, static_cast<double>(devices.front().host_spec.ram_bytes.value_or(SIZE_MAX)) /
+                                      static_cast<double>(prices.expert_bytes() + 1))),
       before_(1) {
   for (const RankDevice& device : devices.subspan(1)) {
     capacity_ = capacity_alone_ = std::min(capacity_, device.capacity(false));
@@ -160,21 +175,27 @@ StagePrice GroupPrices::price(Range layers) const {
   const MixtureShape& mixture = prices_.model_.mixture;
   const int experts = layers.count * mixture.experts;
   const int most = std::min(experts, settings.expert_slots.value_or(experts));
-  const bool may_cache = settings.expert_cache || settings.expert_slots;
-  const int fewest = may_cache ? std::min(most, mixture.top_k) : most;
+  const bool must_cache = experts > 0 && (settings.cold || most < experts);
+  const bool may_cache = must_cache || (experts > 0 && settings.expert_cache);
   const size_t fixed = prices_.bytes_without_slots(layers);
+  const size_t all_resident = must_cache ? SIZE_MAX : fixed + prices_.slot_bytes(layers, experts, false);
 
-  StagePrice price{.need_bytes = fixed + prices_.slot_bytes(layers, fewest),
+  StagePrice price{.need_bytes = all_resident,
                    .capacity_bytes = layers == prices_.whole_.layers ? capacity_alone_ : capacity_,
-                   .slots = fewest,
+                   .slots = experts,
                    .times = before_[layers.end()]};
   price.times.decode.add(before_[layers.first].decode, -1);
   price.times.prefill.add(before_[layers.first].prefill, -1);
-  if (price.fits() && fewest < most) {
-    price.slots = std::min(most, prices_.slots_within(layers, price.capacity_bytes - fixed));
+  const int fewest = std::min(most, mixture.top_k);
+  // A few experts may take less than a cache's transit slots.
+  const size_t least = may_cache && !price.fits() ? fixed + prices_.slot_bytes(layers, fewest, true) : all_resident;
+  const bool cached = least < all_resident;
+  if (cached) {
+    price.need_bytes = least;
+    price.slots = price.fits() ? std::min(most, prices_.slots_within(layers, price.capacity_bytes - fixed)) : fewest;
+    add_misses(layers, price);
   }
-  if (!on_gpus_) price.arena_in_ram = fixed + prices_.slot_bytes(layers, price.slots);
-  if (price.slots < experts) add_misses(layers, price);
+  if (!on_gpus_) price.arena_in_ram = fixed + prices_.slot_bytes(layers, price.slots, cached);
   return price;
 }
 
@@ -184,8 +205,10 @@ void GroupPrices::add_misses(Range layers, StagePrice& price) const {
   size_t one_each = 0;
   for (int layer = layers.first; layer < layers.end(); ++layer) one_each += prices_.layers_[layer].weight_bytes;
   const double resident = static_cast<double>(price.slots) / (layers.count * mixture.experts);
-  price.store_bytes = one_each * mixture.experts;
-  price.hit_rate = hit_rate(prices_.settings_.hit_curve, resident);
+  const Settings& settings = prices_.settings_;
+  const bool on_disk = settings.expert_store == StorePlace::kDisk;
+  (on_disk ? price.disk_bytes : price.store_bytes) = one_each * mixture.experts;
+  price.hit_rate = hit_rate(settings.hit_curve, resident);
   // In decode the bus and the host's cores share the misses.
   const double missed_bytes = (1 - price.hit_rate) * mixture.top_k * static_cast<double>(one_each);
   const double layers_with_a_miss = layers.count * (1 - std::pow(price.hit_rate, mixture.top_k));
@@ -194,7 +217,15 @@ void GroupPrices::add_misses(Range layers, StagePrice& price) const {
   // In prefill the absent experts stream in beside the arithmetic.
   const double streamed_bytes =
       (1 - resident) * experts_in_chunk(mixture, limits) * prefill_chunks(limits) * static_cast<double>(one_each);
-  price.times.prefill[Part::kMisses] = std::max(0.0, streamed_bytes / pcie_bandwidth_ - price.times.prefill.total());
+  double streaming = streamed_bytes / pcie_bandwidth_;
+  if (on_disk && resident < 1) {
+    // The page cache keeps the experts that are used most.
+    const double kept = std::max(resident, share_in_ram_);
+    price.times.decode[Part::kMisses] +=
+        (1 - hit_rate(settings.hit_curve, kept)) * mixture.top_k * static_cast<double>(one_each) / kDiskBandwidth;
+    streaming += streamed_bytes * (1 - kept) / (1 - resident) / kDiskBandwidth;
+  }
+  price.times.prefill[Part::kMisses] = std::max(0.0, streaming - price.times.prefill.total());
 }
 
 }  // namespace volley

@@ -41,7 +41,9 @@ class ModelPrices {
   };
 
   size_t bytes_without_slots(Range layers) const;
-  size_t slot_bytes(Range layers, int slots) const;
+  // With the transit slots and their tables, if the stage is `cached`.
+  size_t slot_bytes(Range layers, int slots, bool cached) const;
+  // Of a cached stage; `bytes` must hold its transit slots.
   int slots_within(Range layers, size_t bytes) const;
 
   const ModelSpec& model_;
@@ -54,10 +56,11 @@ class ModelPrices {
 };
 
 struct StagePrice {
-  size_t need_bytes = 0;  // with the fewest slots that it can have
+  size_t need_bytes = 0;  // with every expert if that fits, or else with the fewest slots that it can have
   size_t capacity_bytes = 0;
   int slots = 0;
   size_t store_bytes = 0;   // each rank's experts in host RAM
+  size_t disk_bytes = 0;    // or on its disk
   size_t arena_in_ram = 0;  // of each rank on a processor
   double hit_rate = 1;
   StepTimes times;
@@ -82,6 +85,7 @@ class GroupPrices {
   size_t capacity_;
   double pcie_bandwidth_;
   double ram_bandwidth_;           // each rank's share
+  double share_in_ram_;            // of a store on disk
   std::vector<StepTimes> before_;  // of the layers before each
 };
 

@@ -22,8 +22,8 @@ struct WeightSettings {
 
 enum class Objective : uint8_t { kLatency, kThroughput };
 
-// Whether the runtime can keep experts in host RAM. The planner can place them there either way.
-inline constexpr bool kExpertCacheRuns = false;
+// Where a host keeps the experts of a stage that cannot hold them all. kAuto is the disk only if RAM is short.
+enum class StorePlace : uint8_t { kAuto, kRam, kDisk };
 
 // What the user asks for; the planner chooses whatever is unset.
 struct Settings {
@@ -34,10 +34,12 @@ struct Settings {
   int sequences = 1;
   int saved_states = 0;  // recurrent-state slots beyond those of the running sequences
   WeightSettings weights;
-  std::optional<int> expert_slots;       // the most on each rank
-  std::optional<int> drafts;             // in a round; unset, a few where there is a head and it fits
-  bool expert_cache = kExpertCacheRuns;  // experts that find no room may stay in host RAM
-  bool qpn8_where_free = false;          // sets weights.qpn8 on Volta cards that hold every expert even so
+  std::optional<int> expert_slots;  // the most on each rank
+  std::optional<int> drafts;        // in a round; unset, a few where there is a head and it fits
+  bool expert_cache = true;         // experts that find no room may stay on the host
+  bool cold = false;                // all experts start there, even if all would fit
+  StorePlace expert_store = StorePlace::kAuto;
+  bool qpn8_where_free = false;  // sets weights.qpn8 on Volta cards that hold every expert even so
   Objective objective = Objective::kLatency;
   std::vector<double> hit_curve;  // see hit_rate.h
 };

@@ -17,6 +17,7 @@ enum class ReadFor : uint8_t { kBlock, kHead };
 struct ExpertHome {
   ExpertPool pool;
   Range slots;
+  std::span<int32_t> table;
 };
 
 class StageBuilder {
@@ -243,16 +244,33 @@ class StageBuilder {
       places.emplace_back(pool, Range{pools[pool].slots, slots});
       pools[pool].slots += slots;
     }
+    if (shard_.caches(model_.mixture.experts)) add_cache();
     for (ExpertPool& pool : pools) {
       pool.base = arena_[LedgerItem::kExpertSlots].take<std::byte>(pool.slots * pool.layout.slot_bytes()).data();
     }
-    for (const auto& [pool, slots] : places) homes_.push_back({pools[pool], slots});
+    // The tables lie together, so that one upload replaces them all.
+    for (const auto& [pool, slots] : places) homes_.push_back({pools[pool], slots, slot_table()});
+    if (std::optional<CacheMemory>& cache = memory_.cache) {
+      const int experts = model_.mixture.experts;
+      const auto stride = static_cast<int64_t>(round_up(size_t{1} * experts, Carver::kAlignment / sizeof(int32_t)));
+      cache->tables = {homes_.front().table.data(), shard_.layers.count, experts, stride};
+    }
   }
+
+  void add_cache() {
+    std::vector<size_t> slot_bytes;
+    for (const ExpertPool& pool : memory_.pools) slot_bytes.push_back(pool.layout.slot_bytes());
+    const CacheMemory& cache = memory_.cache.emplace(
+        carve_cache_memory(model_.mixture, shard_.limits.rows, slot_bytes, arena_[LedgerItem::kExpertTables]));
+    for (size_t pool = 0; pool < slot_bytes.size(); ++pool) memory_.pools[pool].slots += cache.transits[pool].slots;
+  }
+
+  std::span<int32_t> slot_table() { return arena_[LedgerItem::kExpertTables].take<int32_t>(model_.mixture.experts); }
 
   ExpertHome draft_home() {
     ExpertPool pool{.layout = expert_layout(model_.draft_index()), .slots = model_.mixture.experts};
     pool.base = arena_[LedgerItem::kDraftExperts].take<std::byte>(pool.slots * pool.layout.slot_bytes()).data();
-    return {pool, {0, pool.slots}};
+    return {pool, {0, pool.slots}, slot_table()};
   }
 
   MixtureBlock mixture(int index, const ExpertHome& home) {
@@ -262,7 +280,7 @@ class StageBuilder {
         .shape = shape,
         .weights = {.router = trunk("mlp.gate.weight", AxisCut::all(shape.experts), hidden_),
                     .pool = home.pool,
-                    .slots = tables.take<int32_t>(shape.experts)},
+                    .slots = home.table},
         .counters = {.uses = tables.take<uint64_t>(shape.experts), .misses = tables.take<uint64_t>(1).data()}};
     if (shape.shared_width > 0) {
       block.weights.shared = feed_forward("mlp.shared_expert.", shape.shared_width);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/operators.h"
+#include "planner/cache_memory.h"
 #include "planner/ledger.h"
 #include "planner/model_spec.h"
 #include "planner/settings.h"
@@ -128,8 +129,11 @@ struct ExpertLoad {
   std::string prefix;  // "model.layers.3.mlp.experts."
   Range channels;      // the rank's part of each expert's width
   ExpertPool pool;
-  Range pool_slots;          // the slots that the layer's first experts start in, one for each
+  Range pool_slots;          // its share of the pool, which its experts fill in order unless there is a store
   std::span<int32_t> slots;  // its table
+  // Set by an expert cache, which then fills the slots itself: all experts are to be loaded here, on the host.
+  ExpertPool store;
+  std::byte* mapped_store = nullptr;  // the device's address of that, if it has one
 };
 
 // A piece of every state slot, or of every KV page: number s lies at base + s * bytes.
@@ -149,7 +153,8 @@ struct StageMemory {
   Activations activations;
   std::span<std::byte> workspace;
 
-  std::vector<ExpertPool> pools;  // one for each layout; the MTP head has its own
+  std::vector<ExpertPool> pools;     // one for each layout, with its transit slots; the MTP head has its own
+  std::optional<CacheMemory> cache;  // if the experts live on the host
   std::vector<StateRegion> state;
   std::vector<StateRegion> paged;
   std::vector<MatrixLoad> matrices;
@@ -168,7 +173,13 @@ struct StageShard {
   WeightSettings weights;
   std::optional<int> expert_slots;  // unset: one for every expert
   int drafts = 0;                   // the most in a round; without any there is no MTP head
+  bool cold = false;
 
+  // Whether its experts live on the host, if each layer has `experts`.
+  bool caches(int experts) const {
+    const int all = layers.count * experts;
+    return all > 0 && (cold || expert_slots.value_or(all) < all);
+  }
   // Of a step in which every sequence verifies its drafts.
   int decode_rows() const { return std::min(limits.rows, limits.sequences * (drafts + 1)); }
 };

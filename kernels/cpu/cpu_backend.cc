@@ -1,11 +1,15 @@
 #include "kernels/cpu/cpu_backend.h"
 
+#include <fmt/ranges.h>
+#include <strings.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
+
+#include "base/error.h"
 
 namespace volley {
 namespace cpu {
@@ -31,6 +35,15 @@ Sample sample_without_draw(const Simd& simd, std::span<const float> logits, int3
     return {kNoToken, std::numeric_limits<float>::quiet_NaN(), kNoToken};
   }
   return {token, static_cast<float>(double{logits[token]} - top - std::log(total)), argmax};
+}
+
+const Simd& instruction_set(std::string_view wanted) {
+  std::vector<std::string_view> names;
+  for (const Simd* simd : usable_instruction_sets()) {
+    if (wanted.empty() || strcasecmp(std::string(wanted).c_str(), simd->name) == 0) return *simd;
+    names.emplace_back(simd->name);
+  }
+  throw BadInput("this processor has no instruction set '{}', only {}", wanted, fmt::to_string(fmt::join(names, ", ")));
 }
 
 }  // namespace
@@ -90,8 +103,12 @@ void CpuBackend::sample(const Sampling& op) {
 
 }  // namespace cpu
 
-std::unique_ptr<Backend> make_cpu_backend(int threads) {
-  return std::make_unique<cpu::CpuBackend>(*cpu::usable_instruction_sets().front(), threads);
+std::unique_ptr<Backend> make_cpu_backend(int threads, std::string_view instructions) {
+  return std::make_unique<cpu::CpuBackend>(cpu::instruction_set(instructions), threads);
+}
+
+std::unique_ptr<HostExperts> make_host_experts(int threads, std::string_view instructions) {
+  return std::make_unique<cpu::CpuBackend>(cpu::instruction_set(instructions), threads);
 }
 
 }  // namespace volley

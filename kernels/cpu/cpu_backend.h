@@ -6,12 +6,13 @@
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/cpu/thread_pool.h"
+#include "kernels/host_experts.h"
 #include "kernels/reference/reference_backend.h"
 
 namespace volley::cpu {
 
 // The reference back end with its heavy steps vectorised and threaded. The number of threads changes no bit.
-class CpuBackend final : public ReferenceBackend {
+class CpuBackend final : public ReferenceBackend, public HostExperts {
  public:
   CpuBackend(const Simd& simd, int threads) : simd_(simd), pool_(threads), multiplier_(simd, pool_) {}
 
@@ -25,6 +26,11 @@ class CpuBackend final : public ReferenceBackend {
   void attend(const Batch& batch, const Attention& op) override;
   void sample(const Sampling& op) override;
 
+  void sum(const ExpertPool& pool, Rows<const float> x, Rows<const Route> routes, Rows<float> out) override {
+    sum_routed_experts({.weights = {.pool = pool}, .x = x, .out = out}, routes);
+  }
+  void keep_awake(bool awake) override { pool_.keep_awake(awake); }
+
  private:
   // What an element that goes through an exponential costs, in ThreadPool's unit.
   static constexpr int64_t kElementWork = 16;
@@ -36,7 +42,7 @@ class CpuBackend final : public ReferenceBackend {
   };
 
   void for_each(int count, const std::function<void(int)>& body) override;
-  void sum_routed_experts(const Mixture& op, Rows<const reference::Route> routes) override;
+  void sum_routed_experts(const Mixture& op, Rows<const Route> routes) override;
   void apply_delta_rule(const DeltaNet& op, const Segment& segment, int head, Rows<const float> mixed,
                         Rows<float> state) override;
   void convolve_part(const Batch& batch, const reference::Convolution& op, int part) override;
@@ -50,7 +56,7 @@ class CpuBackend final : public ReferenceBackend {
   void apply_swiglu(std::span<float> gate, const float* up, float* out) const;
   void mix_normed_streams(const ResidualRead& op, Rows<const float> normed);
 
-  void group_routes(std::span<const reference::Route> routes);
+  void group_routes(std::span<const Route> routes);
   void multiply_experts(const ExpertPool& pool, bool down, Rows<const float> x, Rows<float> out);
   void activate_experts(const ExpertLayout& layout, Rows<float> gate_up, Rows<float> out);
 

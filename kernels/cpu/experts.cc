@@ -5,8 +5,6 @@
 
 namespace volley::cpu {
 
-using reference::Route;
-
 // Each expert's weights are then read once, for all the rows that chose it.
 void CpuBackend::group_routes(std::span<const Route> routes) {
   sorted_routes_.clear();

@@ -55,12 +55,24 @@ void ThreadPool::run(int count, int64_t work, const std::function<void(int)>& ta
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
+void ThreadPool::keep_awake(bool awake) {
+  {
+    const std::scoped_lock lock(mutex_);
+    awake_ = awake;
+  }
+  if (awake) started_.notify_all();
+}
+
 void ThreadPool::serve(const std::stop_token& stop) {
   const auto has_tasks = [this] { return unclaimed_ > 0; };
   while (!stop.stop_requested()) {
     if (!spin_until(has_tasks)) {
+      if (awake_) {
+        std::this_thread::yield();
+        continue;
+      }
       std::unique_lock lock(mutex_);
-      started_.wait(lock, stop, has_tasks);
+      started_.wait(lock, stop, [&] { return awake_ || has_tasks(); });
     }
     take_tasks();
   }

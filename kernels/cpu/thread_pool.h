@@ -22,6 +22,8 @@ class ThreadPool {
   // Calls task(0) to task(count - 1) and rethrows what one of them threw. `work` is roughly the job's multiply-adds
   // in vector code; a job that is too small to be worth sharing runs on the caller.
   void run(int count, int64_t work, const std::function<void(int)>& task);
+  // While it is set, idle workers spin instead of sleeping.
+  void keep_awake(bool awake);
 
  private:
   void serve(const std::stop_token& stop);
@@ -32,6 +34,7 @@ class ThreadPool {
   std::exception_ptr error_;
   alignas(64) std::atomic<int> unclaimed_ = 0;
   alignas(64) std::atomic<int> unfinished_ = 0;
+  alignas(64) std::atomic<bool> awake_ = false;
   std::mutex mutex_;
   std::condition_variable_any started_;
   std::condition_variable finished_;

@@ -5,6 +5,7 @@
 #include "kernels/cuda/devices.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/ops.h"
+#include "kernels/cuda/stream_uploads.h"
 #include "kernels/cuda/transfers.h"
 #include "kernels/scratch/workspace.h"
 
@@ -12,12 +13,6 @@ namespace volley {
 namespace {
 
 using cuda::check;
-
-cuda::Stream make_stream() {
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-  return cuda::Stream(stream);
-}
 
 // Captures what is queued on a stream while it lives.
 class Capture {
@@ -47,7 +42,8 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend(int device, Seconds timeout)
       : device_(cuda::open_device(device)),
-        stream_(make_stream()),
+        timeout_(timeout),
+        stream_(cuda::make_stream()),
         transfers_(stream_.get(), timeout),
         queue_{stream_.get(), device_.architecture, nullptr, &log_} {}
 
@@ -61,6 +57,22 @@ class CudaBackend final : public Backend {
     }
     check(status, "allocating device memory");
     return {static_cast<std::byte*>(memory), bytes, [](std::byte* data) { cudaFree(data); }};
+  }
+
+  DeviceMemory map_host(std::span<std::byte> memory) override {
+    select();
+    if (cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterMapped) != cudaSuccess) {
+      cudaGetLastError();
+      return {};
+    }
+    void* address = nullptr;
+    check(cudaHostGetDevicePointer(&address, memory.data(), 0), "mapping host memory");
+    return {static_cast<std::byte*>(address), memory.size(),
+            [host = memory.data()](std::byte* /*data*/) { cudaHostUnregister(host); }};
+  }
+
+  std::unique_ptr<UploadQueue> make_upload_queue() override {
+    return cuda::make_stream_uploads(queue().stream, timeout_);
   }
 
   void use_workspace(std::span<std::byte> workspace) override {
@@ -131,6 +143,7 @@ class CudaBackend final : public Backend {
   void replay_delta_net(const DeltaNetReplay& op) override { cuda::replay_delta_net(queue(), op); }
   void attend(const Batch& batch, const Attention& op) override { cuda::attend(queue(), batch, op, scratch_); }
   void mix_experts(const Mixture& op) override { cuda::mix_experts(queue(), op, scratch_); }
+  void add_experts(const Mixture& op) override { cuda::add_experts(queue(), op, scratch_); }
   void awq_m1(const AwqM1& op) override { cuda::awq_m1(queue(), op); }
   void keep_history(const Batch& batch, Rows<const float> values, const History& history) override {
     cuda::keep_history(queue(), batch, values, history);
@@ -158,6 +171,7 @@ class CudaBackend final : public Backend {
   }
 
   cuda::OpenDevice device_;
+  Seconds timeout_;
   cuda::Stream stream_;
   cuda::Transfers transfers_;
   cuda::LaunchLog log_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/cuda/queue.h"
+#include "kernels/ops/expert_misses.h"
 #include "kernels/ops/mixture.h"
 #include "kernels/scratch/mixture.h"
 
@@ -17,17 +18,25 @@ constexpr size_t prefetch_budget(const Architecture& architecture) {
   return architecture.code >= 89 ? 20 * kMiB : 3 * kMiB;
 }
 
+// Applies op.script to the router's logits.
+void favour_scripted(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
+
+// Counts the routes and sends the absent experts their ways. Returns the mixture of those that are then on the device.
+Mixture fetch_misses(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
+// After that mixture: adds the host's part.
+void join_host(const Queue& queue, const Mixture& op);
+
 // Two launches.
 void mix_ungrouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
 
-// Reads scratch.operands. If there is a shared expert, `op.out` holds its result already.
-void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
+// Reads scratch.operands, and leaves the shared expert out. With `accumulate` it adds to `op.out`.
+void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch, bool accumulate);
 
 // If there is a shared expert, `op.out` holds its result already.
 void mix_banded(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
 
 // The end of mix_grouped and mix_banded: adds up scratch.results.
-void sum_routes(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
+void sum_routes(const Queue& queue, const Mixture& op, const MixtureScratch& scratch, bool accumulate);
 
 // The start of mix_grouped: routes the rows, and fills scratch.order and scratch.batches.
 void group_pairs(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);

@@ -134,7 +134,7 @@ void mix_banded(const Queue& queue, const Mixture& op, const MixtureScratch& scr
   with_bank(op.weights.pool, ExpertMatrix::kDown, [&]<class Bank>(const Bank& down) {
     launch<down_kernel<Bank>>(queue, "experts_banded_w2", blocks(down.outputs(), kWarps), down, scratch);
   });
-  sum_routes(queue, op, scratch);
+  sum_routes(queue, op, scratch, op.shape.shared_width > 0);
 }
 
 }  // namespace volley::cuda

@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(Tile::kThreads) down_kernel(Bank bank, Mixture
 }
 
 // A thread sums a quad of one row.
-__global__ void sum_kernel(MixtureScratch scratch, int top_k, bool holds_shared, Rows<float> out) {
+__global__ void sum_kernel(MixtureScratch scratch, int top_k, bool accumulate, Rows<float> out) {
   enter_kernel();
   const int row = blockIdx.x;
   const int output = kQuad * (blockIdx.y * blockDim.x + threadIdx.x);
@@ -164,7 +164,7 @@ __global__ void sum_kernel(MixtureScratch scratch, int top_k, bool holds_shared,
   float* target = out[row] + output;
   float shared[kQuad];
 #pragma unroll
-  for (int i = 0; i < kQuad; ++i) shared[i] = holds_shared && output + i < out.cols ? target[i] : 0.0F;
+  for (int i = 0; i < kQuad; ++i) shared[i] = accumulate && output + i < out.cols ? target[i] : 0.0F;
   const uint32_t present = __ballot_sync(kAllLanes, own_slot >= 0);
 #pragma unroll
   for (int route = 0; route < MixtureShape::kMaxTopK; ++route) {
@@ -192,7 +192,7 @@ void group_pairs(const Queue& queue, const Mixture& op, const MixtureScratch& sc
   launch<sort_kernel>(queue, "experts_sort", {dim3(shape.experts), dim3(kSortWarps * kWarp)}, scratch, router.map());
 }
 
-void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch) {
+void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch, bool accumulate) {
   const MixtureShape& shape = op.shape;
   group_pairs(queue, op, scratch);
   const auto tiles = [&](int outputs) {
@@ -205,14 +205,14 @@ void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& sc
   with_bank(op.weights.pool, ExpertMatrix::kDown, [&]<class Bank>(const Bank& down) {
     launch<down_kernel<Bank>>(queue, "experts_grouped_w2", tiles(down.outputs()), down, scratch);
   });
-  sum_routes(queue, op, scratch);
+  sum_routes(queue, op, scratch, accumulate);
 }
 
-void sum_routes(const Queue& queue, const Mixture& op, const MixtureScratch& scratch) {
+void sum_routes(const Queue& queue, const Mixture& op, const MixtureScratch& scratch, bool accumulate) {
   const MixtureShape& shape = op.shape;
   launch<sum_kernel>(queue, "experts_sum",
                      {dim3(op.x.rows, ceil_div(shape.hidden, kQuad * kSumThreads)), dim3(kSumThreads)}, scratch,
-                     shape.top_k, shape.shared_width > 0, op.out);
+                     shape.top_k, accumulate, op.out);
 }
 
 }  // namespace volley::cuda

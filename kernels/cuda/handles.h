@@ -24,4 +24,9 @@ using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
 using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 using PinnedMemory = Owned<std::byte*, cudaFreeHost>;
 
+// It does not wait for the default stream.
+Stream make_stream();
+// For ordering, not for timing.
+Event make_event();
+
 }  // namespace volley::cuda

@@ -10,6 +10,32 @@ namespace volley::cuda {
 // Below this, the three launches that bands add cost more than bands save.
 constexpr int kFewestBandedRows = 4;
 
+namespace {
+
+// Once the router's logits and the shared expert's first products are there.
+void finish_mixture(const Queue& queue, const Mixture& op, const MixtureScratch& buffers, Carver scratch) {
+  const MixtureWeights& weights = op.weights;
+  const int rows = op.x.rows;
+  const Q2Kernel q2 = choose_q2_kernel(queue.architecture, weights.pool.layout, op.shape.top_k, rows);
+  const bool ungrouped = q2 == Q2Kernel::kDp4a || rows < kFewestBandedRows;
+  const bool banded = !ungrouped && rows <= kMaxBandedRows;
+  if (op.shape.shared_width > 0 && (!ungrouped || !fuses_shared_down(weights.shared.down.format))) {
+    project_gated(queue,
+                  {.gate = buffers.shared_gate,
+                   .up = buffers.shared_up,
+                   .down = weights.shared.down,
+                   .gate_logit = buffers.shared_logit,
+                   .out = op.out},
+                  scratch);
+  }
+  if (q2 == Q2Kernel::kDp4a) return mix_dp4a(queue, op, buffers);
+  if (q2 == Q2Kernel::kQpn8) return mix_qpn8(queue, op, buffers, scratch);
+  if (ungrouped) return mix_ungrouped(queue, op, buffers);
+  banded ? mix_banded(queue, op, buffers) : mix_grouped(queue, op, buffers, op.shape.shared_width > 0);
+}
+
+}  // namespace
+
 void mix_experts(const Queue& queue, const Mixture& op, Carver scratch) {
   const MixtureShape& shape = op.shape;
   if (shape.top_k < 1 || shape.top_k > MixtureShape::kMaxTopK || shape.top_k > shape.experts ||
@@ -27,28 +53,24 @@ void mix_experts(const Queue& queue, const Mixture& op, Carver scratch) {
                                     {weights.shared_gate, buffers.shared_logit}}};
   const auto products = std::span(all).first(shared ? all.size() : 1);
   const int rows = op.x.rows;
-  const Q2Kernel q2 = choose_q2_kernel(queue.architecture, weights.pool.layout, shape.top_k, rows);
-  const bool ungrouped = q2 == Q2Kernel::kDp4a || rows < kFewestBandedRows;
-  const bool banded = !ungrouped && rows <= kMaxBandedRows;
   if (rows <= kGemvRows) {
     project(queue, op.x, products, scratch);
   } else {
     round_operands(queue, op.x, buffers.operands);
     project_operands(queue, buffers.operands, products);
   }
-  if (shared && (!ungrouped || !fuses_shared_down(weights.shared.down.format))) {
-    project_gated(queue,
-                  {.gate = buffers.shared_gate,
-                   .up = buffers.shared_up,
-                   .down = weights.shared.down,
-                   .gate_logit = buffers.shared_logit,
-                   .out = op.out},
-                  scratch);
-  }
-  if (q2 == Q2Kernel::kDp4a) return mix_dp4a(queue, op, buffers);
-  if (q2 == Q2Kernel::kQpn8) return mix_qpn8(queue, op, buffers, scratch);
-  if (ungrouped) return mix_ungrouped(queue, op, buffers);
-  banded ? mix_banded(queue, op, buffers) : mix_grouped(queue, op, buffers);
+  if (!op.script.tokens.empty()) favour_scripted(queue, op, buffers);
+  if (op.misses == nullptr) return finish_mixture(queue, op, buffers, scratch);
+  if (rows > kMaxMissRows) throw Failure("a mixture handles the misses of {} rows, not of {}", kMaxMissRows, rows);
+  finish_mixture(queue, fetch_misses(queue, op, buffers), buffers, scratch);
+  join_host(queue, op);
+}
+
+void add_experts(const Queue& queue, const Mixture& op, Carver scratch) {
+  if (op.x.rows <= kMaxMissRows) throw Failure("experts are added to over {} rows, not to {}", kMaxMissRows, op.x.rows);
+  Mixture part = op;
+  part.counters = {};
+  mix_grouped(queue, part, carve_mixture(op.shape, op.x.rows, scratch), true);
 }
 
 }  // namespace volley::cuda

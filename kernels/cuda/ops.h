@@ -57,6 +57,7 @@ void keep_history(const Queue& queue, const Batch& batch, Rows<const float> valu
 void attend(const Queue& queue, const Batch& batch, const Attention& op, Carver scratch);
 void admit_experts(const Queue& queue, const ExpertPool& pool, Range slots);
 void mix_experts(const Queue& queue, const Mixture& op, Carver scratch);
+void add_experts(const Queue& queue, const Mixture& op, Carver scratch);
 // The arrays must be on the current device.
 void awq_m1(const Queue& queue, const AwqM1& op);
 void sample(const Queue& queue, const Sampling& op, Carver scratch);

@@ -46,16 +46,19 @@ struct Copies {
 // Takes a record from two_bit_field's order to Qpn8Matrix::field's, and back.
 __device__ inline uint32_t swap_middle_bytes(uint32_t record) { return __byte_perm(record, 0, 0x3120); }
 
-// A warp moves one chunk of a tile. `bands` is the matrix of slot 0.
-__global__ void repack_kernel(Copies target, const std::byte* bands, BandLayout band, Range slots) {
+// A warp moves one chunk of a tile. `bands` is the matrix of slot 0. With `fetched`, its slots are the ones.
+__global__ void repack_kernel(Copies target, const std::byte* bands, BandLayout band, Range slots,
+                              const MissWork* fetched) {
   enter_kernel();
+  if (fetched != nullptr) slots = {0, fetched->fetch_count};
   const Qpn8Matrix& matrix = target.matrix;
   const int chunk = blockIdx.y * kWarps + warp_index();
   if (chunk >= matrix.chunks) return;
   const int n = blockIdx.x * kTile + lane_index();
   const int group = target.group_of(chunk);
   const bool starts_group = chunk == 0 || target.group_of(chunk - 1) != group;
-  for (int slot = slots.first + blockIdx.z; slot < slots.end(); slot += gridDim.z) {
+  for (int index = slots.first + blockIdx.z; index < slots.end(); index += gridDim.z) {
+    const int slot = fetched == nullptr ? index : fetched->fetches[index].slot;
     const std::byte* source = bands + slot * target.stride + n / kBandRows * band.bytes;
     const uint32_t record = reinterpret_cast<const uint32_t*>(source)[kBandRows * chunk + n % kBandRows];
     target.codes(slot)[matrix.record(chunk, n)] = swap_middle_bytes(record);
@@ -217,23 +220,27 @@ __global__ void sum_kernel(MixtureScratch scratch, Rows<const float> results, in
   out[row][output] = sum + (holds_shared ? out[row][output] : 0.0F);
 }
 
-}  // namespace
-
 // Only Volta code reads the copy, and its launches do not overlap, so nothing can fetch it too early.
-void admit_experts(const Queue& queue, const ExpertPool& pool, Range slots) {
-  if (!has_qpn8_copy(pool.layout)) return;
+void repack(const Queue& queue, const ExpertPool& pool, Range slots, const MissWork* fetched) {
   for (const bool down : {false, true}) {
     const Matrix source = down ? pool.layout.dense_down(pool.base) : pool.layout.dense_gate_up(pool.base);
     const Copies target(pool, down);
     const dim3 grid(source.rows / kTile, ceil_div(target.matrix.chunks, kWarps), std::min(slots.count, 64));
     launch<repack_kernel>(queue, "q2_repack", {grid, kThreads}, target, source.codes, source.format.band(source.cols),
-                          slots);
+                          slots, fetched);
   }
+}
+
+}  // namespace
+
+void admit_experts(const Queue& queue, const ExpertPool& pool, Range slots) {
+  if (has_qpn8_copy(pool.layout)) repack(queue, pool, slots, nullptr);
 }
 
 void mix_qpn8(const Queue& queue, const Mixture& op, const MixtureScratch& scratch, Carver free) {
   const MixtureShape& shape = op.shape;
   const Qpn8Scratch buffers = carve_qpn8(shape, op.x.rows, free);
+  if (op.misses != nullptr) repack(queue, op.weights.pool, {0, 4}, op.misses->work);
   group_pairs(queue, op, scratch);
   launch<quantize_kernel>(queue, "q2_quantize", {dim3(op.x.rows, ceil_div(buffers.inputs.cols, kThreads)), kThreads},
                           op.x, buffers.inputs);

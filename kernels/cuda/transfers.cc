@@ -21,9 +21,7 @@ Transfers::Transfers(cudaStream_t stream, Seconds timeout) : stream_(stream), ti
     void* memory = nullptr;
     check(cudaMallocHost(&memory, kBufferBytes), "allocating pinned staging memory");
     buffer.memory.reset(static_cast<std::byte*>(memory));
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-    buffer.drained.reset(event);
+    buffer.drained = make_event();
   }
 }
 

@@ -9,8 +9,14 @@
 
 namespace volley {
 
-// In a slot table: a valid expert that is not resident. It adds zero to the output and counts as a miss.
+// In a slot table: a valid expert that is not resident. It counts as a miss, and without a MissPath adds zero.
 inline constexpr int32_t kAbsentExpert = -1;
+
+struct Route {
+  int32_t expert;
+  int32_t slot;  // of the pool, or kAbsentExpert
+  float weight;
+};
 
 struct MixtureShape {
   static constexpr int kMaxExperts = 1024;
@@ -38,6 +44,18 @@ struct ExpertCounters {
   uint64_t* misses = nullptr;
 };
 
+// Steers a benchmark's random routers, so that they have the locality of a trained model's.
+struct RouteScript {
+  static constexpr float kFavour = 64;  // added to the logits of a row's experts
+
+  Rows<const int16_t> tokens;  // each names top_k distinct experts; empty for no script
+  const int32_t* first_token = nullptr;
+
+  constexpr const int16_t* experts(int row) const { return tokens[(*first_token + row) % tokens.rows]; }
+};
+
+struct MissPath;
+
 // Routes each row to its top_k experts, best first and ties to the lower id, and sums them in that order; then adds
 // sigmoid(shared_gate * x) times the shared expert. A row of NaNs gives NaNs and disturbs no other row.
 struct Mixture {
@@ -46,6 +64,8 @@ struct Mixture {
   ExpertCounters counters;
   Rows<const float> x;
   Rows<float> out;
+  const MissPath* misses = nullptr;  // in host memory, and read during the call; for up to kMaxMissRows
+  RouteScript script;
 };
 
 }  // namespace volley

@@ -3,13 +3,12 @@
 
 #include "base/error.h"
 #include "kernels/reference/arithmetic.h"
+#include "kernels/reference/expert_misses.h"
 #include "kernels/reference/q2.h"
 #include "kernels/reference/reference_backend.h"
 
 namespace volley {
 namespace {
-
-using reference::Route;
 
 void count_routes(const Mixture& op, std::span<const Route> routes) {
   for (const Route& route : routes) {
@@ -78,15 +77,36 @@ void ReferenceBackend::admit_experts(const ExpertPool& pool, Range slots) {
   for_each(slots.count, [&](int i) { reference::repack_qpn8(pool.layout, pool.slot(slots.first + i)); });
 }
 
+Rows<Route> ReferenceBackend::route(const Mixture& op) {
+  const Rows<float> logits = router_logits_.take(op.x.rows, op.shape.experts);
+  const Rows<Route> routes = routes_.take(op.x.rows, op.shape.top_k);
+  for_each(op.x.rows,
+           [&](int row) { reference::choose_routes(op.shape, logits.row(row), op.weights.slots, routes.row(row)); });
+  return routes;
+}
+
 void ReferenceBackend::mix_experts(const Mixture& op) {
   note_kernel("mix_experts");
   const Rows<float> logits = router_logits_.take(op.x.rows, op.shape.experts);
   project(op.x, std::array{Product{op.weights.router, logits}});
-  const Rows<Route> routes = routes_.take(op.x.rows, op.shape.top_k);
-  for_each(op.x.rows, [&](int row) { choose_routes(op.shape, logits.row(row), op.weights.slots, routes.row(row)); });
+  for (int row = 0; !op.script.tokens.empty() && row < op.x.rows; ++row) {
+    for (const int expert : std::span(op.script.experts(row), op.shape.top_k))
+      logits[row][expert] += RouteScript::kFavour;
+  }
+  const Rows<Route> routes = route(op);
   count_routes(op, routes.flat());
+  if (op.misses != nullptr) reference::fetch_misses(op, routes.flat());
   sum_routed_experts(op, routes);
   if (op.shape.shared_width > 0) add_shared_expert(op);
+  if (op.misses != nullptr) reference::join_host(op);
+}
+
+void ReferenceBackend::add_experts(const Mixture& op) {
+  note_kernel("add_experts");
+  Mixture part = op;
+  part.out = shared_out_.take(op.x.rows, op.shape.hidden);
+  sum_routed_experts(part, route(op));
+  for_each(op.x.rows, [&](int row) { reference::add_scaled(1, part.out.row(row), op.out[row]); });
 }
 
 }  // namespace volley

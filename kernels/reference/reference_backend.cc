@@ -9,6 +9,18 @@
 #include "base/error.h"
 
 namespace volley {
+namespace {
+
+class ImmediateUploads final : public UploadQueue {
+ public:
+  void release(int /*lane*/) override {}
+  void start(int /*lane*/, std::span<const Upload> uploads) override {
+    for (const Upload& upload : uploads) std::ranges::copy(upload.source, upload.target);
+  }
+  void await(int /*lane*/) override {}
+};
+
+}  // namespace
 
 DeviceMemory ReferenceBackend::allocate(size_t bytes) {
   if (bytes == 0) return {};
@@ -18,6 +30,12 @@ DeviceMemory ReferenceBackend::allocate(size_t bytes) {
   }
   return {static_cast<std::byte*>(block), bytes, [](std::byte* data) { std::free(data); }};
 }
+
+DeviceMemory ReferenceBackend::map_host(std::span<std::byte> memory) {
+  return {memory.data(), memory.size(), [](std::byte* /*data*/) {}};
+}
+
+std::unique_ptr<UploadQueue> ReferenceBackend::make_upload_queue() { return std::make_unique<ImmediateUploads>(); }
 
 void ReferenceBackend::upload_bytes(std::span<const std::byte> source, std::byte* target) {
   copy_bytes(source, target);

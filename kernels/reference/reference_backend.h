@@ -17,7 +17,7 @@ namespace volley {
 template <class T>
 class Temporary {
  public:
-  // With unspecified contents. It ends the life of the rows that were taken before.
+  // It ends the life of the rows that were taken before, and has their contents only if it has their shape.
   Rows<T> take(int rows, int cols) {
     const size_t count = static_cast<size_t>(rows) * cols;
     if (values_.size() < count) values_.resize(count);
@@ -33,6 +33,8 @@ class Temporary {
 class ReferenceBackend : public Backend {
  public:
   DeviceMemory allocate(size_t bytes) override;
+  DeviceMemory map_host(std::span<std::byte> memory) override;
+  std::unique_ptr<UploadQueue> make_upload_queue() override;
   void use_workspace(std::span<std::byte> /*workspace*/) override {}
   void upload_bytes(std::span<const std::byte> source, std::byte* target) override;
   void download_bytes(const std::byte* source, std::span<std::byte> target) override;
@@ -55,6 +57,7 @@ class ReferenceBackend : public Backend {
   void replay_delta_net(const DeltaNetReplay& op) override;
   void attend(const Batch& batch, const Attention& op) override;
   void mix_experts(const Mixture& op) override;
+  void add_experts(const Mixture& op) override;
   void keep_history(const Batch& batch, Rows<const float> values, const History& history) override;
   void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) override;
   void sample(const Sampling& op) override;
@@ -67,7 +70,7 @@ class ReferenceBackend : public Backend {
   virtual void for_each(int count, const std::function<void(int)>& body);
 
   // Sets op.out[r] to the sum, in their order, of routes[r] (op.shape.top_k of them).
-  virtual void sum_routed_experts(const Mixture& op, Rows<const reference::Route> routes);
+  virtual void sum_routed_experts(const Mixture& op, Rows<const Route> routes);
 
   // Carries one value head's `state` through the rows of a segment and writes that head of op.out, not yet normalised.
   // `mixed` is op.qkv after the convolution, with queries and keys normalised. Called within for_each().
@@ -84,6 +87,7 @@ class ReferenceBackend : public Backend {
 
  private:
   void mix_streams(const ResidualRead& op, Rows<const float> normed);
+  Rows<Route> route(const Mixture& op);
   void add_shared_expert(const Mixture& op);
 
   std::set<std::string, std::less<>> kernels_run_;
@@ -93,7 +97,7 @@ class ReferenceBackend : public Backend {
   Temporary<float> mixed_, replayed_;         // delta_net
   Temporary<float> queries_, index_queries_;  // attend
   Temporary<float> router_logits_, shared_logits_, shared_out_;
-  Temporary<reference::Route> routes_;
+  Temporary<Route> routes_;
 };
 
 }  // namespace volley

@@ -7,12 +7,6 @@
 
 namespace volley::reference {
 
-struct Route {
-  int32_t expert;
-  int32_t slot;  // of the pool, or kAbsentExpert
-  float weight;
-};
-
 // The top_k routes of one row, best first. They are distinct valid experts whatever the logits are.
 void choose_routes(const MixtureShape& shape, std::span<const float> logits, std::span<const int32_t> slots,
                    std::span<Route> routes);

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <string_view>
 #include <utility>
 
@@ -40,7 +41,7 @@ class GeneratedSource final : public WeightSource {
 
   const ModelSpec& model() const override { return model_; }
 
-  void load(const StageMemory& memory, Backend& backend, int /*threads*/, const Progress& progress) const override {
+  void load(const StageMemory& memory, Backend& backend, int threads, const Progress& progress) const override {
     size_t total = 0;
     for (const MatrixLoad& load : memory.matrices) total += load.target.bytes();
     for (const ExpertLoad& load : memory.experts) total += bytes_of(load);
@@ -57,7 +58,7 @@ class GeneratedSource final : public WeightSource {
       advance(load.target.bytes());
     }
     for (const ExpertLoad& load : memory.experts) {
-      generate(load, backend);
+      generate(load, backend, threads);
       advance(bytes_of(load));
     }
   }
@@ -69,7 +70,9 @@ class GeneratedSource final : public WeightSource {
   }
 
  private:
-  static size_t bytes_of(const ExpertLoad& load) { return load.pool_slots.count * load.pool.layout.slot_bytes(); }
+  static size_t bytes_of(const ExpertLoad& load) {
+    return std::max(load.store.slots, load.pool_slots.count) * load.pool.layout.weight_bytes();
+  }
 
   void generate(const MatrixLoad& load, Backend& backend) const {
     uint64_t key = key_of_slice(key_of(seed_, load.tensor.name), load.tensor.columns);
@@ -78,9 +81,14 @@ class GeneratedSource final : public WeightSource {
   }
 
   // Layer by layer, so that the experts do not depend on where the stages are cut.
-  void generate(const ExpertLoad& load, Backend& backend) const {
-    const ExpertPool own{load.pool.layout, load.pool.slot(load.pool_slots.first).data(), load.pool_slots.count};
-    backend.generate(own, key_of_slice(key_of(seed_, load.prefix), load.channels), generated_expert_deviations(model_));
+  void generate(const ExpertLoad& load, Backend& backend, int threads) const {
+    const auto fill = [&](Backend& device, const ExpertPool& pool) {
+      device.generate(pool, key_of_slice(key_of(seed_, load.prefix), load.channels),
+                      generated_expert_deviations(model_));
+    };
+    if (load.mapped_store != nullptr) return fill(backend, {load.store.layout, load.mapped_store, load.store.slots});
+    if (load.store.base != nullptr) return fill(*make_cpu_backend(threads), load.store);
+    fill(backend, {load.pool.layout, load.pool.slot(load.pool_slots.first).data(), load.pool_slots.count});
     backend.admit_experts(load.pool, load.pool_slots);
   }
 

@@ -103,7 +103,8 @@ class StageLoader {
   }
 
   void add_pieces(const ExpertLoad& load) {
-    for (int expert = 0; expert < load.pool_slots.count; ++expert) {
+    const int count = load.store.base != nullptr ? load.store.slots : load.pool_slots.count;
+    for (int expert = 0; expert < count; ++expert) {
       pieces_.push_back({reader_.locate_expert(load, expert), load.pool.layout.weight_bytes(),
                          [=, this, &load](Staging& staging) { load_expert(load, expert, staging); }});
     }
@@ -142,6 +143,7 @@ class StageLoader {
   }
 
   void load_expert(const ExpertLoad& load, int expert, Staging& staging) {
+    if (load.store.base != nullptr) return reader_.read_expert(load, expert, staging.read, load.store.slot(expert));
     const int slot = load.pool_slots.first + expert;
     staging.codes.assign(load.pool.layout.weight_bytes(), std::byte{0});
     reader_.read_expert(load, expert, staging.read, staging.codes);
@@ -217,7 +219,8 @@ void initialise_tables(const ModelSpec& model, const StageMemory& memory, Backen
   if (!memory.rope_frequencies.empty()) backend.upload<float>(model.rope.frequencies, memory.rope_frequencies.data());
   for (const ExpertLoad& load : memory.experts) {
     std::vector<int32_t> slots(load.slots.size(), kAbsentExpert);
-    std::iota(slots.begin(), slots.begin() + load.pool_slots.count, load.pool_slots.first);
+    if (load.store.base == nullptr)
+      std::iota(slots.begin(), slots.begin() + load.pool_slots.count, load.pool_slots.first);
     backend.upload<int32_t>(slots, load.slots.data());
   }
   const auto clear_counters = [&](const Layer& layer) {

@@ -15,8 +15,8 @@ StageMemory describe_tensors(const ModelSpec& model);
 // takes the head away again and becomes the model's draft_problem.
 void add_draft_head(ModelSpec& model, const std::optional<DraftSpec>& head, const std::function<void()>& find_tensors);
 
-// Fills the stage's matrices, vectors and expert slots in the order of the files. It uses fewer than `threads` where
-// they would exceed the staging budget. Only the calling thread reports progress.
+// Fills the stage's matrices, vectors and expert slots or stores in the order of the files. It uses fewer than
+// `threads` where they would exceed the staging budget. Only the calling thread reports progress.
 void load_weights(const WeightReader& reader, const StageMemory& memory, Backend& backend, int threads,
                   const Progress& progress);
 

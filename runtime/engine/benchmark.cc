@@ -91,6 +91,13 @@ void count_experts(Engine& engine, const BenchmarkOptions& options, BenchmarkRes
   result.distinct_experts_64 = distinct(uses.front(), engine.expert_uses());
 }
 
+std::pair<double, double> hits_and_routes(Engine& engine) {
+  uint64_t hits = 0;
+  uint64_t misses = 0;
+  for (const RankReport& rank : engine.reports()) hits += rank.expert_hits, misses += rank.expert_misses;
+  return {static_cast<double>(hits), static_cast<double>(hits + misses)};
+}
+
 double median(std::vector<double> values) {
   std::ranges::sort(values);
   return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
@@ -113,16 +120,23 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
   std::vector<double> decode;
   std::vector<double> rounds;
   const double sequences = options.sequences;
+  double hits = 0;
+  double routes = 0;
   for (int index = 1; index <= options.runs; ++index) {
     Run run(engine, options, result.prompt_tokens, index);
     const auto start = Clock::now();
     run.prefill();
+    prefill.push_back(sequences * result.prompt_tokens / Seconds(Clock::now() - start).count());
+    const auto [hits_before, routes_before] = hits_and_routes(engine);
     const auto prefilled = Clock::now();
     rounds.push_back(median(run.decode()));
     decode.push_back(sequences * kDecodeTokens / Seconds(Clock::now() - prefilled).count());
-    prefill.push_back(sequences * result.prompt_tokens / Seconds(prefilled - start).count());
+    const auto [hits_after, routes_after] = hits_and_routes(engine);
+    hits += hits_after - hits_before;
+    routes += routes_after - routes_before;
     result.drafts += run.drafts();
   }
+  if (routes > 0) result.decode_hit_rate = hits / routes;
   result.round = Seconds(median(rounds));
   result.prefill_tokens_per_second = median(prefill);
   result.decode_tokens_per_second = median(decode);

@@ -21,10 +21,11 @@ struct BenchmarkResult {
   double floor_tokens_per_second = 0;  // for one sequence, without drafts
   Seconds round{};                     // from one decode step of a sequence to its next
   DraftCounts drafts;                  // of all runs
-  int launches_per_token = 0;          // on the first rank of each stage, summed
-  double distinct_experts_step = 0;    // a layer, in one decode step
-  double distinct_experts_4 = 0;       // in four
-  double distinct_experts_64 = 0;      // in all of a run
+  double decode_hit_rate = 1;
+  int launches_per_token = 0;        // on the first rank of each stage, summed
+  double distinct_experts_step = 0;  // a layer, in one decode step
+  double distinct_experts_4 = 0;     // in four
+  double distinct_experts_64 = 0;    // in all of a run
 };
 
 // Each run prefills different random tokens for every sequence, then decodes the kDecodeTokens that fill the context.

@@ -32,11 +32,11 @@ std::vector<T> gather(World& world, T own) {
 }  // namespace
 
 Engine::Engine(World& world, Plan plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
-               const Progress& progress)
+               const Progress& progress, const CacheOptions& cache_options)
     : world_(world),
       plan_(std::move(plan)),
       weights_(weights),
-      stage_(std::make_unique<Stage>(world, plan_, std::move(backend), weights, threads, progress)) {
+      stage_(std::make_unique<Stage>(world, plan_, std::move(backend), weights, threads, progress, cache_options)) {
   // No step starts until every rank is ready.
   world_.all_gather({});
 }

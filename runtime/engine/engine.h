@@ -14,6 +14,7 @@
 #include "runtime/engine/self_test.h"
 #include "runtime/engine/step.h"
 #include "runtime/engine/step_span.h"
+#include "runtime/experts/cache_options.h"
 
 namespace volley {
 
@@ -25,7 +26,7 @@ class Engine {
  public:
   // On all ranks together: loads the rank's stage, connects its peers and records its steps.
   Engine(World& world, Plan plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
-         const Progress& progress);
+         const Progress& progress, const CacheOptions& cache_options = {});
   ~Engine();
 
   // On the other ranks: runs what rank 0 sends until it calls stop().

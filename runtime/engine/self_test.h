@@ -19,7 +19,7 @@ struct SelfTestResult {
 // of the device's reserve while it runs, and leaves the back end with `workspace`.
 SelfTestResult test_matrices(std::span<const MatrixLoad> matrices, Backend& backend, std::span<std::byte> workspace);
 
-// The same for the stage's matrices, and for one routed expert of each layer: the host could not decode them all in
+// The same for the stage's matrices, and for one resident expert of each layer: the host could not decode them all in
 // any time that a user would wait.
 SelfTestResult test_stage(const StageMemory& memory, Backend& backend);
 

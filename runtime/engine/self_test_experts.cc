@@ -86,9 +86,14 @@ SelfTestResult test_stage(const StageMemory& memory, Backend& backend) {
   for (const Layer& layer : memory.layers) {
     const auto* mixture = std::get_if<MixtureBlock>(&layer.feed_forward);
     if (mixture == nullptr) continue;
-    const int expert = static_cast<int>(mix_bits(layer.index) % mixture->shape.experts);
-    const int32_t slot = backend.download(mixture->weights.slots.subspan(expert, 1)).front();
-    if (slot == kAbsentExpert) continue;
+    const std::vector<int32_t> table = backend.download(mixture->weights.slots);
+    std::vector<int> resident;
+    for (int expert = 0; expert < mixture->shape.experts; ++expert) {
+      if (table[expert] != kAbsentExpert) resident.push_back(expert);
+    }
+    if (resident.empty()) continue;
+    const int expert = resident[mix_bits(layer.index) % resident.size()];
+    const int32_t slot = table[expert];
     result.worst_error =
         std::max(result.worst_error, test_expert(layer.index, expert, mixture->weights.pool, slot, backend));
     result.experts += 1;

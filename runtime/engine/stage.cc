@@ -9,7 +9,7 @@
 namespace volley {
 
 Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
-             const Progress& progress)
+             const Progress& progress, const CacheOptions& cache_options)
     : plan_(plan.ranks.at(world.rank())),
       backend_(std::move(backend)),
       device_memory_(backend_->allocate(plan_.ledger.total())),
@@ -17,16 +17,18 @@ Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, c
       memory_(lay_out_stage(weights.model(), plan_.shard, arena_)),
       // Before the load, after which ranks may be minutes apart.
       links_(std::make_unique<TracedLinks>(connect_links(world, {plan.tp, plan.pp}, *backend_), *backend_)) {
-  // An absent expert would silently add nothing.
-  if (const auto reason = why_not_runnable(plan)) throw Failure("{}", *reason);
   backend_->use_workspace(memory_.workspace);
+  if (memory_.cache) {
+    cache_ = std::make_unique<ExpertCache>(world, plan, memory_, *backend_, threads, cache_options, progress);
+  }
   weights.load(memory_, *backend_, threads, progress);
+  start_caches(world, plan, cache_.get());
   for (const Layer& layer : memory_.layers) {
     if (layer.ngram) ngrams_.push_back({weights.ngram_table(layer.index), layer.ngram->embeddings});
   }
   const StageShard& shard = plan_.shard;
   decode_ = RecordedWork(*backend_, shard.decode_rows(), shard.limits.context, [this](int rows, int max_length) {
-    forward(memory_, *backend_, *links_, device_batch(memory_.activations, rows, max_length), rows);
+    forward(memory_, *backend_, *links_, cache_.get(), device_batch(memory_.activations, rows, max_length), rows);
   });
   rollback_ = std::make_unique<Rollback>(memory_, shard, *backend_);
   if (memory_.head && memory_.draft) {
@@ -43,6 +45,7 @@ void Stage::enqueue(const Step& step) {
   rollback_->settle(step);
   if (step.rows.empty()) return;
   links_->begin_step(step);
+  if (cache_) cache_->begin_step(static_cast<int>(step.rows.size()));
   if (drafter_) drafter_->upload_sources(step);
   run_rows(step);
   if (drafter_) run_drafter(step);
@@ -85,7 +88,7 @@ void Stage::run_rows(const Step& step) {
       observe(0, head->logits.first(static_cast<int>(step.requests.size())).columns(0, head->vocabulary));
     }
   } else {
-    forward(memory_, *backend_, *links_, device_batch(memory_.activations, rows, length_of(step.rows)),
+    forward(memory_, *backend_, *links_, cache_.get(), device_batch(memory_.activations, rows, length_of(step.rows)),
             static_cast<int>(step.requests.size()), observe);
   }
 }
@@ -159,9 +162,10 @@ RankReport Stage::report() {
   RankReport report{.device = backend_->name(),
                     .planned_bytes = plan_.ledger.total(),
                     .allocated_bytes = arena_.carved().total(),
+                    .expert_slots = plan_.expert_slots,
+                    .expert_uploads = cache_ ? cache_->counts().uploads : 0,
                     .kernels = backend_->kernels_run(),
                     .decode_launches = decode_.launches(1)};
-  for (const ExpertPool& pool : memory_.pools) report.expert_slots += pool.slots;
   for (const Layer& layer : memory_.layers) {
     const auto* mixture = std::get_if<MixtureBlock>(&layer.feed_forward);
     if (mixture == nullptr) continue;

@@ -16,6 +16,7 @@
 #include "runtime/engine/self_test.h"
 #include "runtime/engine/step.h"
 #include "runtime/engine/trace.h"
+#include "runtime/experts/expert_cache.h"
 
 namespace volley {
 
@@ -23,7 +24,7 @@ namespace volley {
 class Stage {
  public:
   Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
-        const Progress& progress);
+        const Progress& progress, const CacheOptions& cache_options);
   Stage(const Stage&) = delete;
   Stage& operator=(const Stage&) = delete;
 
@@ -64,7 +65,8 @@ class Stage {
   StageMemory memory_;
   std::vector<NgramLookup> ngrams_;
   std::unique_ptr<TracedLinks> links_;
-  RecordedWork decode_;  // with an output for every row
+  std::unique_ptr<ExpertCache> cache_;  // if the experts live on the host
+  RecordedWork decode_;                 // with an output for every row
   std::unique_ptr<Rollback> rollback_;
   std::unique_ptr<Drafter> drafter_;
   // Of the latest step, where drafts have taken their place on the device.

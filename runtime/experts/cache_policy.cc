@@ -30,7 +30,8 @@ constexpr int kMostTokensPerStep = 64;
 // Each step looks through this many layers for hot experts that it did not use.
 constexpr int kSweptLayers = 2;
 
-constexpr float kMostInflation = 0x1p64F;
+// One step can multiply it by 2^64.
+constexpr float kMostInflation = 0x1p32F;
 constexpr float kNegligibleRate = 0x1p-40F;
 constexpr float kProtected = std::numeric_limits<float>::infinity();
 

@@ -4,15 +4,19 @@
 #include <array>
 #include <utility>
 
+#include "runtime/experts/expert_cache.h"
+
 namespace volley {
 namespace {
 
 class ForwardPass {
  public:
-  ForwardPass(const StageMemory& memory, Operators& ops, Links& links, const Batch& batch, Rows<float> residual)
+  ForwardPass(const StageMemory& memory, Operators& ops, Links& links, ExpertCache* cache, const Batch& batch,
+              Rows<float> residual)
       : memory_(memory),
         ops_(ops),
         links_(links),
+        cache_(cache),
         batch_(batch),
         residual_(residual.first(batch.size())),
         x_(memory.activations.block_in.first(batch.size())),
@@ -58,7 +62,7 @@ class ForwardPass {
     std::visit([&](const auto& block) { apply(block); }, layer.mixer);
     reduce_and_write();
     read(layer.feed_forward_read);
-    std::visit([&](const auto& block) { apply(block); }, layer.feed_forward);
+    std::visit([&](const auto& block) { apply(block, layer.index); }, layer.feed_forward);
     reduce_and_write();
   }
 
@@ -137,9 +141,12 @@ class ForwardPass {
     return out;
   }
 
-  void apply(const FeedForwardWeights& weights) { ops_.feed_forward(x_, weights, y_); }
+  void apply(const FeedForwardWeights& weights, int /*layer*/) { ops_.feed_forward(x_, weights, y_); }
 
-  void apply(const MixtureBlock& block) { ops_.mix_experts({block.shape, block.weights, block.counters, x_, y_}); }
+  void apply(const MixtureBlock& block, int layer) {
+    const Mixture op{block.shape, block.weights, block.counters, x_, y_};
+    cache_ != nullptr ? cache_->mix(layer, op) : ops_.mix_experts(op);
+  }
 
   void choose_tokens(const Head& head, int outputs, const LogitsObserver& observe) {
     for (int first = 0; first < outputs; first += head.logits.rows) {
@@ -158,6 +165,7 @@ class ForwardPass {
   const StageMemory& memory_;
   Operators& ops_;
   Links& links_;
+  ExpertCache* cache_;
   const Batch& batch_;
   Rows<float> residual_;
   Rows<float> x_;  // a block's input
@@ -169,14 +177,14 @@ class ForwardPass {
 
 }  // namespace
 
-void forward(const StageMemory& memory, Operators& ops, Links& links, const Batch& batch, int outputs,
-             const LogitsObserver& observe) {
-  ForwardPass(memory, ops, links, batch, memory.activations.residual).run(outputs, observe);
+void forward(const StageMemory& memory, Operators& ops, Links& links, ExpertCache* cache, const Batch& batch,
+             int outputs, const LogitsObserver& observe) {
+  ForwardPass(memory, ops, links, cache, batch, memory.activations.residual).run(outputs, observe);
 }
 
 void forward_draft(const StageMemory& memory, Operators& ops, Links& links, const Batch& batch, DraftPass pass) {
   if (!memory.head || !memory.draft) throw Failure("this stage has no MTP head");
-  ForwardPass(memory, ops, links, batch, memory.draft->hidden).run_draft(*memory.head, *memory.draft, pass);
+  ForwardPass(memory, ops, links, nullptr, batch, memory.draft->hidden).run_draft(*memory.head, *memory.draft, pass);
 }
 
 void replay_kept_rows(const StageMemory& memory, Operators& ops, int count) {

@@ -8,13 +8,15 @@
 
 namespace volley {
 
+class ExpertCache;
+
 // Is shown the logits of the outputs from `first` on, in device memory, before the next ones take their place.
 using LogitsObserver = std::function<void(int first, Rows<float> logits)>;
 
 // Queues one rank's part of one step: the same code for every device, grid and model family. On the last stage it
-// ends by answering the first `outputs` requests of the head.
-void forward(const StageMemory& memory, Operators& ops, Links& links, const Batch& batch, int outputs,
-             const LogitsObserver& observe = {});
+// ends by answering the first `outputs` requests of the head. `cache` is null if every expert is resident.
+void forward(const StageMemory& memory, Operators& ops, Links& links, ExpertCache* cache, const Batch& batch,
+             int outputs, const LogitsObserver& observe = {});
 
 enum class DraftPass : uint8_t {
   kFillCache,  // goes only as far as the head's keys and values

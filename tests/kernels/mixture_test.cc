@@ -230,7 +230,7 @@ TEST(ReferenceRouting, TakesTheBestFirstAndTiesToTheLowerExpert) {
   const std::array logits{0.0F, std::log(2.0F), 0.0F, std::log(5.0F), 0.0F};
   const std::array<int32_t, 5> slots{4, kAbsentExpert, 2, 1, 0};
   for (const bool renormalize : {true, false}) {
-    std::array<reference::Route, 3> routes{};
+    std::array<Route, 3> routes{};
     reference::choose_routes({.experts = 5, .top_k = 3, .renormalize = renormalize}, logits, slots, routes);
     EXPECT_EQ((std::array{routes[0].expert, routes[1].expert, routes[2].expert}), (std::array{3, 1, 0}));
     EXPECT_EQ((std::array{routes[0].slot, routes[1].slot, routes[2].slot}), (std::array{1, kAbsentExpert, 4}));

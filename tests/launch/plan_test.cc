@@ -24,9 +24,10 @@ Words words_of(const std::string& text) {
 Words plan_command(const std::string& flags) { return Words{volley_binary(), "plan"} + words_of(flags); }
 
 TEST(PlanCommand, ARefusalsSettingFits) {
-  for (const char* flags : {"--gpus rtx-3070 --experts q2_0", "--gpus t4 --experts q2_0 --device-memory 2GiB",
-                            "--cluster small-card --experts fp8", "--gpus t4 --experts q2_0 --context 262144",
-                            "--gpus 4xrtx-3070 --experts awq --tp 1 --pp 1"}) {
+  for (const char* flags :
+       {"--gpus rtx-3070 --experts q2_0", "--gpus t4 --experts q2_0 --device-memory 2GiB",
+        "--cluster small-card --experts fp8 --expert-store ram", "--gpus t4 --experts q2_0 --context 262144",
+        "--gpus 4xrtx-3070 --experts awq --tp 1 --pp 1"}) {
     const Outcome refused = run_to_end(plan_command(flags) + Words{"--json"});
     ASSERT_EQ(refused.status, 3) << flags;
     const auto answer = nlohmann::json::parse(refused.out);
@@ -68,7 +69,7 @@ TEST(PlanCommand, UnderMpirunEveryRankReportsItsDevice) {
   EXPECT_EQ(plan.at("stages")[1].at("ranks")[0].at("capacity_bytes"), 50 * kMiB);
 }
 
-TEST(PlanCommand, SavedHeatGivesTheHitRateOfAPlanThatRunRefuses) {
+TEST(PlanCommand, SavedHeatGivesAPlansHitRate) {
   const TinyModel model("qwen4_exp");
   const std::string heat = model.folder.path() / "heat.json";
   json_of(model.command("run", {"--raw", "--max-tokens", "1", "--json", "--save-heat", heat,
@@ -76,10 +77,6 @@ TEST(PlanCommand, SavedHeatGivesTheHitRateOfAPlanThatRunRefuses) {
   // One token uses three experts in each of four layers.
   const auto plan = json_of(model.command("plan", {"--expert-slots", "12", "--heat", heat, "--json"}));
   EXPECT_EQ(plan.at("stages")[0].at("ranks")[0].at("hit_rate"), 1);
-  EXPECT_EQ(plan.at("runnable"), false);
-  const Outcome refused = run_to_end(model.score({"--expert-slots", "12"}));
-  EXPECT_EQ(refused.status, 2);
-  EXPECT_THAT(refused.err, HasSubstr("slots for 12 of its 24 experts"));
 }
 
 TEST(PlanCommand, WritesAHostfileAndAPageThatNeedsNothingElse) {

@@ -49,7 +49,7 @@ TEST(Drafts, AreOnByDefaultWhereTheHeadFits) {
 
   const std::vector<RankDevice> small = cards(1, plan.ranks[0].ledger.total() - kGiB);
   EXPECT_EQ(make_plan(model, {}, small).drafts(), 0);
-  EXPECT_THAT(message_of<DoesNotFit>([&] { make_plan(model, {.drafts = 4}, small); }),
+  EXPECT_THAT(message_of<DoesNotFit>([&] { make_plan(model, {.drafts = 4, .expert_cache = false}, small); }),
               HasSubstr("It fits with --draft 0"));
 }
 

@@ -87,7 +87,7 @@ TEST(Plan, UsesEveryRankOfAJob) {
   EXPECT_EQ(grid({}, equal_devices(8, 31 * kGiB)), std::pair(8, 1));
   EXPECT_EQ(grid({}, equal_devices(4, 31 * kGiB, 2)), std::pair(2, 2));
   EXPECT_EQ(grid({}, equal_devices(3, 31 * kGiB)), std::pair(1, 3));
-  EXPECT_EQ(grid({}, devices_of({70 * kGiB, 15 * kGiB})), std::pair(1, 2));
+  EXPECT_EQ(grid({.expert_cache = false}, devices_of({70 * kGiB, 15 * kGiB})), std::pair(1, 2));
   EXPECT_EQ(grid({.tp = 2}, equal_devices(6, 31 * kGiB)), std::pair(2, 3));
   EXPECT_EQ(grid({.pp = 1}, equal_devices(4, 31 * kGiB, 2)), std::pair(4, 1));
   EXPECT_THAT(message_of<BadInput>([&] { grid({.tp = 2, .pp = 2}, equal_devices(3, kGiB)); }), HasSubstr("3 ranks"));
@@ -98,7 +98,7 @@ TEST(Plan, ARefusalNamesTheNeedAndASettingThatFits) {
   const ModelSpec model = real_model();
   const size_t need = need_on_one_device(model, {});
   const auto refusal = [&](size_t capacity) {
-    return message_of<DoesNotFit>([&] { make_plan(model, {}, equal_devices(1, capacity)); });
+    return message_of<DoesNotFit>([&] { make_plan(model, {.expert_cache = false}, equal_devices(1, capacity)); });
   };
   EXPECT_EQ(refusal(need), "nothing was thrown");
   EXPECT_THAT(refusal(need - kMiB),
@@ -113,13 +113,39 @@ TEST(Plan, ARefusalNamesTheNeedAndASettingThatFits) {
 TEST(Plan, RefusesAHostWithTooLittleRam) {
   std::vector<RankDevice> devices = parse_gpus("t4", {});
   devices[0].host_spec.ram_bytes = 64 * kGiB;
-  EXPECT_THAT(message_of<DoesNotFit>([&] { make_plan(real_model(), {.expert_cache = true}, devices); }),
-              HasSubstr("host localhost needs 67.05 GiB of RAM and has 64.00 GiB"));
+  EXPECT_THAT(message_of<DoesNotFit>([&] { make_plan(real_model(), {.expert_store = StorePlace::kRam}, devices); }),
+              AllOf(HasSubstr("host localhost needs 67.05 GiB of RAM and has 64.00 GiB"),
+                    EndsWith("fits with --expert-store disk")));
   // A processor's arena comes out of the same RAM.
   devices = equal_devices(1, 16 * kGiB);
   devices[0].host_spec.ram_bytes = 80 * kGiB;
-  EXPECT_THAT(message_of<DoesNotFit>([&] { make_plan(real_model(), {.expert_cache = true}, devices); }),
+  EXPECT_THAT(message_of<DoesNotFit>([&] { make_plan(real_model(), {.expert_store = StorePlace::kRam}, devices); }),
               HasSubstr("arenas 16.00 GiB"));
+}
+
+TEST(Plan, KeepsExpertsOnDiskOnlyWhereRamIsShort) {
+  const auto plan = [](size_t ram) {
+    std::vector<RankDevice> devices = parse_gpus("t4", {});
+    devices[0].host_spec.ram_bytes = ram;
+    return make_plan(real_model(), {}, devices);
+  };
+  const Plan ample = plan(68 * kGiB);
+  const Plan scarce = plan(16 * kGiB);
+  EXPECT_FALSE(ample.store_on_disk);
+  EXPECT_TRUE(scarce.store_on_disk);
+  EXPECT_EQ(scarce.hosts[0].disk_store_bytes, ample.hosts[0].expert_store_bytes);
+  EXPECT_EQ(scarce.hosts[0].expert_store_bytes, 0);
+  EXPECT_LT(scarce.decode_tokens_per_second(), ample.decode_tokens_per_second() / 2);
+}
+
+TEST(Plan, LengthensTheChunkOnlyWhereExpertsCrossTheBus) {
+  const auto chunk = [](const char* gpus, const Settings& settings) {
+    return make_plan(real_model(), settings, parse_gpus(gpus, {})).limits().rows;
+  };
+  EXPECT_EQ(chunk("h200", {}), 512);
+  EXPECT_EQ(chunk("t4", {}), 4096);
+  EXPECT_EQ(chunk("t4", {.context = 1500}), 1024);
+  EXPECT_EQ(chunk("t4", {.chunk = 100}), 100);
 }
 
 ModelSpec model_with(std::string_view experts) {
@@ -129,7 +155,7 @@ ModelSpec model_with(std::string_view experts) {
 }
 
 Plan cached_plan(const ModelSpec& model, const WeightSettings& weights, const std::vector<RankDevice>& devices) {
-  return make_plan(model, {.tp = 1, .weights = weights, .expert_cache = true}, devices);
+  return make_plan(model, {.tp = 1, .chunk = 512, .weights = weights}, devices);
 }
 
 TEST(ExpertSlots, TakeAllSpareMemoryOfEveryStageAtItsOwnSlotSize) {
@@ -145,7 +171,6 @@ TEST(ExpertSlots, TakeAllSpareMemoryOfEveryStageAtItsOwnSlotSize) {
   EXPECT_EQ(plan.ranks[1].pools.at(1).slot_bytes, wide_slot);
   // The host keeps no second copy.
   EXPECT_EQ(plan.hosts[0].expert_store_bytes, size_t{512} * (40 * 1'382'400 + 8 * wide_slot));
-  EXPECT_THAT(why_not_runnable(plan).value_or(""), HasSubstr("no expert cache"));
 }
 
 TEST(ExpertSlots, AreSharedOutBetweenEqualCards) {
@@ -164,7 +189,7 @@ TEST(ExpertSlots, StopAtTheNumberAskedFor) {
 
 TEST(ExpertSlots, GetQpn8UnaskedOnlyWhereNoneIsLost) {
   const auto qpn8 = [](const char* gpus, bool where_free) {
-    const Settings settings{.expert_cache = true, .qpn8_where_free = where_free};
+    const Settings settings{.qpn8_where_free = where_free};
     return make_plan(model_with("q2_0"), settings, parse_gpus(gpus, {})).ranks[0].shard.weights.qpn8;
   };
   EXPECT_TRUE(qpn8("4xv100-sxm2-32gb", true));

@@ -88,7 +88,7 @@ TEST(HitRate, FollowsAHeatProfile) {
 TEST(Prediction, NamesTheBottleneckAndGainsThatComeTrue) {
   const ModelSpec model = real_model();
   const std::vector<RankDevice> card = parse_gpus("v100-pcie-16gb", {});
-  Settings settings{.expert_cache = true};
+  Settings settings;
   const Plan plan = make_plan(model, settings, card);
   EXPECT_EQ(plan.predicted.prefill.largest(), Part::kMisses);
   const std::vector<Suggestion> suggestions = suggest({model, settings, card, DeviceChoice::kBest}, plan);

@@ -100,8 +100,8 @@ class Layer {
     return all.subspan(pair * chunks, chunks);
   }
 
-  reference::Route route(int pair) {
-    std::vector<reference::Route> routes(op_.shape.top_k);
+  Route route(int pair) {
+    std::vector<Route> routes(op_.shape.top_k);
     reference::choose_routes(op_.shape, x(pair / op_.shape.top_k).first(op_.shape.experts), table_, routes);
     return routes[pair % op_.shape.top_k];
   }

@@ -35,6 +35,19 @@ TEST(CachePolicy, AColdCacheFillsByDecodeAlone) {
   EXPECT_THAT(policy.uses(), ElementsAre(0, 2, 0, 0, 0, 3, 0, 1));
 }
 
+TEST(CachePolicy, StillAdaptsAfterAnyNumberOfLongChunks) {
+  for (int chunks = 1; chunks < 40; ++chunks) {
+    CachePolicy policy({8, 1, {0}, {1}});
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      policy.observe(0, std::vector<ExpertUse>{{2, 4096}}, 4096);
+      policy.decide(kAny);
+    }
+    size_t admitted = 0;
+    for (int token = 0; token < 64; ++token) admitted += step(policy, {5}).size();
+    EXPECT_EQ(admitted, 1) << "after " << chunks << " chunks";
+  }
+}
+
 TEST(CachePolicy, AWarmStartTakesTheHottestAndBreaksTiesByIndex) {
   CachePolicy policy({4, 1, {0, 1}, {2, 1}});
   policy.set_heat(std::vector<uint64_t>{1, 0, 9, 1, 0, 0, 0, 0});

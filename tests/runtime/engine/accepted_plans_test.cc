@@ -25,6 +25,7 @@ class RandomJob {
                             .kv = precision(),
                             .qpn8 = model.layers[0].experts.q2_0()},
                 .objective = between(0, 1) == 0 ? Objective::kLatency : Objective::kThroughput};
+    if (model.mixture.experts > 0 && between(0, 2) == 0) settings.expert_slots = between(0, 12);
     devices.assign(one_rank ? 1 : between(1, 4), {"host", "card", 1024 * kGiB});
     // Left to itself, the planner would not shard models this small.
     std::vector<int> degrees = valid_tp_degrees(model, settings.weights);
@@ -65,7 +66,7 @@ class RandomJob {
     model.delta_net.value_heads = model.delta_net.key_heads * between(1, 3);
     if (model.mixture.experts == 0) return void(model.feed_forward_width = 64 * between(1, 5));
     MixtureShape& mixture = model.mixture;
-    mixture = {model.residual.hidden, between(3, 12), between(1, 3), 64 * between(1, 4), 64 * between(0, 2)};
+    mixture = {model.residual.hidden, between(3, 24), between(1, 3), 64 * between(1, 4), 64 * between(0, 2)};
     for (LayerSpec& layer : model.layers) {
       const StoredExpertFormats stored = named_expert_formats(kFormats[between(0, 7)], mixture.hidden, mixture.width);
       layer.experts = expert_format(stored, mixture.hidden, mixture.width);
@@ -79,6 +80,7 @@ TEST_P(EngineTest, EveryAcceptedPlanFillsEachContextWithinItsBytes) {
   std::set<std::pair<bool, bool>> grids;
   int accepted = 0;
   int refused = 0;
+  int cached = 0;
   for (int seed = 0; seed < 40; ++seed) {
     SCOPED_TRACE(seed);
     RandomJob job(seed, on_gpu());
@@ -86,6 +88,7 @@ TEST_P(EngineTest, EveryAcceptedPlanFillsEachContextWithinItsBytes) {
     const Plan plan = search_plan(job.model, job.settings, job.devices, DeviceChoice::kAllInOrder);
     ++(plan.fits() ? accepted : refused);
     if (!plan.fits()) continue;
+    cached += plan.all_experts_resident() ? 0 : 1;
     grids.emplace(plan.tp > 1, plan.pp > 1);
     run_plan(*generated_weights(job.model, seed), plan, [&](Engine& engine) {
       Batcher batcher(engine, {.prefix_cache = false});
@@ -102,12 +105,13 @@ TEST_P(EngineTest, EveryAcceptedPlanFillsEachContextWithinItsBytes) {
       for (size_t rank = 0; rank < reports.size(); ++rank) {
         EXPECT_EQ(reports[rank].allocated_bytes, plan.ranks[rank].ledger.total());
         EXPECT_LE(reports[rank].allocated_bytes, job.devices[rank].limit_bytes);
-        EXPECT_EQ(reports[rank].expert_misses, 0);
+        EXPECT_TRUE(reports[rank].expert_misses == 0 || !plan.all_experts_resident());
       }
     });
   }
   EXPECT_GE(accepted, 20);
   EXPECT_GE(refused, 3);
+  EXPECT_GE(cached, 2);
   EXPECT_EQ(grids.size(), on_gpu() ? 1 : 4);
 }
 

@@ -263,6 +263,7 @@ TEST_P(EngineTest, RandomWorkloadsGiveSoloAnswersAndReturnTheirMemory) {
                             .saved_states = job.saved_states,
                             .weights = {.kv = job.kv}};
     std::unique_ptr<WeightSource> weights = RecordedModel(job.model).weights;
+    if (on_gpu()) weights = without_choices(std::move(weights));
     if (weights->model().draft) weights = predictable(std::move(weights));
     run_job(*weights, settings, [&](Engine& engine) { run_random_workload(engine, seed); });
   }

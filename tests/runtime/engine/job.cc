@@ -84,22 +84,24 @@ void EngineTest::SetUp() {
 }
 
 void EngineTest::run_job(const WeightSource& weights, const Settings& settings,
-                         const std::function<void(Engine&)>& drive) {
+                         const std::function<void(Engine&)>& drive, const CacheOptions& cache) {
   const int ranks = settings.tp.value_or(1) * settings.pp.value_or(1);
   const Plan plan =
       make_plan(weights.model(), settings, std::vector<RankDevice>(ranks, {"host", GetParam(), 64 * kGiB}));
-  run_plan(weights, plan, drive);
+  run_plan(weights, plan, drive, cache);
 }
 
-void EngineTest::run_plan(const WeightSource& weights, const Plan& plan, const std::function<void(Engine&)>& drive) {
+void EngineTest::run_plan(const WeightSource& weights, const Plan& plan, const std::function<void(Engine&)>& drive,
+                          const CacheOptions& cache) {
   const int ranks = static_cast<int>(plan.ranks.size());
   const bool gpu = on_gpu();
   Mailboxes mail;
   const auto run_rank = [&](int rank) {
     try {
       ThreadWorld world(mail, rank, ranks);
-      Engine engine(world, plan, gpu ? make_cuda_backend(0) : make_cpu_backend(1), weights, 1,
-                    [](std::string_view, size_t, size_t) {});
+      Engine engine(
+          world, plan, gpu ? make_cuda_backend(0) : make_cpu_backend(1), weights, 1,
+          [](std::string_view, size_t, size_t) {}, cache);
       if (rank != 0) return engine.follow();
       drive(engine);
       engine.stop();

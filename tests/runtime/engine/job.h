@@ -32,8 +32,10 @@ class EngineTest : public testing::TestWithParam<std::string> {
   void SetUp() override;
   static bool on_gpu() { return GetParam() == "cuda"; }
   // Plans and starts a job, and calls `drive` on rank 0.
-  static void run_job(const WeightSource& weights, const Settings& settings, const std::function<void(Engine&)>& drive);
-  static void run_plan(const WeightSource& weights, const Plan& plan, const std::function<void(Engine&)>& drive);
+  static void run_job(const WeightSource& weights, const Settings& settings, const std::function<void(Engine&)>& drive,
+                      const CacheOptions& cache = {});
+  static void run_plan(const WeightSource& weights, const Plan& plan, const std::function<void(Engine&)>& drive,
+                       const CacheOptions& cache = {});
   static Scores score_with(const WeightSource& weights, const Settings& settings, std::span<const int32_t> tokens);
 };
 

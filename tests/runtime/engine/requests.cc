@@ -16,7 +16,9 @@ class EditedWeights final : public WeightSource {
 
   EditedWeights(std::unique_ptr<WeightSource> source, Edit edit) : source_(std::move(source)), edit_(std::move(edit)) {}
 
-  const ModelSpec& model() const override { return source_->model(); }
+  ModelSpec& spec() { return model_; }
+
+  const ModelSpec& model() const override { return model_; }
   std::unique_ptr<NgramTable> ngram_table(int layer) const override { return source_->ngram_table(layer); }
   void load(const StageMemory& memory, Backend& backend, int threads, const Progress& progress) const override {
     source_->load(memory, backend, threads, progress);
@@ -26,6 +28,7 @@ class EditedWeights final : public WeightSource {
  private:
   std::unique_ptr<WeightSource> source_;
   Edit edit_;
+  ModelSpec model_ = source_->model();
 };
 
 class ScriptedConstraint final : public Constraint {
@@ -73,6 +76,14 @@ std::unique_ptr<WeightSource> poisoned(std::unique_ptr<WeightSource> weights) {
     const Matrix& table = memory.embedding->table;
     backend.upload_bytes(std::vector(table.row_bytes(), std::byte{0xFF}), table.codes);
   });
+}
+
+std::unique_ptr<WeightSource> without_choices(std::unique_ptr<WeightSource> weights) {
+  auto edited = std::make_unique<EditedWeights>(std::move(weights), [](const StageMemory&, Backend&) {});
+  ModelSpec& model = edited->spec();
+  model.mixture.top_k = model.mixture.experts;
+  if (model.attention.indexer.heads > 0) model.attention.indexer.budget = 2048;
+  return edited;
 }
 
 std::unique_ptr<WeightSource> predictable(std::unique_ptr<WeightSource> weights) {
@@ -135,7 +146,9 @@ void expect_solo_logprobs(Engine& engine, const std::list<Exchange>& exchanges) 
     const double difference = mean_difference(exchange.logprobs, solo);
     EXPECT_LE(difference,
               0.005 * static_cast<double>(kLongAnswer) / static_cast<double>(std::min(solo.size(), kLongAnswer)))
-        << "a prompt of " << exchange.request.prompt.size() << ", cached to " << exchange.last.cached_tokens;
+        << "a prompt of " << exchange.request.prompt.size() << ", cached to " << exchange.last.cached_tokens << ":\n"
+        << testing::PrintToString(exchange.logprobs) << " against\n"
+        << testing::PrintToString(solo);
     std::ranges::copy(exchange.logprobs, std::back_inserter(all_got));
     std::ranges::copy(solo, std::back_inserter(all_solo));
   }

@@ -26,6 +26,9 @@ Request sampled(Tokens prompt, int max_tokens, uint64_t seed = 1);
 
 // The same weights, but kPoison's embedding is NaN.
 std::unique_ptr<WeightSource> poisoned(std::unique_ptr<WeightSource> weights);
+// The same weights, but routers and indexers take all their candidates. A GPU rounds differently in steps of different
+// lengths, and among hundreds of answers that tips a few near ties of so small a model.
+std::unique_ptr<WeightSource> without_choices(std::unique_ptr<WeightSource> weights);
 // The same weights, but only tokens 2 and 3 have logits other than zero, so that even a random MTP head is often right.
 std::unique_ptr<WeightSource> predictable(std::unique_ptr<WeightSource> weights);
 // The same weights, but the MTP head's are NaN.

@@ -14,7 +14,8 @@ namespace {
 using testing::HasSubstr;
 
 TEST_P(EngineTest, ManyThreadsGetTheirSoloAnswers) {
-  const RecordedModel model("qwen4_exp_awq");
+  RecordedModel model("qwen4_exp_awq");
+  if (on_gpu()) model.weights = without_choices(std::move(model.weights));
   const Settings settings{.pp = on_gpu() ? 1 : 2, .context = 256, .chunk = 32, .sequences = 3, .saved_states = 3};
   run_job(*model.weights, settings, [&](Engine& engine) {
     Scheduler scheduler(engine);

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "kernels/ops/mixture.h"
+
+namespace volley {
+
+// The CPU back end's expert kernels, for a rank whose device is something else. For one thread at a time.
+class HostExperts {
+ public:
+  virtual ~HostExperts() = default;
+
+  // out[r] is the weighted sum of routes[r], whose slots are those of `pool`. A route with no slot adds nothing.
+  virtual void sum(const ExpertPool& pool, Rows<const float> x, Rows<const Route> routes, Rows<float> out) = 0;
+  // While it is set the threads do not sleep, since waking them takes longer than an expert.
+  virtual void keep_awake(bool awake) = 0;
+};
+
+// `instructions` as for make_cpu_backend.
+std::unique_ptr<HostExperts> make_host_experts(int threads, std::string_view instructions = {});
+
+}  // namespace volley

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "base/rows.h"
+#include "kernels/ops/mixture.h"
+
+// How a mixture of a few rows gets the experts that are not resident, without leaving its graph. The device reads some
+// over the bus into transit slots, and the host computes the others meanwhile. docs/cache.md has the protocol.
+namespace volley {
+
+inline constexpr int kMaxMissRows = 32;
+inline constexpr int kMaxMissRoutes = kMaxMissRows * MixtureShape::kMaxTopK;
+
+// In seconds; infinite for a way that is not to be used.
+struct MissCosts {
+  float bus = 0;   // for each expert, however many rows it has
+  float host = 0;  // for each route
+};
+
+// How many of `experts` absent experts with `routes` routes cross the bus, so that the slower side ends soonest.
+constexpr int fetched_share(MissCosts costs, int experts, int routes) {
+  if (experts == 0 || !(costs.bus < costs.host * routes)) return 0;
+  const float each = costs.host * routes / experts;
+  if (!(each < costs.bus * experts)) return experts;
+  const int fewer = static_cast<int>(experts * each / (costs.bus + each));
+  return fewer < experts && (fewer + 1) * costs.bus <= (experts - fewer) * each ? fewer + 1 : fewer;
+}
+
+struct ExpertFetch {
+  int32_t expert;
+  int32_t slot;
+};
+
+// Device memory that all layers use in turn.
+struct MissWork {
+  int32_t awaits_host;
+  int32_t fetch_count;
+  ExpertFetch fetches[kMaxMissRoutes];
+  int32_t slots[MixtureShape::kMaxExperts];  // the layer's table with its transit slots, for the experts in use
+};
+
+// The host writes it to the device before each step, followed by the pool's transit slots.
+struct TransitHeader {
+  uint32_t step;  // rises by one
+  int32_t next;   // the slots are a ring, which every fetch advances
+};
+
+// Host memory that the device reaches, for one layer. Each side writes the step's number last.
+struct HostMail {
+  alignas(64) uint32_t routed;
+  alignas(64) uint32_t answered;
+  alignas(64) Route routes[kMaxMissRoutes];  // [rows, top_k]; those that are left with no slot are the host's
+};
+
+// All addresses are the device's.
+struct MissPath {
+  const std::byte* store = nullptr;  // every expert of the layer, weight_bytes() apart; null if the bus cannot read it
+  MissCosts costs;
+  TransitHeader* header = nullptr;
+  std::span<const int32_t> transit;
+  MissWork* work = nullptr;
+  HostMail* mail = nullptr;
+  Rows<float> x;        // in host memory too, and written only when the host has routes
+  Rows<float> results;  // the host's sums of them
+  double timeout_seconds = 0;
+
+  constexpr int fetched(int experts, int routes) const {
+    const int share = store == nullptr ? 0 : fetched_share(costs, experts, routes);
+    return share < static_cast<int>(transit.size()) ? share : static_cast<int>(transit.size());
+  }
+};
+
+}  // namespace volley

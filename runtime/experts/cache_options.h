@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "runtime/experts/generated_routes.h"
+
+namespace volley {
+
+enum class MissWay : uint8_t { kAuto, kBus, kHost };
+
+// The choices of an expert cache that change no byte of a plan.
+struct CacheOptions {
+  MissWay misses = MissWay::kAuto;
+  std::string instructions;  // as for make_cpu_backend
+  // Unlike /tmp, it is not usually kept in RAM.
+  std::string store_folder = "/var/tmp";
+  std::optional<Locality> locality;  // steers a benchmark's routers
+};
+
+}  // namespace volley

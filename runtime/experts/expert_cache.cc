@@ -1,0 +1,275 @@
+#include "runtime/experts/expert_cache.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "base/error.h"
+
+namespace volley {
+namespace {
+
+constexpr int kAdmissionLane = ExpertStream::kLanes;
+static_assert(kAdmissionLane < UploadQueue::kLanes);
+
+constexpr float kNever = std::numeric_limits<float>::infinity();
+
+CacheShape shape_of(const StageMemory& memory, const MixtureShape& mixture) {
+  CacheShape shape{.experts = mixture.experts, .top_k = mixture.top_k};
+  for (const ExpertLoad& load : std::span(memory.experts).first(memory.layers.size())) {
+    const auto pool = std::ranges::find(memory.pools, load.pool.base, &ExpertPool::base);
+    shape.pool_of_layer.push_back(static_cast<int>(pool - memory.pools.begin()));
+    shape.slots_of_layer.push_back(load.pool_slots.count);
+  }
+  return shape;
+}
+
+const CacheMemory& cache_memory(const StageMemory& memory) {
+  if (!memory.cache) throw Failure("the stage was laid out without an expert cache");
+  return *memory.cache;
+}
+
+// Pinned pages cannot be swapped or moved, so a tenth of the host's RAM stays free of them.
+double pinned_share(const Plan& plan, const RankPlan& rank) {
+  const HostPlan& host = *std::ranges::find(plan.hosts, rank.device.host, &HostPlan::name);
+  if (!host.ram_bytes || !rank.device.spec.gpu()) return 1;
+  return 0.9 * static_cast<double>(*host.ram_bytes) / static_cast<double>(host.expert_store_bytes + 1);
+}
+
+}  // namespace
+
+ExpertCache::ExpertCache(const World& world, const Plan& plan, StageMemory& memory, Backend& backend, int threads,
+                         const CacheOptions& options, const Progress& progress)
+    : memory_(memory),
+      backend_(backend),
+      layers_(plan.ranks[world.rank()].shard.layers),
+      shape_(block(0).shape),
+      cold_(plan.ranks[world.rank()].shard.cold),
+      // A rank on the processor would only compete with itself.
+      misses_(options.misses == MissWay::kAuto && backend.cuda_stream() == nullptr ? MissWay::kBus : options.misses),
+      timeout_(world.timeout()),
+      policy_(shape_of(memory, shape_)),
+      store_(std::span(memory.experts).first(layers_.count), backend,
+             {plan.store_on_disk ? std::optional(options.store_folder) : std::nullopt,
+              pinned_share(plan, plan.ranks[world.rank()]), threads},
+             progress),
+      book_(memory.pools, cache_memory(memory), policy_.shape().pool_of_layer),
+      uploads_(backend.make_upload_queue()),
+      stream_(store_, book_, cache_memory(memory).work, backend, *uploads_),
+      // One core stays with the thread that drives the device.
+      worker_(store_, shape_, layers_.count, backend,
+              make_host_experts(std::max(threads - 1, 1), options.instructions)),
+      counted_(static_cast<size_t>(layers_.count) * shape_.experts) {
+  if (options.locality) script_.emplace(shape_, layers_, *options.locality, backend);
+}
+
+// The device may still be reading the store, or waiting for the worker.
+ExpertCache::~ExpertCache() {
+  try {
+    uploads_->await(kAdmissionLane);
+    backend_.wait();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken device has been reported by now
+  }
+}
+
+std::vector<MissCosts> ExpertCache::measure_costs() {
+  const std::vector<int>& pools = policy_.shape().pool_of_layer;
+  std::vector<MissCosts> costs;
+  for (int pool = 0; pool < std::ssize(memory_.pools); ++pool) {
+    const int layer = static_cast<int>(std::ranges::find(pools, pool) - pools.begin());
+    if (misses_ == MissWay::kAuto && store_.mapped(layer) != nullptr) {
+      costs.push_back({time_upload(layer), worker_.time_route(layer)});
+    } else {
+      costs.push_back(misses_ == MissWay::kHost ? MissCosts{kNever, 1} : MissCosts{1, kNever});
+    }
+  }
+  return costs;
+}
+
+float ExpertCache::time_upload(int layer) {
+  constexpr int kTries = 3;
+  // A run of experts in one copy, as the fetch kernel has no gap between them either. The slots are still empty.
+  const ExpertPool& experts = store_.experts(layer);
+  const int count = std::min(experts.slots, static_cast<int>(book_.ring(layer).size()));
+  const Upload copy{{experts.base, count * experts.layout.weight_bytes()}, book_.pool(layer).base, true};
+  float fastest = kNever;
+  for (int attempt = 0; attempt < kTries; ++attempt) {
+    backend_.wait();
+    const auto start = std::chrono::steady_clock::now();
+    uploads_->start(kAdmissionLane, {&copy, 1});
+    uploads_->await(kAdmissionLane);
+    backend_.wait();
+    fastest = std::min(fastest, std::chrono::duration<float>(std::chrono::steady_clock::now() - start).count());
+  }
+  return fastest / static_cast<float>(count);
+}
+
+void ExpertCache::start(std::span<const MissCosts> costs) {
+  for (int layer = 0; layer < layers_.count; ++layer) {
+    MissPath& path = paths_.emplace_back(MissPath{.store = store_.mapped(layer),
+                                                  .costs = costs[policy_.shape().pool_of_layer[layer]],
+                                                  .work = cache_memory(memory_).work,
+                                                  .timeout_seconds = timeout_.count()});
+    book_.connect(layer, path);
+    worker_.connect(layer, path);
+  }
+  if (!cold_) admit(policy_.warm_start());
+  land_uploads();
+  book_.publish(backend_, step_);
+  counts_ = {};
+}
+
+void ExpertCache::begin_step(int rows) {
+  if (rows_ > 0) {
+    rows_ <= kMaxMissRows ? learn_from_mail() : learn_from_counters();
+    land_uploads();
+    admit(policy_.decide(upload_allowance()));
+  }
+  rows_ = rows;
+  book_.publish(backend_, ++step_);
+  if (script_) script_->begin_step(rows);
+  if (rows <= kMaxMissRows && host_may_help(rows)) worker_.follow(step_, rows);
+  for (int layer = 0; streams_ahead(rows) && layer < layers_.count; ++layer) {
+    stream_.send_for(layer, absent_experts(layer, false));
+  }
+}
+
+void ExpertCache::mix(int model_layer, Mixture op) {
+  const int layer = model_layer - layers_.first;
+  if (script_) op.script = script_->script(layer);
+  if (op.x.rows <= kMaxMissRows) op.misses = &paths_[layer];
+  backend_.mix_experts(op);
+  if (op.misses != nullptr) return;
+  if (!streams_ahead(op.x.rows)) stream_.send_for(layer, absent_experts(layer, true));
+  stream_.add(layer, op);
+}
+
+bool ExpertCache::host_may_help(int rows) const {
+  const size_t most_absent = std::min(rows * shape_.top_k, shape_.experts);
+  return std::ranges::any_of(paths_, [&](const MissPath& path) {
+    return path.store == nullptr || path.costs.host != kNever || path.transit.size() < most_absent;
+  });
+}
+
+// So many rows use nearly every expert, and then the bus need not wait for the router.
+bool ExpertCache::streams_ahead(int rows) const {
+  constexpr int kRoutesForEach = 32;
+  return rows > kMaxMissRows && rows * shape_.top_k >= kRoutesForEach * shape_.experts;
+}
+
+std::vector<int32_t> ExpertCache::absent_experts(int layer, bool only_used) {
+  const std::vector<uint64_t> uses =
+      only_used ? backend_.download(block(layer).counters.uses) : std::vector<uint64_t>();
+  const auto before = std::span(counted_).subspan(static_cast<size_t>(layer) * shape_.experts);
+  std::vector<int32_t> experts;
+  for (int32_t expert = 0; expert < shape_.experts; ++expert) {
+    if (!book_.resident({layer, expert}) && (!only_used || uses[expert] != before[expert])) experts.push_back(expert);
+  }
+  return experts;
+}
+
+void ExpertCache::learn_from_mail() {
+  worker_.finish(timeout_);
+  std::vector<ExpertUse> uses;
+  uses.reserve(static_cast<size_t>(layers_.count) * rows_ * shape_.top_k);
+  std::vector<size_t> starts{0};
+  for (int layer = 0; layer < layers_.count; ++layer) {
+    for (const Route& route : worker_.routes(layer, rows_)) {
+      const std::span<ExpertUse> known = std::span(uses).subspan(starts.back());
+      if (const auto use = std::ranges::find(known, route.expert, &ExpertUse::expert); use != known.end()) {
+        ++use->rows;
+        continue;
+      }
+      uses.push_back({route.expert, 1});
+      const ExpertId id{layer, route.expert};
+      if (route.slot != kAbsentExpert && !book_.resident(id)) book_.note_fetch(id, route.slot);
+    }
+    starts.push_back(uses.size());
+  }
+  // Only now is it known which fetches a later layer overwrote.
+  for (int layer = 0; layer < layers_.count; ++layer) {
+    observe(layer, std::span(uses).subspan(starts[layer], starts[layer + 1] - starts[layer]));
+  }
+}
+
+void ExpertCache::learn_from_counters() {
+  for (int layer = 0; layer < layers_.count; ++layer) {
+    const std::vector<uint64_t> now = backend_.download(block(layer).counters.uses);
+    const auto before = std::span(counted_).subspan(static_cast<size_t>(layer) * shape_.experts);
+    std::vector<ExpertUse> uses;
+    for (int32_t expert = 0; expert < shape_.experts; ++expert) {
+      if (now[expert] != before[expert]) uses.push_back({expert, static_cast<int32_t>(now[expert] - before[expert])});
+    }
+    observe(layer, uses);
+  }
+}
+
+void ExpertCache::observe(int layer, std::span<ExpertUse> uses) {
+  for (ExpertUse& use : uses) {
+    const ExpertId id{layer, use.expert};
+    use.at_hand = book_.at_hand(id);
+    (book_.resident(id) ? counts_.hits : counts_.misses) += use.rows;
+    counted_[static_cast<size_t>(layer) * shape_.experts + use.expert] += use.rows;
+  }
+  policy_.observe(layer, uses, rows_);
+}
+
+// Uploads share the bus with the next step's misses. A chunk of a prompt says much about what its answer will use.
+int ExpertCache::upload_allowance() const {
+  const size_t bytes = 16 * kMiB + std::min(rows_, 2048) * (256 * kKiB);
+  return static_cast<int>(std::max<size_t>(bytes / book_.pool(0).layout.weight_bytes(), 1));
+}
+
+// The one way in, for every format and whatever asked for it. No step is running, so no victim is in use, and the
+// next step's table will not have it.
+void ExpertCache::admit(std::span<const Admission> admissions) {
+  for (const auto& [id, victim] : admissions) {
+    if (victim) {
+      book_.evict(*victim);
+      std::erase_if(arriving_, [&](const Arrival& arrival) { return arrival.id == victim; });
+    }
+    const SlotBook::Home home = book_.house(id);
+    home.filled ? make_resident({id, home.slot}) : arriving_.push_back({id, home.slot});
+  }
+  counts_.uploads += admissions.size();
+  if (arriving_.empty()) return;
+  std::vector<Upload> copies(arriving_.size());
+  std::ranges::transform(arriving_, copies.begin(), [this](const Arrival& arrival) {
+    return store_.upload(arrival.id, book_.pool(arrival.id.layer), arrival.slot);
+  });
+  uploads_->release(kAdmissionLane);
+  uploads_->start(kAdmissionLane, copies);
+}
+
+void ExpertCache::make_resident(Arrival arrival) {
+  backend_.admit_experts(book_.pool(arrival.id.layer), {arrival.slot, 1});
+  book_.show(arrival.id, arrival.slot);
+}
+
+// Always one step after they began, however fast the bus is, so that the ranks of a tensor group hit and miss alike.
+void ExpertCache::land_uploads() {
+  if (arriving_.empty()) return;
+  uploads_->await(kAdmissionLane);
+  for (const Arrival& arrival : arriving_) make_resident(arrival);
+  arriving_.clear();
+}
+
+void start_caches(World& world, const Plan& plan, ExpertCache* cache) {
+  // Ranks that share a bus or a host's memory measure at the same time, as they will work.
+  world.all_gather({});
+  std::vector<MissCosts> costs = cache != nullptr ? cache->measure_costs() : std::vector<MissCosts>();
+  const std::vector<Message> all = world.all_gather(to_message(std::span(costs)));
+  if (cache == nullptr) return;
+  for (const Message& message : std::span(all).subspan(size_t{1} * world.rank() / plan.tp * plan.tp, plan.tp)) {
+    std::vector<MissCosts> other(costs.size());
+    std::memcpy(other.data(), message.data(), std::min(message.size(), other.size() * sizeof(MissCosts)));
+    for (size_t pool = 0; pool < costs.size(); ++pool) {
+      costs[pool] = {std::max(costs[pool].bus, other[pool].bus), std::max(costs[pool].host, other[pool].host)};
+    }
+  }
+  cache->start(costs);
+}
+
+}  // namespace volley

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "parallel/world.h"
+#include "planner/plan.h"
+#include "runtime/experts/cache_options.h"
+#include "runtime/experts/cache_policy.h"
+#include "runtime/experts/expert_store.h"
+#include "runtime/experts/expert_stream.h"
+#include "runtime/experts/miss_worker.h"
+#include "runtime/experts/scripted_routes.h"
+#include "runtime/experts/slot_book.h"
+
+namespace volley {
+
+// Up to the step before the latest. Hits and misses count routes.
+struct CacheCounts {
+  uint64_t hits = 0;
+  uint64_t misses = 0;
+  uint64_t uploads = 0;  // admissions after the warm start
+};
+
+// Runs the mixtures of a stage whose experts live on the host, and keeps the hot ones in its slots. For the thread that
+// uses the back end. `memory` and `backend` must outlive it.
+class ExpertCache {
+ public:
+  // Before the load, which it points at its store.
+  ExpertCache(const World& world, const Plan& plan, StageMemory& memory, Backend& backend, int threads,
+              const CacheOptions& options, const Progress& progress);
+  ExpertCache(const ExpertCache&) = delete;
+  ExpertCache& operator=(const ExpertCache&) = delete;
+  ~ExpertCache();
+
+  // After the load, for each pool.
+  std::vector<MissCosts> measure_costs();
+  // Takes those that its tensor group agrees on, and fills the slots unless the plan is cold.
+  void start(std::span<const MissCosts> costs);
+
+  // While the device is idle: learns from the step before, moves experts, and readies one pass over the layers.
+  void begin_step(int rows);
+  // In place of Operators::mix_experts. For up to kMaxMissRows rows it can be recorded.
+  void mix(int model_layer, Mixture op);
+
+  // These two are for use between steps.
+  CachePolicy& policy() { return policy_; }
+  const CacheCounts& counts() const { return counts_; }
+
+ private:
+  struct Arrival {
+    ExpertId id;
+    int32_t slot;
+  };
+
+  const MixtureBlock& block(int layer) const { return std::get<MixtureBlock>(memory_.layers[layer].feed_forward); }
+  float time_upload(int layer);
+  bool host_may_help(int rows) const;
+  bool streams_ahead(int rows) const;
+  std::vector<int32_t> absent_experts(int layer, bool only_used);
+
+  void learn_from_mail();
+  void learn_from_counters();
+  void observe(int layer, std::span<ExpertUse> uses);
+  int upload_allowance() const;
+  void admit(std::span<const Admission> admissions);
+  void make_resident(Arrival arrival);
+  void land_uploads();
+
+  const StageMemory& memory_;
+  Backend& backend_;
+  const Range layers_;
+  const MixtureShape shape_;
+  const bool cold_;
+  const MissWay misses_;
+  const Seconds timeout_;
+  CachePolicy policy_;
+  ExpertStore store_;
+  SlotBook book_;
+  std::unique_ptr<UploadQueue> uploads_;
+  ExpertStream stream_;
+  MissWorker worker_;
+  std::optional<ScriptedRoutes> script_;
+  std::vector<MissPath> paths_;  // of each layer
+
+  uint32_t step_ = 0;
+  int rows_ = 0;                   // of that step
+  std::vector<uint64_t> counted_;  // [layers, experts]: the device's counters before it
+  std::vector<Arrival> arriving_;  // uploads that run beside it
+  CacheCounts counts_;
+};
+
+// On all ranks together, after the load. `cache` is null where every expert is resident.
+void start_caches(World& world, const Plan& plan, ExpertCache* cache);
+
+}  // namespace volley

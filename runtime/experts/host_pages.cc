@@ -1,0 +1,70 @@
+#include "runtime/experts/host_pages.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "base/bytes.h"
+#include "base/error.h"
+#include "runtime/checkpoint/input_file.h"
+
+namespace volley {
+namespace {
+
+constexpr size_t kPage = 4096;
+constexpr size_t kHugePage = 2 * kMiB;
+
+std::string reason(int error) { return std::generic_category().message(error); }
+
+}  // namespace
+
+void HostPages::Unmap::operator()(std::byte* pages) const { munmap(pages, bytes); }
+
+HostPages::Pages HostPages::map(size_t bytes, int flags, int file) {
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
+  if (pages == MAP_FAILED) throw DoesNotFit("cannot map {} for experts: {}", format_bytes(bytes), reason(errno));
+  return {static_cast<std::byte*>(pages), {bytes}};
+}
+
+HostPages::HostPages(size_t bytes) : pages_(map(round_up(bytes, kPage), MAP_PRIVATE | MAP_ANONYMOUS, -1)) {
+  madvise(pages_.get(), this->bytes().size(), MADV_HUGEPAGE);
+}
+
+HostPages::HostPages(size_t bytes, const std::string& folder) : pages_(nullptr, {0}) {
+  std::string path = folder + "/volley-experts-XXXXXX";
+  const Descriptor file(mkostemp(path.data(), O_CLOEXEC));
+  if (file.get() < 0) {
+    throw BadInput("cannot keep experts in {}: {}. Name another --store-folder", folder, reason(errno));
+  }
+  unlink(path.c_str());
+  bytes = round_up(bytes, kPage);
+  // Otherwise a full disk would be a SIGBUS during the load.
+  if (const int error = posix_fallocate(file.get(), 0, static_cast<off_t>(bytes))) {
+    throw DoesNotFit("{} has no room for the experts: {}. Name another --store-folder", folder, reason(error));
+  }
+  pages_ = map(bytes, MAP_SHARED, file.get());
+}
+
+void HostPages::pin(Backend& backend, int threads) {
+  const std::span<std::byte> all = bytes();
+  // The driver would fault them in on one thread.
+  const size_t share = round_up(all.size() / threads + 1, kHugePage);
+  std::vector<std::jthread> helpers;
+  for (size_t first = share; first < all.size(); first += share) {
+    helpers.emplace_back([part = all.subspan(first, std::min(share, all.size() - first))] {
+      for (size_t at = 0; at < part.size(); at += kPage) part[at] = {};
+    });
+  }
+  for (size_t at = 0; at < std::min(share, all.size()); at += kPage) all[at] = {};
+  helpers.clear();
+  mapping_ = backend.map_host(all);
+}
+
+}  // namespace volley
