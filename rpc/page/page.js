@@ -55,7 +55,8 @@ async function ask(question) {
   const history = messages;
   const asked = {role: "user", content: question};
   const reasoning = make("div", "reasoning");
-  const thoughts = Object.assign(make("details", "", make("summary", "", "Reasoning"), reasoning), {open: true, hidden: true});
+  const thoughts = make("details", "", make("summary", "", "Reasoning"), reasoning);
+  thoughts.open = thoughts.hidden = true;
   const text = make("div", "text");
   const turn = make("div", "turn assistant", thoughts, text);
   byId("turns").append(make("div", "turn user text", question), turn);
@@ -69,7 +70,8 @@ async function ask(question) {
   });
   setAnswering(new AbortController());
   try {
-    for await (const {error, choices, usage} of chunksOf(await call("v1/chat/completions", {method: "POST", body, signal: answering.signal}))) {
+    const response = await call("v1/chat/completions", {method: "POST", body, signal: answering.signal});
+    for await (const {error, choices, usage} of chunksOf(response)) {
       if (error) throw new Error(error.message);
       const {delta = {}, finish_reason: reason} = choices[0] ?? {};
       changeTurns(() => {
@@ -143,11 +145,14 @@ function rankView(rank) {
     const share = size / rank.allocated_bytes;
     bar.append(painted(make("span", ""), {background, width: `${100 * share}%`}));
     if (share < 0.02) return;
-    legend.append(make("span", "", painted(make("i", ""), {background}), `${name.replaceAll("_", " ")} ${bytes(size)}`));
+    const swatch = painted(make("i", ""), {background});
+    legend.append(make("span", "", swatch, `${name.replaceAll("_", " ")} ${bytes(size)}`));
   });
-  view.append(line("Memory", `${bytes(rank.allocated_bytes)} of ${bytes(rank.capacity_bytes)}`), bar, legend);
+  const memory = `${bytes(rank.allocated_bytes)}, ${bytes(rank.capacity_bytes - rank.allocated_bytes)} to spare`;
+  view.append(line("Memory", memory), bar, legend);
   if (rank.expert_slots) {
-    view.append(line(`Expert hits, ${rank.expert_slots} slots`, percent(rank.expert_hits, rank.expert_hits + rank.expert_misses)));
+    const hits = percent(rank.expert_hits, rank.expert_hits + rank.expert_misses);
+    view.append(line(`Expert hits, ${rank.expert_slots} slots`, hits));
   }
   return view;
 }

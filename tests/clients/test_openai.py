@@ -62,6 +62,17 @@ def test_reasoning_comes_apart_from_the_call(client: openai.OpenAI) -> None:
     assert 0 < answer.usage.completion_tokens_details.reasoning_tokens < answer.usage.completion_tokens
 
 
+def test_a_turn_is_cached_although_its_reasoning_was_dropped_and_another_chat_came_between(
+    client: openai.OpenAI,
+) -> None:
+    messages = user("What is 5 plus 2?")
+    first = client.chat.completions.create(model="any", messages=messages)
+    client.chat.completions.create(model="any", messages=user("Count to 10."), extra_body=DIRECT)
+    messages += [{"role": "assistant", "content": first.choices[0].message.content}, *user("Count to 5.")]
+    second = client.chat.completions.create(model="any", messages=messages)
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 10
+
+
 def test_a_call_or_a_schema_is_enforced_on_a_model_that_would_answer_in_words(client: openai.OpenAI) -> None:
     class Verdict(pydantic.BaseModel):
         even: bool

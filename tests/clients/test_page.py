@@ -55,7 +55,7 @@ def test_a_chat_beside_the_live_stages(browser: webdriver.Firefox, server: Serve
     assert texts(browser, ".stage h2") == [
         f"Stage {r['stage']}: layers {r['first_layer']} to {r['last_layer']}" for r in ranks
     ]
-    assert f"{ranks[1]['allocated_bytes'] / 2**20:.1f} MiB of" in texts(browser, ".rank")[1]
+    assert f"{ranks[1]['allocated_bytes'] / 2**20:.1f} MiB," in texts(browser, ".rank")[1]
     assert "100%" not in texts(browser, ".rank")[1]
 
     ask(browser, "What is 3 plus 4?")

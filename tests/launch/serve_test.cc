@@ -109,6 +109,33 @@ TEST_P(ServeOnStages, ASecondCtrlCEndsTheOpenRequests) {
   expect_end(0);
 }
 
+TEST_F(Serve, ALongPrefillKeepsAliveEndsWithItsClientAndIsReused) {
+  constexpr int kChunk = 16;
+  start({"--pp", "2", "--max-sequences", "1", "--context", std::to_string(kLongContext), "--chunk",
+         std::to_string(kChunk), "--keep-alive", "0.01"});
+  const std::string body = Json{{"prompt", std::string(kLongContext - 1, 'a')}, {"stream", true}}.dump();
+  const auto rows = [&] {
+    constexpr std::string_view kLine = "\nvolley_step_rows_total ";
+    HttpExchange metrics(port, "/metrics");
+    metrics.finish();
+    return std::stoi(metrics.body.substr(metrics.body.find(kLine) + kLine.size()));
+  };
+  {
+    HttpExchange stream(port, kText, body);
+    stream.wait_for(": keep-alive");
+    stream.advance_until([&] { return rows() > 4 * kChunk; });
+  }
+  server->wait_for_log("cancelled");
+  const int when_cancelled = rows();
+  wait_until([&] { return status()["requests"]["running"] == 0; }, Seconds{60}, "the request to end");
+  const int done = rows();
+  EXPECT_LE(done, when_cancelled + 2 * kChunk);  // one in each stage
+
+  HttpExchange retry(port, kText, body);
+  retry.advance_until([&] { return rows() > done; });
+  EXPECT_EQ(status()["tokens"]["cached"], done);
+}
+
 TEST_F(Serve, DrainingHasADeadline) {
   start({"--drain-timeout", "0.1", "--max-sequences", "1", "--context", std::to_string(kLongContext)});
   HttpExchange stream(port, kText, kEndless);
