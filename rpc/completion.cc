@@ -34,6 +34,7 @@ Completion::Completion(const Surroundings& around, ApiCall call, std::function<b
 }
 
 Completion::~Completion() {
+  tokens_.reset();
   const char* outcome = failure_ ? "failed" : reason_ ? name_of(*reason_) : "cancelled";
   around_.metrics.count_answer(outcome);
   const std::string wait =
