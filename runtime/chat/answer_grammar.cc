@@ -1,6 +1,7 @@
 #include "runtime/chat/answer_grammar.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "runtime/chat/grammar/schema_grammar.h"
@@ -25,17 +26,37 @@ class AnswerCompiler {
   grammar::Grammar compile() && {
     const int start = after_reasoning(answer());
     const std::vector<bool> live = builder_.find_live_states();
-    for (const auto& [name, rule] : schemas_) {
-      if (!live[rule]) throw BadInput("{}: no value that can be written satisfies the schema", name);
+    for (const auto& [name, rule, strictness] : schemas_) {
+      if (live[rule]) continue;
+      if (strictness == Strictness::kStrict)
+        throw BadInput("{}: no value that can be written satisfies the schema", name);
+      builder_.add_skip(rule, any_arguments());  // a tool that is not strict stays callable
     }
     return std::move(builder_).finish(start);
   }
 
  private:
+  struct SchemaRule {
+    std::string name;
+    int rule = kReturn;
+    Strictness strictness = Strictness::kStrict;
+  };
+
+  Notation arguments_notation() const {
+    return format_ == CallFormat::kTags ? Notation::kTagArguments : Notation::kJsonArguments;
+  }
+
+  int any_arguments() {
+    const Json anything = Json::object();
+    grammar::Schema schema(anything, Strictness::kStrict, builder_.budget());
+    return grammar::add_schema_rule(builder_, speller_, schema, arguments_notation());
+  }
+
   int schema_rule(const std::string& name, const Json& document, Strictness strictness, Notation notation) {
     try {
       grammar::Schema schema(document, strictness, builder_.budget());
-      return schemas_.emplace_back(name, grammar::add_schema_rule(builder_, speller_, schema, notation)).second;
+      schemas_.push_back({name, grammar::add_schema_rule(builder_, speller_, schema, notation), strictness});
+      return schemas_.back().rule;
     } catch (const BadInput& error) {
       throw BadInput("{}: {}", name, error.what());
     }
@@ -44,8 +65,7 @@ class AnswerCompiler {
   int call_of(const std::string& name, const Tool& tool, int next) {
     const bool tags = format_ == CallFormat::kTags;
     const int arguments = schema_rule("the parameters of the tool " + excerpt(name), *tool.parameters,
-                                      tool.strict ? Strictness::kStrict : Strictness::kLenient,
-                                      tags ? Notation::kTagArguments : Notation::kJsonArguments);
+                                      tool.strict ? Strictness::kStrict : Strictness::kLenient, arguments_notation());
     const std::string head =
         tags ? std::string(kFunctionOpen) + name + ">\n" : R"({"name": )" + json_string(name) + R"(, "arguments": )";
     return builder_.literal(head, builder_.call(arguments, builder_.literal(tags ? kFunctionClose : "}", next)));
@@ -83,7 +103,7 @@ class AnswerCompiler {
   CallFormat format_;
   grammar::GrammarBuilder builder_;
   grammar::Speller speller_;
-  std::vector<std::pair<std::string, int>> schemas_;  // their names and rules
+  std::vector<SchemaRule> schemas_;
 };
 
 }  // namespace

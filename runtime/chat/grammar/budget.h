@@ -13,9 +13,8 @@ class Budget {
 
   void spend(size_t steps) {
     spent_ += steps;
-    if (exhausted()) throw BadInput("the schema expands past the limit of {} steps", kSteps);
+    if (spent_ > kSteps) throw BadInput("the schema expands past the limit of {} steps", kSteps);
   }
-  bool exhausted() const { return spent_ > kSteps; }
 
  private:
   size_t spent_ = 0;

@@ -118,7 +118,8 @@ bool NumberRange::contains(long double number) const {
 
 Automaton numbers_in(const NumberRange& range, bool integers_only, Budget& budget) {
   integers_only = integers_only || range.multiple_of > 0;
-  std::string source = R"(^-?(0|[1-9]\d{0,19}))";
+  // Past 64 bits a reader may round a multiple to a number that is none.
+  std::string source = range.multiple_of > 0 ? R"(^-?(0|[1-9]\d{0,17}))" : R"(^-?(0|[1-9]\d{0,19}))";
   if (!integers_only) source += R"((\.\d{1,24})?)";
   if (!integers_only && range.is_free()) source += R"(([eE](-\d{1,3}|\+?\d\d?))?)";
   Automaton numbers = compile_regex(source + "$", budget);

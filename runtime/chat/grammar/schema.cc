@@ -158,16 +158,28 @@ Schema::Choices Schema::expand(const Json& schema) {
     } else if (keyword == "allOf") {
       for (const Json& part : value) choices = combine(choices, choices_of(part));
     } else {
-      Choices branches;
-      for (const Json& branch : value) {
-        for (AllOf& choice : combine(Choices(1), choices_of(branch))) branches.push_back(std::move(choice));
-      }
-      choices = combine(choices, branches);
-      if (keyword == "oneOf" && strictness_ == Strictness::kStrict) one_ofs_.push_back(&value);
+      choices = combine(choices, expand_branches(schema, value, keyword == "oneOf"));
     }
   }
   static const Json null_schema = parse_json(R"({"type": "null"})");
   if (field_of(schema, "nullable") == true) choices.push_back({&null_schema});
+  return choices;
+}
+
+Schema::Choices Schema::expand_branches(const Json& schema, const Json& list, bool is_one_of) {
+  // An OpenAPI discriminator must be present, though pydantic does not list one that has a default as required.
+  AllOf implied;
+  if (const Json& name = field_of(field_of(schema, "discriminator"), "propertyName"); is_one_of && name.is_string()) {
+    implied_.push_back(std::make_shared<const Json>(Json{{"type", "object"}, {"required", Json::array({name})}}));
+    implied.push_back(implied_.back().get());
+  }
+  Choices choices;
+  std::vector<AllOf> branches;
+  for (const Json& branch : list) {
+    for (AllOf& choice : combine(choices_of(branch), {implied})) choices.push_back(std::move(choice));
+    branches.emplace_back(implied).push_back(&branch);
+  }
+  if (is_one_of && strictness_ == Strictness::kStrict) one_ofs_.push_back(std::move(branches));
   return choices;
 }
 
@@ -255,11 +267,11 @@ bool Schema::exclusive(const AllOf& left, const AllOf& right, int depth) {
 
 void Schema::check_one_ofs() {
   while (!one_ofs_.empty()) {
-    const Json& branches = *one_ofs_.back();
+    const std::vector<AllOf> branches = std::move(one_ofs_.back());
     one_ofs_.pop_back();
     for (size_t second = 1; second < branches.size(); ++second) {
       for (size_t first = 0; first < second; ++first) {
-        if (exclusive(AllOf{&branches[first]}, AllOf{&branches[second]}, kDiscriminatorDepth)) continue;
+        if (exclusive(branches[first], branches[second], kDiscriminatorDepth)) continue;
         refuse("oneOf", "its branches must differ in type, in const or enum, or in a required property; use anyOf");
       }
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -99,6 +100,7 @@ class Schema {
 
   const Choices& choices_of(const Json& schema);
   Choices expand(const Json& schema);
+  Choices expand_branches(const Json& schema, const Json& list, bool is_one_of);
   Choices combine(const Choices& left, const Choices& right);
   const Json* resolve(const Json& reference);
   bool fits_apart_from_values(const Shape& shape, const Json& value);
@@ -112,7 +114,8 @@ class Schema {
   std::set<const Json*> expanding_;
   std::map<AllOf, Shape> shapes_;
   std::map<std::string, Automaton> patterns_;
-  std::vector<const Json*> one_ofs_;
+  std::vector<std::vector<AllOf>> one_ofs_;  // the branches of each
+  std::vector<std::shared_ptr<const Json>> implied_;
 };
 
 }  // namespace volley::grammar

@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "runtime/chat/grammar/schema.h"
 #include "tests/runtime/chat/test_model.h"
+#include "tests/support/errors.h"
 
 namespace volley {
 namespace {
@@ -215,6 +216,7 @@ TEST(Constraint, KeepsToEveryRangeOfNumbers) {
   const PreparedChat below_one = tags().prepare(kNoThinking + schema_field(R"({"exclusiveMaximum": 1})"));
   EXPECT_TRUE(allows(below_one, "0.9999999999"));
   EXPECT_FALSE(allows(below_one, "0.99999999999999999999"));
+  EXPECT_FALSE(allows(tags().prepare(kNoThinking + schema_field(R"({"multipleOf": 10})")), "69712124607617732480"));
 }
 
 TEST(Constraint, AllowsOnlyJsonWithBoundedSpace) {
@@ -294,6 +296,15 @@ TEST(Constraint, NamesWhatItCannotEnforce) {
   }
 }
 
+TEST(Constraint, DemandsADiscriminatorAndTakesNullable) {
+  const PreparedChat chat = tags().prepare(kNoThinking + schema_field(R"({"nullable": true,
+    "discriminator": {"propertyName": "k"},
+    "oneOf": [{"properties": {"k": {"const": 1, "default": 1}}}, {"properties": {"k": {"const": 2, "default": 2}}}]})"));
+  EXPECT_TRUE(allows(chat, R"({"k": 2})"));
+  EXPECT_TRUE(allows(chat, "null"));
+  EXPECT_FALSE(allows(chat, "{}"));
+}
+
 TEST(Constraint, RefusesASchemaWithoutInstances) {
   for (const std::string part :
        {"false", R"({"enum": []})", R"({"$ref": "#"})", R"({"type": "string", "const": 1})",
@@ -303,6 +314,8 @@ TEST(Constraint, RefusesASchemaWithoutInstances) {
     const std::string schema = R"({"type": "object", "required": ["p"], "properties": {"p": )" + part + "}}";
     EXPECT_THAT(tags().refusal_of(schema_field(schema)), HasSubstr("no value")) << part;
     EXPECT_THAT(tags().refusal_of(tool_field(schema, true)), HasSubstr("no value")) << part;
+    const PreparedChat lenient = tags().prepare(kNoThinking + tool_field(schema) + R"("tool_choice": "required")");
+    EXPECT_TRUE(allows(lenient, tag_call("f", {"p", "1"}))) << part;
   }
 }
 
@@ -320,6 +333,10 @@ TEST(Constraint, RefusesSchemasPastItsLimits) {
   for (int link = 0; link < 100; ++link)
     chain["$defs"][std::to_string(link)]["$ref"] = "#/$defs/" + std::to_string(link + 1);
   EXPECT_THAT(refusal(chain.dump()), HasSubstr("nest past the limit of 64"));
+  const PreparedChat ambiguous =
+      tags().prepare(kNoThinking + schema_field(R"({"anyOf": )" +
+                                                list(R"({"type": "string", "pattern": "[aeiou].{30}$"})", 200) + "}"));
+  EXPECT_THAT(message_of<BadInput>([&] { allows(ambiguous, '"' + repeated("a", 40)); }), HasSubstr("too ambiguous"));
 }
 
 // With a stack for each reading, the first would have 2^200 of them. The second outgrows what the matcher remembers.

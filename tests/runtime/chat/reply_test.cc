@@ -155,8 +155,7 @@ TEST(Reply, HoldsACallInTheReasoningToTheRequestsRules) {
   const std::string call = tag_call("f", {"i", "1"});
   EXPECT_EQ(outcome_of(tools() + R"("parallel_tool_calls": false)", call + call).reply.calls.size(), 1);
   EXPECT_EQ(outcome_of(tools() + R"("tool_choice": "none")", call), (Outcome{{call, ""}}));
-  EXPECT_EQ(outcome_of(tool_field(R"({"properties": {"i": {"minimum": 2}}})", true), call).reply.calls.size(),
-            1);  // as the string "1"
+  EXPECT_EQ(outcome_of(tool_field(R"({"required": ["i"]})", true), call), called(R"({"i": 1})"));
   EXPECT_EQ(outcome_of(tool_field(R"({"required": ["j"]})", true), call), (Outcome{{call, ""}}));
 }
 
