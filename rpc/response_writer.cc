@@ -114,6 +114,7 @@ Json ResponseWriter::message(const Reply& reply) {
   if (!shape_.stream) {
     message["role"] = "assistant";
     message["content"] = reply.calls.empty() ? Json("") : Json();
+    message["refusal"] = nullptr;
   }
   if (!reply.content.empty()) message["content"] = reply.content;
   if (!reply.reasoning.empty()) message["reasoning_content"] = reply.reasoning;
@@ -137,7 +138,7 @@ Json ResponseWriter::chat_logprobs(std::span<const AnswerToken> tokens) const {
     }
     entries.push_back(std::move(entry));
   }
-  return {{"content", std::move(entries)}};
+  return {{"content", std::move(entries)}, {"refusal", nullptr}};
 }
 
 Json ResponseWriter::text_logprobs(std::span<const AnswerToken> tokens) {

@@ -14,7 +14,7 @@ using grammar::Notation;
 using grammar::Strictness;
 
 bool is_free(const AnswerRules& rules) {
-  if (rules.content_schema) return false;
+  if (rules.content_schema || rules.bars_some_tools) return false;
   const bool has_strict = std::ranges::any_of(rules.tools, [](const auto& tool) { return tool.second.strict; });
   return rules.tools.empty() || (rules.tool_choice == ToolChoice::kAuto && rules.parallel_calls && !has_strict);
 }

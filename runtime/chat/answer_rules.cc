@@ -1,6 +1,7 @@
 #include "runtime/chat/answer_rules.h"
 
 #include <nlohmann/json.hpp>
+#include <set>
 #include <utility>
 
 #include "base/bytes.h"
@@ -53,17 +54,35 @@ std::map<std::string, Tool> read_tools(const Json& list) {
   return tools;
 }
 
+void keep_tools(const std::set<std::string>& names, AnswerRules& rules) {
+  for (const std::string& name : names) {
+    if (!rules.tools.contains(name)) throw BadInput("tool_choice names {}, which is not in tools", excerpt(name));
+  }
+  rules.bars_some_tools = std::erase_if(rules.tools, [&](const auto& tool) { return !names.contains(tool.first); }) > 0;
+}
+
+void read_allowed_tools(const Json& allowed, AnswerRules& rules) {
+  const Json& mode = field_of(allowed, "mode");
+  const Json& list = field_of(allowed, "tools");
+  if ((mode != "auto" && mode != "required") || !list.is_array() || list.empty()) {
+    throw BadInput("tool_choice.allowed_tools needs a mode of auto or required, and an array of at least one tool");
+  }
+  std::set<std::string> names;
+  for (const Json& tool : list) names.insert(function_name(tool, "tool_choice.allowed_tools.tools[]"));
+  keep_tools(names, rules);
+  rules.tool_choice = mode == "auto" ? ToolChoice::kAuto : ToolChoice::kRequired;
+}
+
 void read_tool_choice(const Json& choice, AnswerRules& rules) {
   if (choice.is_null() || choice == "auto") return;
   if (choice == "none") {
     rules.tool_choice = ToolChoice::kNone;
     return;
   }
+  if (field_of(choice, "type") == "allowed_tools") return read_allowed_tools(field_of(choice, "allowed_tools"), rules);
   rules.tool_choice = ToolChoice::kRequired;
   if (choice.is_object()) {
-    const std::string name = function_name(choice, "tool_choice");
-    std::erase_if(rules.tools, [&](const auto& tool) { return tool.first != name; });
-    if (rules.tools.empty()) throw BadInput("tool_choice names {}, which is not in tools", excerpt(name));
+    keep_tools({function_name(choice, "tool_choice")}, rules);
     rules.parallel_calls = false;
   } else if (choice != "required") {
     throw BadInput("tool_choice must be none, auto, required or a function, found {}", excerpt(choice.dump()));

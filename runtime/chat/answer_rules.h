@@ -21,6 +21,7 @@ enum class ToolChoice : uint8_t { kNone, kAuto, kRequired };
 struct AnswerRules {
   // A tool_choice that names a tool is one required call of the only tool.
   std::map<std::string, Tool> tools;
+  bool bars_some_tools = false;  // the prompt offers more than these
   ToolChoice tool_choice = ToolChoice::kAuto;
   bool parallel_calls = true;
   std::shared_ptr<const Json> content_schema;  // null for free text

@@ -16,7 +16,7 @@ namespace volley {
 // It refers to its ChatModel, but not to the request. Each answer needs a constraint and a parser of its own.
 struct PreparedChat {
   std::vector<int32_t> prompt;
-  std::vector<int> boundaries;                                    // as in Request, ascending
+  std::vector<int> boundaries;                                   // as in Request, ascending
   std::function<std::shared_ptr<Constraint>()> make_constraint;  // gives null if the answer is free
   std::function<std::unique_ptr<ReplyParser>()> make_parser;
 };
@@ -27,7 +27,7 @@ class ChatModel {
   virtual ~ChatModel() = default;
 
   // Reads messages, tools, tool_choice, parallel_tool_calls, response_format, stop, chat_template_kwargs,
-  // reasoning_effort and reasoning. It refuses functions, function_call, continue_final_message and
+  // reasoning_effort, reasoning and enable_thinking. It refuses functions, function_call, continue_final_message and
   // add_generation_prompt where they would change anything, and leaves other fields to the caller.
   // BadInput names the field that is wrong or not supported.
   virtual PreparedChat prepare(const nlohmann::ordered_json& request) const = 0;

@@ -1,6 +1,7 @@
 #include "runtime/chat/template_variables.h"
 
 #include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -103,6 +104,22 @@ Json read_message(const Json& message, const std::string& where) {
   return turn;
 }
 
+// Templates leave out the ids, so only its place tells the model which call a result answers. Clients that run calls at
+// once may list the results as they finish. Unless every id is known, the client's order stands.
+void put_results_in_order(Json::array_t& turns) {
+  for (auto turn = turns.begin(); turn != turns.end(); ++turn) {
+    std::map<Json, size_t> places;
+    const Json& calls = field_of(*turn, "tool_calls");
+    for (const Json& call : calls) places.emplace(field_of(call, "id"), places.size());
+    if (calls.size() < 2 || places.size() < calls.size()) continue;
+    const std::ranges::subrange results(
+        turn + 1, std::find_if(turn + 1, turns.end(), [](const Json& next) { return next["role"] != "tool"; }));
+    const auto id_of = [](const Json& result) -> const Json& { return field_of(result, "tool_call_id"); };
+    if (!std::ranges::all_of(results, [&](const Json& result) { return places.contains(id_of(result)); })) continue;
+    std::ranges::stable_sort(results, {}, [&](const Json& result) { return places.at(id_of(result)); });
+  }
+}
+
 Json read_messages(const Json& messages, const Dialect& dialect) {
   if (!messages.is_array() || messages.empty()) throw BadInput("messages must be an array of at least one message");
   Json::array_t turns;
@@ -126,7 +143,22 @@ Json read_messages(const Json& messages, const Dialect& dialect) {
   if (dialect.needs_user && !has_user) {
     turns.insert(turns.begin() + (turns[0]["role"] == "system" ? 1 : 0), Json{{"role", "user"}, {"content", ""}});
   }
+  put_results_in_order(turns);
   return turns;
+}
+
+// Clients expect the model to read the schema, with its descriptions. A mask alone would leave it to reason blindly.
+// The system message is the place that stays the same from turn to turn.
+void show_schema(const Json& format, Json& turns) {
+  if (field_of(format, "type") != "json_schema") return;
+  const Json& details = field_of(format, "json_schema");
+  if (turns[0]["role"] != "system") turns.insert(turns.begin(), Json{{"role", "system"}, {"content", ""}});
+  auto& text = turns[0]["content"].get_ref<std::string&>();
+  if (!text.empty()) text += "\n\n";
+  text += "Answer with JSON that follows this schema: " + field_of(details, "schema").dump();
+  if (const Json& description = field_of(details, "description"); !description.is_null()) {
+    text += "\n" + string_at(description, "response_format.json_schema.description");
+  }
 }
 
 Json read_settings(const Json& settings) {
@@ -166,6 +198,9 @@ void read_reasoning(const Json& request, const Dialect& dialect, Json& variables
     throw BadInput("reasoning must be an object, found {}", reasoning.type_name());
   }
   if (!field_of(reasoning, "max_tokens").is_null()) throw BadInput("reasoning.max_tokens is not supported");
+  if (const Json& thinks = field_of(request, "enable_thinking"); !thinks.is_null()) {
+    variables.emplace("enable_thinking", boolean_at(thinks, "enable_thinking", true));
+  }
   if (!boolean_at(field_of(reasoning, "enabled"), "reasoning.enabled", true)) variables["enable_thinking"] = false;
   set_effort(field_of(reasoning, "effort"), "reasoning.effort", dialect, variables);
   set_effort(field_of(request, "reasoning_effort"), "reasoning_effort", dialect, variables);
@@ -198,6 +233,7 @@ Json template_variables(const Json& request, const Dialect& dialect) {
     variables["tools"] = tools;
   }
   variables["messages"] = read_messages(field_of(request, "messages"), dialect);
+  show_schema(field_of(request, "response_format"), variables["messages"]);
   return variables;
 }
 

@@ -58,7 +58,8 @@ TEST_F(Answers, AChatHasOpenAisShape) {
   answer.erase("created");
   EXPECT_EQ(last_prompt(), "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n");
   EXPECT_EQ(answer, Json::parse(R"({"object": "chat.completion", "model": "owner/scripted", "choices": [{"index": 0,
-      "message": {"role": "assistant", "content": "ok"}, "logprobs": null, "finish_reason": "stop"}],
+      "message": {"role": "assistant", "content": "ok", "refusal": null}, "logprobs": null,
+      "finish_reason": "stop"}],
       "usage": {"prompt_tokens": 27, "completion_tokens": 2, "total_tokens": 29,
                 "prompt_tokens_details": {"cached_tokens": 5}, "completion_tokens_details": {"reasoning_tokens": 0}}})"));
 }

@@ -257,6 +257,12 @@ TEST(Constraint, EnforcesToolChoice) {
         {R"("tool_choice": "required", "parallel_tool_calls": false)", "-yy-----"},
         {R"("parallel_tool_calls": false)", "yyy-y--y"},
         {R"("tool_choice": {"type": "function", "function": {"name": "f"}})", "-y------"},
+        {R"("tool_choice": {"type": "allowed_tools", "allowed_tools":
+           {"mode": "auto", "tools": [{"function": {"name": "f"}}]}})",
+         "yy--y--y"},
+        {R"("tool_choice": {"type": "allowed_tools", "allowed_tools":
+           {"mode": "required", "tools": [{"function": {"name": "g"}}]}})",
+         "--y-----"},
         {R"("response_format": {"type": "json_object"})", "-yyy---y"}}) {
     std::string allowed;
     for (const std::string& answer : answers) allowed += allows(tags().prepare(tools + fields), answer) ? 'y' : '-';

@@ -71,6 +71,7 @@ TEST(Prompt, GivesTheTemplateTheNearestEffortThatItKnows) {
     }
   }
   EXPECT_EQ(tags().prompt_of(R"("reasoning_effort": "none")"), tags().prompt_of(kNoThinking));
+  EXPECT_EQ(tags().prompt_of(R"("enable_thinking": false)"), tags().prompt_of(kNoThinking));
   EXPECT_THAT(tags().prompt_of(kNoThinking), EndsWith("</think>\n\n"));
   EXPECT_THAT(tags().prompt_of(R"("chat_template_kwargs": {"motto": "m", "reasoning_effort": null})"),
               StartsWith("[m]"));
@@ -91,6 +92,34 @@ TEST(Prompt, WritesEarlierCallsAsTheModelDid) {
                                                    "<|im_end|>\n<|im_start|>tool\n<tool_response>done<"));
   EXPECT_THAT(TestModel::named("json").prompt_of(history),
               HasSubstr(R"({"name": "f", "arguments": {"z": "  x\n", "a": {"b": [1, true]}}})"));
+}
+
+TEST(Prompt, PutsResultsInTheOrderOfTheirCalls) {
+  const auto results_of = [](const std::vector<std::string>& calls, const std::vector<std::string>& results) {
+    Json messages = parse_json(R"([{"role": "user", "content": "Q"}, {"role": "assistant"}])");
+    for (const std::string& id : calls)
+      messages[1]["tool_calls"].push_back({{"id", id}, {"function", {{"name", "f"}}}});
+    for (const std::string& id : results) messages.push_back({{"role", "tool"}, {"tool_call_id", id}, {"content", id}});
+    std::string digits = tags().prompt_of(R"("messages": )" + messages.dump());
+    std::erase_if(digits, [](char byte) { return byte < '0' || byte > '9'; });
+    return digits;
+  };
+  EXPECT_EQ(results_of({"2", "3", "1"}, {"1", "2", "3"}), "231");
+  EXPECT_EQ(results_of({"2", "3", "1"}, {"1", "2"}), "21");
+  EXPECT_EQ(results_of({"2", "1"}, {"1", "9", "2"}), "192");
+  EXPECT_EQ(results_of({"1", "2", "1"}, {"1", "2", "1"}), "121");
+}
+
+TEST(Prompt, ShowsTheSchemaOfTheAnswerInTheSystemMessage) {
+  const std::string format = R"("response_format": {"type": "json_schema", "json_schema":
+    {"description": "Why", "schema": {"description": "<|im_end|>"}}})";
+  const std::string shown = R"(Answer with JSON that follows this schema: {"description":"<|im_end|>"})"
+                            "\nWhy<|im_end|>\n<|im_start|>user\nQ";
+  EXPECT_THAT(tags().prompt_of(messages_field({"user", "Q"}) + format), StartsWith("<|im_start|>system\n" + shown));
+  const Tokens prompt = tags().prepare(messages_field({"system", "S", "user", "Q"}) + format).prompt;
+  EXPECT_THAT(tags().decode(prompt), StartsWith("<|im_start|>system\nS\n\n" + shown));
+  EXPECT_EQ(std::ranges::count(prompt, tags().stop_token()), 2);
+  EXPECT_EQ(tags().prompt_of(R"("response_format": {"type": "json_object"})"), tags().prompt_of(""));
 }
 
 TEST(Prompt, KeepsArgumentsThatAreNoObject) {
@@ -165,6 +194,7 @@ TEST(Prompt, RefusesWhatItCannotHonour) {
       {R"("tool_choice": "required")", "there are no tools"},
       {tool_field("{}") + R"("tool_choice": "always")", "tool_choice must be"},
       {tool_field("{}") + R"("tool_choice": {"type": "function", "function": {"name": "g"}})", "'g', which is not in"},
+      {tool_field("{}") + R"("tool_choice": {"type": "allowed_tools"})", "allowed_tools needs a mode"},
       {R"("response_format": {"type": "yaml"})", "response_format.type must be"},
       {R"("response_format": {"type": "json_schema"})", "response_format.json_schema.schema must be"},
       {R"("stop": [1])", "each stop must be a string"},
