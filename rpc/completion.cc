@@ -113,6 +113,7 @@ void Completion::time_tokens(size_t count) {
   } else {
     first_token_ = now;
     around_.metrics.time_first_token(now - began_);
+    around_.metrics.time_tokens({}, count - 1);
   }
   last_token_ = now;
 }

@@ -19,9 +19,10 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pydoc_data.topics import topics
 from typing import Any
 
-from serving import PATIENCE, ROOT, WEATHER, Server, serving
+from serving import PATIENCE, WEATHER, Server, serving
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MEAN_DRIFT = 0.005  # what another batch or cache state may cost
@@ -85,10 +86,10 @@ def chats() -> Iterator[Case]:
 
 def continuations(count: int) -> Iterator[Case]:
     """Of each passage, three beginnings: the longest first, in which order none finds a recurrent state to reuse."""
-    lines = [line for line in (ROOT / "docs/architecture.md").read_text().splitlines(keepends=True) if len(line) > 60]
+    lines = [line for line in topics["specialnames"].splitlines(keepends=True) if len(line) > 60]  # Python's manual
     for passage in range(count):
-        for length in (6, 3, 1):
-            prompt = chr(ord("A") + passage) + ": " + "".join(lines[4 * passage : 4 * passage + length])
+        for length in (10, 5, 2):
+            prompt = chr(ord("A") + passage) + ": " + "".join(lines[10 * passage : 10 * passage + length])
             yield Case(TEXT, {"prompt": prompt, "max_tokens": 12, "ignore_eos": True, "logprobs": 5})
 
 
@@ -230,7 +231,7 @@ def run(flags: list[str], requests: int, clients: int, texts: int) -> dict[str, 
         watcher.join()
         with load.noting_faults("afterwards"):
             server.wait_until_idle()
-        return {"seconds": round(seconds, 1)} | load.report()
+        return {"seconds": round(seconds, 1), "draft": server.status()["draft"]} | load.report()
 
 
 def main() -> None:

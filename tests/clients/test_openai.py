@@ -1,6 +1,7 @@
 """The official client, unchanged, against a model that really reasons and calls tools."""
 
 import json
+import time
 import urllib.request
 from typing import Any, Literal
 
@@ -73,6 +74,28 @@ def test_a_turn_is_cached_although_its_reasoning_was_dropped_and_another_chat_ca
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 10
 
 
+def test_the_published_template_takes_what_agents_send(client: openai.OpenAI) -> None:
+    def prompt_tokens(spelling: str, effort: Any) -> int:
+        messages = [
+            {"role": "system", "content": "Be brief."},
+            {"role": "developer", "content": [{"type": "text", "text": "Be right."}]},
+            *user("What is 3 plus 4?"),
+            {"role": "assistant", "content": "The answer is 7.", spelling: "3 + 4 = 7"},
+            {"role": "system", "content": "Time is short."},
+            *user("Count to 5."),
+        ]
+        keep = {"chat_template_kwargs": {"preserve_thinking": True}}
+        return client.chat.completions.create(
+            model="any", messages=messages, reasoning_effort=effort, max_tokens=1, extra_body=keep
+        ).usage.prompt_tokens
+
+    for effort in ("none", "minimal", "low", "medium", "high", "xhigh"):
+        assert prompt_tokens("reasoning", effort) == prompt_tokens("reasoning_content", effort)
+    assert prompt_tokens("reasoning", "high") > prompt_tokens("not_reasoning", "high")
+    with pytest.raises(openai.BadRequestError, match="low, medium, high"):
+        prompt_tokens("reasoning", "banana")
+
+
 def test_a_call_or_a_schema_is_enforced_on_a_model_that_would_answer_in_words(client: openai.OpenAI) -> None:
     class Verdict(pydantic.BaseModel):
         even: bool
@@ -137,3 +160,9 @@ def test_prometheus_reads_the_metrics(client: openai.OpenAI, server: Server) -> 
     assert grown["volley_token_latency_seconds_count"] == usage.completion_tokens - 1
     assert grown["volley_prompt_tokens_total"] == usage.prompt_tokens
     assert grown["volley_cached_prompt_tokens_total"] == usage.prompt_tokens_details.cached_tokens
+    assert 0 < grown["volley_draft_tokens_accepted_total"] <= grown["volley_draft_tokens_proposed_total"]
+    # The ranks' own figures may be a second old.
+    deadline = time.monotonic() + 60
+    while any(scrape()[name] <= before[name] for name in ("volley_expert_hits_total/0", "volley_expert_hits_total/1")):
+        assert time.monotonic() < deadline, "the expert hits do not grow"
+        time.sleep(0.1)

@@ -196,6 +196,12 @@ TEST_F(Serve, TheKeyReachesRankZeroButNoLogOrOtherCommandLine) {
   }
 }
 
+TEST_F(Serve, ListensOnLoopbackUnlessToldOtherwise) {
+  start({});
+  // A listening socket has no peer, and the address is little-endian.
+  EXPECT_THAT(read_file("/proc/net/tcp", 64 * kMiB), HasSubstr(fmt::format(" 0100007F:{:04X} 00000000:0000 ", port)));
+}
+
 TEST_F(Serve, RunsAPlanWithItsSequences) {
   const std::string file = model.folder.path() / "plan";
   Json plan = json_of(model.command("plan", {"--max-sequences", "3", "--context", "512", "--out", file}));

@@ -102,11 +102,13 @@ TEST_F(Connections, MetricsCarryTheJobsFiguresAndTheFronts) {
                                .cached_tokens = 64,
                                .drafts = {.proposed = 12, .accepted = 9}}};
   job.ending = Ending::kStopToken;
+  script("four");
   post(kChat, chat());
   refusal(kChat, "");
   const std::string metrics = get("/metrics");
   for (const char* line : {"requests_waiting 3", R"(kv_pages{use="free"} 7)", "cached_prompt_tokens_total 64",
                            "draft_tokens_accepted_total 9", R"(expert_misses_total{rank="1"} 10)",
+                           "time_to_first_token_seconds_count 1", "token_latency_seconds_count 3",
                            R"(requests_total{outcome="stop"} 1)", R"(http_errors_total{status="400"} 1)"}) {
     EXPECT_THAT(metrics, HasSubstr(fmt::format("\nvolley_{}\n", line)));
   }
