@@ -69,7 +69,8 @@ void read_assistant(const Json& message, const std::string& where, Json& turn) {
     const Json& value = field_of(message, unsupported);
     if (!value.is_null() && value != false) throw BadInput("{}.{} is not supported", where, unsupported);
   }
-  if (turn["content"] == "") turn["content"] = text_of(field_of(message, "refusal"), where + ".refusal");
+  auto& content = turn["content"].get_ref<std::string&>();
+  if (content.empty()) content = text_of(field_of(message, "refusal"), where + ".refusal");
   for (const char* key : {"reasoning", "reasoning_content"}) {
     const Json& reasoning = field_of(message, key);
     if (!reasoning.is_null() && !string_at(reasoning, where + "." + key).empty()) turn["reasoning_content"] = reasoning;

@@ -1,9 +1,12 @@
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <nlohmann/json.hpp>
 
 #include "base/bytes.h"
 #include "base/file.h"
+#include "runtime/chat/answer_grammar.h"
+#include "runtime/chat/grammar/constraint.h"
 #include "runtime/chat/grammar/schema.h"
 #include "tests/runtime/chat/test_model.h"
 #include "tests/support/errors.h"
@@ -339,10 +342,25 @@ TEST(Constraint, RefusesSchemasPastItsLimits) {
   for (int link = 0; link < 100; ++link)
     chain["$defs"][std::to_string(link)]["$ref"] = "#/$defs/" + std::to_string(link + 1);
   EXPECT_THAT(refusal(chain.dump()), HasSubstr("nest past the limit of 64"));
-  const PreparedChat ambiguous =
-      tags().prepare(kNoThinking + schema_field(R"({"anyOf": )" +
-                                                list(R"({"type": "string", "pattern": "[aeiou].{30}$"})", 200) + "}"));
-  EXPECT_THAT(message_of<BadInput>([&] { allows(ambiguous, '"' + repeated("a", 40)); }), HasSubstr("too ambiguous"));
+}
+
+TEST(Constraint, GivesUpOnAMaskThatIsTooAmbiguous) {
+  // Each word leaves the pattern in another set of states, and is too long to be allowed without being read.
+  std::vector<std::string> words = {"\""};
+  for (int bits = 0; bits < 4096; ++bits) words.push_back(fmt::format("{:020b}", bits));
+  const grammar::Vocabulary vocabulary({words.begin(), words.end()}, {static_cast<int32_t>(words.size())});
+  const auto mask_in_string = [&](int branches) {
+    Json schema;
+    for (int branch = 0; branch < branches; ++branch) {
+      schema["anyOf"].push_back({{"type", "string"}, {"pattern", fmt::format("1.{{12}}$|^z{}$", branch)}});
+    }
+    const AnswerRules rules = {.content_schema = std::make_shared<const Json>(schema)};
+    const auto constraint = grammar::constrain(make_answer_grammar(rules, CallFormat::kNone), vocabulary);
+    constraint->accept(0);
+    return has(constraint->allowed(), 1);
+  };
+  EXPECT_TRUE(mask_in_string(1));
+  EXPECT_THAT(message_of<BadInput>([&] { mask_in_string(300); }), HasSubstr("too ambiguous"));
 }
 
 // With a stack for each reading, the first would have 2^200 of them. The second outgrows what the matcher remembers.

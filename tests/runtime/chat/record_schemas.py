@@ -182,7 +182,8 @@ def record(name: str, schema: Any, seeds: list[Any]) -> dict[str, Any]:
     invalid = [json.loads(text) for text in texts if not judge.is_valid(json.loads(text))]
     # A mask offers unlisted properties only where the schema asks for them.
     valid = [json.loads(text) for text in texts if judge.is_valid(json.loads(text)) and "unlisted" not in text]
-    return {"name": name, "schema": schema, "valid": seeds + valid[: 0 if name in FORMATS else 25], "invalid": invalid[:70]}
+    kept = [] if name in FORMATS else valid[:25]
+    return {"name": name, "schema": schema, "valid": seeds + kept, "invalid": invalid[:70]}
 
 
 if __name__ == "__main__":
