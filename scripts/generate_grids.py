@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gguf.quants import IQ2_S, IQ3_S, IQ3_XXS
+from gguf.quants import IQ2_S, IQ3_S, IQ3_XXS  # type: ignore[import-not-found]
 
 HEADER = """\
 // Written by scripts/generate_grids.py. The values are constants of the GGUF format.

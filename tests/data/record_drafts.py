@@ -1,6 +1,7 @@
 """Records tests/data/models/*_mtp: tiny checkpoints with an MTP head, its drafts, and llama.cpp's GGUF of each.
 
-Needs what record_gguf.py does. transformers has no MTP head, so the head is a model of one layer whose input is replaced.
+Needs what record_gguf.py does. transformers has no MTP head, so the head is a model of one layer whose input is
+replaced.
 """
 
 import json

@@ -1,33 +1,9 @@
 #include <gtest/gtest.h>
 
-#include <variant>
-
 #include "tests/runtime/engine/requests.h"
 
 namespace volley {
 namespace {
-
-// Routers and indexers of zeros, so that all experts tie, and so do all blocks of keys.
-class TiedWeights final : public WeightSource {
- public:
-  explicit TiedWeights(const WeightSource& untied) : untied_(untied) {}
-
-  const ModelSpec& model() const override { return untied_.model(); }
-  std::unique_ptr<NgramTable> ngram_table(int layer) const override { return untied_.ngram_table(layer); }
-  void load(const StageMemory& memory, Backend& backend, int threads, const Progress& progress) const override {
-    untied_.load(memory, backend, threads, progress);
-    const auto clear = [&](const Matrix& matrix) {
-      backend.upload_bytes(std::vector<std::byte>(matrix.code_bytes()), matrix.codes);
-    };
-    for (const Layer& layer : memory.layers) {
-      clear(std::get<MixtureBlock>(layer.feed_forward).weights.router);
-      if (const auto* attention = std::get_if<AttentionBlock>(&layer.mixer)) clear(attention->index);
-    }
-  }
-
- private:
-  const WeightSource& untied_;
-};
 
 // With another request before each, which leaves its own state and keys behind.
 void expect_ten_equal_answers(Client& client, const Tokens& prompt) {
@@ -44,13 +20,13 @@ void expect_ten_equal_answers(Client& client, const Tokens& prompt) {
 
 TEST_P(EngineTest, AGreedyAnswerRepeatsBitForBitAroundTheIndexersBudget) {
   const RecordedModel model("qwen4_exp");
-  const TiedWeights tied(*model.weights);
-  for (const WeightSource* weights : std::initializer_list<const WeightSource*>{model.weights.get(), &tied}) {
+  const auto tied = with_ties(RecordedModel("qwen4_exp").weights);
+  for (const WeightSource* weights : {model.weights.get(), tied.get()}) {
     run_job(*weights, {.context = 256, .sequences = 2}, [&](Engine& engine) {
       Client client(engine, {.prefix_cache = false});
       const int budget = engine.model().attention.indexer.budget;
       for (const int length : {budget - 1, budget, budget + 1}) {
-        SCOPED_TRACE(testing::Message() << length << " tokens" << (weights == &tied ? ", tied" : ""));
+        SCOPED_TRACE(testing::Message() << length << " tokens" << (weights == tied.get() ? ", tied" : ""));
         expect_ten_equal_answers(client, random_text(99, length));
       }
     });

@@ -78,6 +78,18 @@ std::unique_ptr<WeightSource> poisoned(std::unique_ptr<WeightSource> weights) {
   });
 }
 
+std::unique_ptr<WeightSource> with_ties(std::unique_ptr<WeightSource> weights) {
+  return std::make_unique<EditedWeights>(std::move(weights), [](const StageMemory& memory, Backend& backend) {
+    const auto clear = [&](const Matrix& matrix) {
+      backend.upload_bytes(std::vector<std::byte>(matrix.code_bytes()), matrix.codes);
+    };
+    for (const Layer& layer : memory.layers) {
+      clear(std::get<MixtureBlock>(layer.feed_forward).weights.router);
+      if (const auto* attention = std::get_if<AttentionBlock>(&layer.mixer)) clear(attention->index);
+    }
+  });
+}
+
 std::unique_ptr<WeightSource> without_choices(std::unique_ptr<WeightSource> weights) {
   auto edited = std::make_unique<EditedWeights>(std::move(weights), [](const StageMemory&, Backend&) {});
   ModelSpec& model = edited->spec();
