@@ -52,12 +52,12 @@ std::optional<std::string> typed_by(const Json& document, const std::vector<Para
   const std::vector<const Shape*> shapes = schema.shapes_of(schema.root());
   std::optional<std::string> first;
   for (const Shape* shape : shapes) {
-    const std::string object = joined(parameters, [&](const Parameter& parameter) {
+    std::string object = joined(parameters, [&](const Parameter& parameter) {
       if (shapes.size() > 1) budget.spend(parameter.text.size() / 16);
       return typed_value(parameter.text, schema, shape->member(parameter.name));
     });
     if (shapes.size() == 1 || schema.fits(*shape, parse_json(object))) return object;
-    if (!first) first = object;
+    if (!first) first = std::move(object);
   }
   return first;
 }

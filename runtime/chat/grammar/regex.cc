@@ -130,7 +130,8 @@ class Parser {
 
   CharSet hexadecimal(size_t digits) {
     uint32_t code = 0;
-    const char* end = std::from_chars(rest_.data(), rest_.data() + std::min(digits, rest_.size()), code, 16).ptr;
+    const std::string_view text = rest_.substr(0, digits);
+    const char* end = std::from_chars(text.data(), text.data() + text.size(), code, 16).ptr;
     if (static_cast<size_t>(end - rest_.data()) != digits) throw BadInput("an escape needs {} hex digits", digits);
     if (!includes(all_but({}), {code, code})) throw BadInput("surrogates are not supported");
     rest_.remove_prefix(digits);

@@ -50,7 +50,8 @@ int unicode_escape(GrammarBuilder& builder, const CharSet& codes, int next) {
     const int first = static_cast<int>(values.first);
     const int last = static_cast<int>(values.last);
     builder.add_bytes(from, '0' + first, '0' + std::min(last, 9), target);
-    for (const int ten : {'a', 'A'}) builder.add_bytes(from, ten + std::max(first - 10, 0), ten + last - 10, target);
+    for (const uint8_t ten : {'a', 'A'})
+      builder.add_bytes(from, ten + std::max(first - 10, 0), ten + last - 10, target);
   };
   const int digits = builder.add_state();
   for (const CharRange range : codes) add_digits(builder, digits, range, 4, 4, put, next);
@@ -166,8 +167,8 @@ int Speller::free_text(std::string_view marker, int after_marker, bool may_end_b
   std::generate_n(states.begin(), marker.size(), [&] { return builder_.add_state(); });
   for (size_t matched = 0; matched < marker.size(); ++matched) {
     const int from = states[matched];
-    const int low = std::min(marker[0], marker[matched]);
-    const int high = std::max(marker[0], marker[matched]);
+    const int low = std::min<uint8_t>(marker[0], marker[matched]);
+    const int high = std::max<uint8_t>(marker[0], marker[matched]);
     builder_.add_bytes(from, 0, low - 1, states[0]);
     builder_.add_bytes(from, low + 1, high - 1, states[0]);
     builder_.add_bytes(from, high + 1, 255, states[0]);
