@@ -1,4 +1,5 @@
 find_package(CLI11 REQUIRED)
+find_package(CURL REQUIRED)
 find_package(MPI REQUIRED COMPONENTS C)
 find_package(nlohmann_json REQUIRED)
 
@@ -9,10 +10,11 @@ configure_file(built_in.h.in generated/launch/built_in.h @ONLY)
 
 volley_library(volley_launch)
 target_include_directories(volley_launch PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
-target_link_libraries(volley_launch PUBLIC volley_rpc volley_runtime volley_synth PRIVATE CLI11::CLI11 MPI::MPI_C nlohmann_json::nlohmann_json)
+target_link_libraries(volley_launch PUBLIC volley_control volley_rpc volley_runtime volley_synth PRIVATE CLI11::CLI11 CURL::libcurl MPI::MPI_C nlohmann_json::nlohmann_json)
 target_compile_definitions(volley_launch PRIVATE OMPI_SKIP_MPICXX)
 # Code that runs once and is slow to optimise.
-set_source_files_properties(command_line.cc conversation.cc plan_json.cc reports.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")
+set_source_files_properties(command_line.cc conversation.cc plan_json.cc reports.cc status_command.cc supervisor.cc
+                            PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")
 
 add_executable(volley main.cc)
 target_link_libraries(volley PRIVATE volley_launch)

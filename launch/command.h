@@ -7,10 +7,11 @@
 
 #include "launch/console.h"
 #include "launch/options.h"
-#include "rpc/rank_process.h"
 #include "runtime/engine/engine.h"
 
 namespace volley {
+
+class RankWatch;
 
 // Qwen3.8-Flash-Next's own defaults, so that sampling costs what it does in use.
 inline constexpr SamplingSettings kBenchSampling{.temperature = 1, .top_k = 20, .top_p = 0.95F};
@@ -22,15 +23,13 @@ class Command {
 
   // The context that it needs if the user set none; empty for the planner's default.
   virtual std::optional<int> context() const { return std::nullopt; }
-  // The ranks have started, and are about to load.
-  virtual void begin(const std::vector<RankProcess>& /*ranks*/) {}
+  // The ranks have started, and are about to load. The watch outlives the command.
+  virtual void begin(RankWatch& /*watch*/) {}
   virtual void drive(Engine& engine, const Output& output) = 0;
 };
 
 // options.model has been located.
 std::unique_ptr<Command> make_run_command(const Options& options, const ModelSpec& model);
-// Before any download: reads the key, names the model and checks that the port can be had.
-void prepare_serving(Options& options);
 std::unique_ptr<Command> make_serve_command(const Options& options, const ModelSpec& model);
 // The text has been read.
 std::unique_ptr<Command> make_score_command(const Options& options, const ModelSpec& model);

@@ -80,6 +80,8 @@ void add_placement_flags(CLI::App& command, Options& options) {
       "How tensor ranks on GPUs add up their results")
       ->type_name("nccl|auto");
   add_seconds(command, "--timeout", options.timeout, "Longest wait for a rank or a GPU");
+  add_seconds(command, "--health-timeout", options.health_timeout,
+              "Longest time for a rank to be silent, or a step to stand still");
 }
 
 void add_cache_flags(CLI::App& command, Options& options) {
@@ -222,6 +224,13 @@ void add_serve(CLI::App& app, Options& options) {
       .add_option("--max-queue", serve.max_queue, fmt::format("Requests that may wait. Default: {}", serve.max_queue))
       ->check(CLI::Range(0, 4096).description(""));
   add_request_flags(command, options.settings, kServeSequences);
+  add_file(command, "--cluster", options.plan.cluster, "Start the ranks on these hosts");
+  command
+      .add_option("--max-restarts", serve.max_restarts,
+                  fmt::format("Restarts in a row before the server gives up. Default: {}", serve.max_restarts))
+      ->check(CLI::Range(0, 1000).description(""));
+  command.add_option("--control-port", serve.control_port, "Of the ranks' heartbeats and gRPC health. Default: any")
+      ->check(CLI::Range(0, 65535).description(""));
   add_seconds(command, "--keep-alive", front.keep_alive, "Longest silence in a stream");
   add_seconds(command, "--drain-timeout", serve.drain_timeout, "How long requests may go on after SIGTERM");
   command.add_option("--allow-origin", front.allowed_origins, "Lets pages of this site call the server; * for all")
@@ -333,6 +342,20 @@ void add_synth(CLI::App& app, Options& options) {
       ->check(CLI::Range(1, 1024).description(""));
 }
 
+void add_status(CLI::App& app, Options& options) {
+  CLI::App& command = add_command(app, options, CommandKind::kStatus, "status",
+                                  "Show the health, memory and cache of a server's ranks");
+  command.footer("Example: volley status --port 8000");
+  command.remove_option(command.get_option("--model"));
+  FrontSettings& front = options.serve.front;
+  command.add_option("--host", front.host, fmt::format("The server's address. Default: {}", front.host));
+  command.add_option("--port", front.port, fmt::format("Default: {}", front.port))
+      ->check(CLI::Range(1, 65535).description(""));
+  CLI::Option* key = add_text(
+      command, "--api-key", [&](const std::string& text) { front.api_key = text; }, "The server's key, if it has one");
+  add_file(command, "--api-key-file", options.serve.api_key_file, "The same, out of sight of ps")->excludes(key);
+}
+
 // CLI11 would read 010 as octal.
 void read_integers_as_decimal(CLI::App& command) {
   const auto without_leading_zeros = [](std::string text) {
@@ -371,7 +394,8 @@ void choose_server_defaults(const CLI::App& command, Options& options) {
 }
 
 void complete(Options& options) {
-  if ((options.plan.gpus || options.plan.cluster) && options.device == DeviceKind::kCpu) {
+  const bool named_gpus = options.command == CommandKind::kPlan && (options.plan.gpus || options.plan.cluster);
+  if (named_gpus && options.device == DeviceKind::kCpu) {
     throw BadInput("--device cpu cannot go with --gpus or --cluster");
   }
   if (options.command == CommandKind::kSynth || options.command == CommandKind::kPlan) return;
@@ -408,6 +432,7 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
     if (command->get_name() != "plan") add_plan_file_flag(*command, options);
   }
   add_synth(app, options);
+  add_status(app, options);
   for (CLI::App* command : app.get_subcommands({})) read_integers_as_decimal(*command);
   app.footer("Example: volley run \"What is the capital of France?\"\nvolley COMMAND --help lists a command's flags.");
 
@@ -421,7 +446,7 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
     throw BadInput("{}", usage_error(app, error));
   }
   if (app.get_subcommands().empty())
-    throw BadInput("name a command: run, serve, score, bench, plan or synth. See volley --help");
+    throw BadInput("name a command: run, serve, score, bench, plan, synth or status. See volley --help");
   if (options.bench.calibrate) check_calibration_flags(*app.get_subcommand("bench"));
   if (options.command == CommandKind::kServe || options.command == CommandKind::kPlan) {
     choose_server_defaults(*app.get_subcommands().front(), options);

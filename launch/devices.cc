@@ -7,11 +7,14 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "base/file.h"
+#include "kernels/gpu_facts.h"
 #include "launch/console.h"
 #include "launch/detection.h"
 #include "launch/fields.h"
 #include "launch/host.h"
 #include "parallel/links.h"
+#include "planner/cluster.h"
 #include "planner/plan_file.h"
 #include "runtime/engine/wire.h"
 
@@ -31,6 +34,8 @@ static auto fields(wire::MaybeConst<RankDevice> auto& device) {
 }
 
 namespace {
+
+constexpr size_t kLargestCluster = kMiB;
 
 std::vector<GpuInfo> required_gpus() {
   GpuSurvey survey = survey_gpus();
@@ -130,6 +135,21 @@ Hardware local_hardware(const Options& options, bool measured) {
   return hardware;
 }
 
+Hardware named_hardware(const Options& options) {
+  const Catalogue catalogue = read_catalogue(options);
+  Hardware hardware;
+  if (const std::optional<std::string>& file = options.plan.cluster) {
+    std::error_code ignored;
+    const bool example = !std::filesystem::exists(*file, ignored);
+    hardware.devices = parse_cluster(example ? std::string(example_cluster(*file)) : read_file(*file, kLargestCluster),
+                                     *file, catalogue);
+  } else {
+    hardware.devices = parse_gpus(*options.plan.gpus, catalogue);
+  }
+  limit_memory(options, hardware);
+  return hardware;
+}
+
 void limit_memory(const Options& options, Hardware& hardware) {
   const std::vector<size_t>& caps = options.device_memory;
   if (caps.empty()) return;
@@ -157,16 +177,21 @@ std::vector<int> choose_local_ranks(const ModelSpec& model, const Options& optio
 
 OwnDevice open_device(World& world, const Options& options) {
   const Catalogue catalogue = read_catalogue(options);
-  OwnDevice device{.threads = options.threads.value_or(share_of_cores(world))};
+  OwnDevice device;
   RankDevice own;
   if (options.device == DeviceKind::kCuda) {
     const std::vector<GpuInfo> gpus = required_gpus();
     const int gpu = gpu_of(options, world.rank(), world.local_rank(), static_cast<int>(gpus.size()));
+    // Threads that start from now on inherit it, and the memory that they touch lies on their node. A rank that has
+    // the host to itself is better off with all its cores.
+    if (world.local_size() > 1) bind_to_cores(cores_near(gpu_facts(gpu).pci_address, allowed_cores()));
+    device.threads = options.threads.value_or(share_of_cores(world));
     device.backend = make_cuda_backend(gpu, options.timeout);
     own = describe_gpu(catalogue, gpus[gpu], gpu);
     // Counting first means that every sharer has its context and kernels before any measures what is left.
     measure_gpu(own, count_sharers(world, current_gpu_address()));
   } else {
+    device.threads = options.threads.value_or(share_of_cores(world));
     device.backend = make_cpu_backend(device.threads, options.cache.instructions);
     own = describe_cpu(catalogue, world.local_size());
   }

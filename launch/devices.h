@@ -22,6 +22,9 @@ struct Hardware {
 // context on it.
 Hardware local_hardware(const Options& options, bool measured);
 
+// What --gpus or --cluster names.
+Hardware named_hardware(const Options& options);
+
 // Applies --device-memory. A size for each device also fixes their order.
 void limit_memory(const Options& options, Hardware& hardware);
 

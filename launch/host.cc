@@ -48,12 +48,6 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
 
 }  // namespace
 
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
 std::vector<int> allowed_cores() {
   std::array<cpu_set_t, 8> sets{};
   if (sched_getaffinity(0, sizeof sets, sets.data()) != 0) throw Failure("cannot read the allowed cores");
@@ -62,6 +56,31 @@ std::vector<int> allowed_cores() {
     if (CPU_ISSET_S(core, sizeof sets, sets.data())) cores.push_back(core);
   }
   return cores;
+}
+
+std::vector<int> cores_near(const std::string& pci_address, std::vector<int> cores, const fs::path& root) {
+  std::vector<int> near;
+  // "0-13,28-41".
+  std::ifstream list(root / "sys/bus/pci/devices" / pci_address / "local_cpulist");
+  for (int first = 0; list >> first; list.ignore()) {
+    int last = first;
+    if (list.peek() == '-') list.ignore() >> last;
+    std::ranges::copy_if(cores, std::back_inserter(near), [&](int core) { return core >= first && core <= last; });
+  }
+  if (near.empty()) return cores;
+  return near;
+}
+
+void bind_to_cores(const std::vector<int>& cores) {
+  std::array<cpu_set_t, 8> sets{};
+  for (const int core : cores) CPU_SET_S(core, sizeof sets, sets.data());
+  if (sched_setaffinity(0, sizeof sets, sets.data()) != 0) throw Failure("cannot bind to the cores near the GPU");
+}
+
+bool has_ended(int process) {
+  const fs::path status = "/proc/" + std::to_string(process) + "/status";
+  // A process that is dead but for its entry has one thread and no table of files.
+  return number_after(status, "Threads:").value_or(1) == 1 && number_after(status, "FDSize:").value_or(0) == 0;
 }
 
 size_t available_ram(const fs::path& root) {

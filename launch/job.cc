@@ -1,19 +1,19 @@
 #include "launch/job.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <csignal>
 #include <filesystem>
 
 #include "base/bytes.h"
 #include "base/file.h"
+#include "launch/agreement.h"
 #include "launch/descriptors.h"
 #include "launch/devices.h"
 #include "launch/fields.h"
-#include "launch/host.h"
 #include "launch/model_source.h"
 #include "launch/reports.h"
+#include "launch/serving.h"
 #include "planner/plan_file.h"
 
 namespace volley {
@@ -63,16 +63,8 @@ Plan plan_together(World& world, const Job& job, const std::vector<RankDevice>& 
   if (world.rank() != 0) world.all_gather({});
   Plan plan = plan_for_job(job.weights->model(), job.options, {devices, DeviceChoice::kAllInOrder});
   if (world.rank() == 0) world.all_gather({});
+  check_same_plan(world, plan, job.weights->model());
   return plan;
-}
-
-std::vector<RankProcess> gather_processes(World& world) {
-  std::vector<RankProcess> processes;
-  for (const Message& message : world.all_gather(to_message(pack_fields({host_name(), std::to_string(getpid())})))) {
-    const std::vector<std::string> fields = unpack_fields(to_text(message), 2);
-    processes.push_back({fields[0], std::stoi(fields[1])});
-  }
-  return processes;
 }
 
 void notice_unused_head(const ModelSpec& model) {
@@ -97,25 +89,32 @@ std::unique_ptr<Engine> start_engine(World& world, const Job& job) {
 
 }  // namespace
 
-Job prepare_job(Options options) {
+Job open_job(Options options) {
   if (options.command == CommandKind::kScore && !options.score.text) {
     options.score.text = read_file(options.score.file, kLargestText);
   }
-  if (options.command == CommandKind::kServe) prepare_serving(options);
+  if (options.command == CommandKind::kServe && !options.serve.supervised) prepare_serving(options);
   if (options.trace) check_writable(*options.trace);
   if (options.plan_file && options.plan_text.empty()) options.plan_text = read_file(*options.plan_file, kLargestPlan);
   const std::optional<SavedPlan> saved = options.plan_file ? std::optional(adopt_plan(options)) : std::nullopt;
-  options.device = choose_device(options);
+  // The host of a cluster's front needs no GPU.
+  options.device = options.plan.cluster ? options.device.value_or(DeviceKind::kCuda) : choose_device(options);
   options.model = locate_model(options);
   std::unique_ptr<WeightSource> weights = open_weights(options);
   if (saved) check_saved_model(*saved, weights->model());
   check_settings(weights->model(), options.settings);
-  std::unique_ptr<Command> command = make_command(options, weights->model());
-  if (!options.settings.context) options.settings.context = command->context();
-  return {std::move(options), std::move(weights), std::move(command)};
+  return {std::move(options), std::move(weights)};
+}
+
+Job prepare_job(Options options) {
+  Job job = open_job(std::move(options));
+  job.command = make_command(job.options, job.weights->model());
+  if (!job.options.settings.context) job.options.settings.context = job.command->context();
+  return job;
 }
 
 Job prepare_job_together(World& world, Options options) {
+  check_same_build(world);
   // Rank 0 may be downloading, which has deadlines of its own.
   if (world.rank() != 0) return follow_choices(std::move(options), world.receive_when_idle(0, Channel::kStart));
   Job job = prepare_job(std::move(options));
@@ -124,21 +123,23 @@ Job prepare_job_together(World& world, Options options) {
   return job;
 }
 
-void run_job(World& world, const Job& job, const Output& output, const Fail& fail) {
+void run_job(World& world, const Job& job, const Output& output, RankWatch& watch) {
   std::unique_ptr<Engine> engine;
   try {
-    const std::vector<RankProcess> processes = gather_processes(world);
-    if (world.rank() == 0) job.command->begin(processes);
+    if (world.rank() == 0) job.command->begin(watch);
+    check_same_checkpoint(world, job.options.model);
     engine = start_engine(world, job);
+    watch.loaded(engine->plan(), engine->model());
     // A SIGTERM to every process of a server must leave the ranks that its rank 0 needs to drain.
-    if (world.rank() != 0 && job.options.command == CommandKind::kServe) std::signal(SIGTERM, SIG_IGN);
+    const bool rank_0_drains = job.options.command == CommandKind::kServe && !job.options.serve.supervised;
+    if (world.rank() != 0 && rank_0_drains) std::signal(SIGTERM, SIG_IGN);
     if (world.rank() != 0) return engine->follow();
     if (job.options.trace) engine->start_trace();
     job.command->drive(*engine, output);
     if (job.options.trace) write_text_file(*job.options.trace, trace_json(engine->take_trace()));
     engine->stop();
   } catch (const std::exception& error) {
-    fail(error);
+    watch.fail(error, world);
   }
 }
 

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <string>
 
 #include "launch/command.h"
 #include "launch/options.h"
+#include "launch/rank_watch.h"
 #include "parallel/world.h"
 
 namespace volley {
@@ -16,17 +16,16 @@ struct Job {
   std::unique_ptr<Command> command;  // on rank 0 only
 };
 
-// Makes every check that needs no ranks, and any download.
+// Makes any download, and every check that needs neither ranks nor the command.
+Job open_job(Options options);
+// The same, with the command.
 Job prepare_job(Options options);
 
 // On all ranks together: rank 0 prepares the job, so that a refusal comes once, and the others take its choices.
 Job prepare_job_together(World& world, Options options);
 
-// Tells the user of an error, and ends the job.
-using Fail = std::function<void(const std::exception& error)>;
-
-// On all ranks together: plans, loads, and drives or follows. An error goes to `fail` while the engine still stands,
+// On all ranks together: plans, loads, and drives or follows. An error ends the job while the engine still stands,
 // because taking it down may wait for ranks that are stuck.
-void run_job(World& world, const Job& job, const Output& output, const Fail& fail);
+void run_job(World& world, const Job& job, const Output& output, RankWatch& watch);
 
 }  // namespace volley

@@ -1,18 +1,24 @@
 #include "launch/launch.h"
 
 #include <fmt/format.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
-#include <new>
+#include <csignal>
 
 #include "base/error.h"
 #include "launch/calibrate.h"
+#include "launch/child.h"
 #include "launch/command_line.h"
 #include "launch/devices.h"
 #include "launch/handover.h"
 #include "launch/job.h"
 #include "launch/mpirun.h"
+#include "launch/order.h"
+#include "launch/placement.h"
 #include "launch/plan_command.h"
+#include "launch/status_command.h"
+#include "launch/supervisor.h"
 #include "launch/synth.h"
 
 namespace volley {
@@ -20,47 +26,55 @@ namespace {
 
 using Arguments = std::vector<std::string>;
 
-RankError describe(const std::exception& error) {
-  if (const auto* known = dynamic_cast<const Error*>(&error)) return {known->exit_status(), error.what()};
-  return {1, dynamic_cast<const std::bad_alloc*>(&error) != nullptr ? "out of host memory" : error.what()};
+void show(const RankError& error) { notice(error.message); }
+
+void take_part(World& world, const Options& options, const Output& output, RankWatch& watch) {
+  try {
+    run_job(world, prepare_job_together(world, options), output, watch);
+  } catch (const std::exception& error) {
+    watch.fail(error, world);
+  }
 }
 
-// Reports to the launcher if there is an order from one, and otherwise to the user.
-Fail fail_in(World& world, const Order* order) {
-  return [&world, order](const std::exception& caught) {
-    RankError error = describe(caught);
-    if (world.size() > 1) error.message = fmt::format("rank {}: {}", world.rank(), error.message);
-    if (order != nullptr) {
-      order->report(error);
-    } else {
-      notice(error.message);
-    }
-    world.abort(error.exit_status);
-  };
-}
-
-int run_as_rank(const Options& options, const Order* order) {
+int run_as_rank(const Options& options, const RankWatch::Report& report) {
   const Output output;
   const std::unique_ptr<World> world = join_world(options.timeout);
-  const Fail fail = fail_in(*world, order);
   try {
     if (options.command == CommandKind::kPlan) return run_plan_together(*world, options, output);
-    run_job(*world, prepare_job_together(*world, options), output, fail);
-  } catch (const std::exception& error) {
-    fail(error);
+    RankWatch watch(*world, options, report);
+    take_part(*world, options, output, watch);
+  } catch (const std::exception& caught) {
+    const RankError error = describe_error(caught);
+    report({error.exit_status, fmt::format("rank {}: {}", world->rank(), error.message)});
+    world->abort(error.exit_status);
   }
+  return 0;
+}
+
+// It is watched from before MPI starts, which waits for all ranks.
+int run_behind_front() {
+  // A rank that is frozen would not notice that its launcher is gone.
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  const char* address = std::getenv(kFrontVariable);
+  if (address == nullptr) throw BadInput("{} is only for the ranks that volley serve starts", kServerRankFlag);
+  const ControlAddress front = ControlAddress::parse(address);
+  const Options options = unpack_order(fetch_order(front));
+  const char* rank = std::getenv("OMPI_COMM_WORLD_RANK");
+  const Output output;
+  std::unique_ptr<World> world;
+  RankWatch watch(front, rank != nullptr ? std::stoi(rank) : 0, options.health_timeout);
+  world = join_world(options.timeout);
+  take_part(*world, options, output, watch);
   return 0;
 }
 
 int supervise(int ranks, const Arguments& arguments, const Options& prepared) {
   Relay relay;
-  const Handover handover(arguments, prepared, relay);
-  Supervision supervision{.with_input = prepared.command == CommandKind::kRun && !prepared.run.prompt,
-                          .cancelled = [&] { return relay.broken(); }};
-  if (prepared.command == CommandKind::kServe) {
-    supervision.pass_on = [&](int signal) { return handover.signal_server(signal); };
-  }
-  const std::optional<std::string> failure = run_local_ranks(ranks, {kRankFlag, handover.order_path()}, supervision);
+  const Handover handover(pack_order(arguments, prepared), relay);
+  const std::optional<std::string> failure =
+      run_local_ranks(ranks, {own_program(), kRankFlag, handover.order_path()},
+                      {.with_input = prepared.command == CommandKind::kRun && !prepared.run.prompt,
+                       .cancelled = [&] { return relay.broken(); }});
   relay.finish();
   if (const std::optional<RankError> error = handover.first_error()) {
     notice(error->message);
@@ -71,6 +85,7 @@ int supervise(int ranks, const Arguments& arguments, const Options& prepared) {
 }
 
 int run_bare(const Arguments& arguments, Options options) {
+  if (options.command == CommandKind::kServe) return supervise_server(arguments, std::move(options));
   options.run.at_terminal = isatty(STDIN_FILENO) != 0;
   Job job = prepare_job(std::move(options));
   job.options.gpu_order = choose_local_ranks(job.weights->model(), job.options);
@@ -81,7 +96,8 @@ int run_bare(const Arguments& arguments, Options options) {
     return supervise(ranks, arguments, job.options);
   }
   const std::unique_ptr<World> world = join_world(job.options.timeout);
-  run_job(*world, job, Output(), fail_in(*world, nullptr));
+  RankWatch watch(*world, job.options, show);
+  run_job(*world, job, Output(), watch);
   return 0;
 }
 
@@ -94,11 +110,20 @@ void say_once(const std::function<void()>& say) {
 int dispatch(const Arguments& arguments) {
   if (arguments.size() == 2 && arguments[0] == kRankFlag) {
     const Order order = accept_order(arguments[1]);
-    return run_as_rank(order.options, &order);
+    return run_as_rank(order.options, [&](const RankError& error) { order.report(error); });
+  }
+  if (arguments == Arguments{kServerRankFlag}) return run_behind_front();
+  if (arguments.size() == 3 && arguments[0] == kProbeFlag) {
+    try_device(arguments[1], arguments[2]);
+    return 0;
   }
   CommandLine line;
   try {
     line = parse_command_line(arguments);
+    if (line.options && line.options->command == CommandKind::kServe && line.options->plan.cluster &&
+        started_by_mpi()) {
+      throw BadInput("serve --cluster starts the ranks itself, so it cannot run under mpirun");
+    }
   } catch (const BadInput& error) {
     say_once([&] { notice(error.what()); });
     return error.exit_status();
@@ -107,6 +132,7 @@ int dispatch(const Arguments& arguments) {
     say_once([&] { Output().write(line.answer); });
     return 0;
   }
+  if (line.options->command == CommandKind::kStatus) return run_status(*line.options);
   if (line.options->command == CommandKind::kSynth) {
     run_synth(*line.options);
     return 0;
@@ -116,7 +142,7 @@ int dispatch(const Arguments& arguments) {
     return 0;
   }
   if (line.options->command == CommandKind::kPlan && !started_by_mpi()) return run_plan(*line.options);
-  return started_by_mpi() ? run_as_rank(*line.options, nullptr) : run_bare(arguments, *line.options);
+  return started_by_mpi() ? run_as_rank(*line.options, show) : run_bare(arguments, *line.options);
 }
 
 }  // namespace
@@ -125,7 +151,7 @@ int run_command_line(int argc, char** argv) {
   try {
     return dispatch(Arguments(argv + 1, argv + argc));
   } catch (const std::exception& caught) {
-    const RankError error = describe(caught);
+    const RankError error = describe_error(caught);
     notice(error.message);
     return error.exit_status;
   }

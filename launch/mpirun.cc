@@ -1,89 +1,82 @@
 #include "launch/mpirun.h"
 
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <mpi.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <cerrno>
+#include <algorithm>
 #include <csignal>
 #include <cstring>
-#include <filesystem>
 #include <limits>
 #include <sstream>
 
 #include "base/bytes.h"
-#include "base/deadline.h"
-#include "base/error.h"
 #include "base/file.h"
 #include "launch/built_in.h"
-#include "launch/descriptors.h"
+#include "launch/child.h"
 #include "launch/stop_signals.h"
 
 namespace volley {
 namespace {
 
-constexpr int kCannotExecute = 127;
+using Words = std::vector<std::string>;
 
-// Ranks may outnumber cores and have threads, and they talk only through shared memory.
+// Ranks may outnumber cores and have threads. MPI carries little for GPUs, so shared memory and TCP are enough.
 constexpr const char* kCommonFlags = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca osc ^ucx";
 #if OMPI_MAJOR_VERSION >= 5
-constexpr const char* kVersionFlags = "--mca btl self,sm --mca accelerator null";
+constexpr const char* kFlagsHere = "--mca btl self,sm --mca accelerator null";
+constexpr const char* kFlagsOnHosts = "--mca btl self,sm,tcp --mca accelerator null";
 #else
-constexpr const char* kVersionFlags = "--mca btl self,vader --mca plm isolated";
+constexpr const char* kFlagsHere = "--mca btl self,vader --mca plm isolated";
+constexpr const char* kFlagsOnHosts = "--mca btl self,vader,tcp";
 #endif
 
 // The one of our own MPI comes first: another library's would start each rank as a job of its own.
-std::string find_mpirun() {
+Words mpirun_with(const char* own_flags) {
   const std::string built_with(kMpirunOfTheBuild);
-  return access(built_with.c_str(), X_OK) == 0 ? built_with : "mpirun";
-}
-
-std::vector<std::string> command_for(int ranks, const std::vector<std::string>& arguments) {
-  const std::string count = std::to_string(ranks);
-  std::vector<std::string> command{find_mpirun(), "-np", count, "--host", "localhost:" + count};
-  std::istringstream flags(std::string(kCommonFlags) + ' ' + kVersionFlags);
+  Words command{access(built_with.c_str(), X_OK) == 0 ? built_with : "mpirun"};
+  std::istringstream flags(std::string(kCommonFlags) + ' ' + own_flags);
   for (std::string flag; flags >> flag;) command.push_back(flag);
-  command.push_back(std::filesystem::read_symlink("/proc/self/exe"));
-  command.insert(command.end(), arguments.begin(), arguments.end());
   return command;
 }
 
-// Not posix_spawn, which cannot ask for a signal when the parent dies.
-pid_t start_child(std::vector<std::string> command, const Supervision& supervision, const Descriptor& log) {
-  std::vector<char*> argv;
-  argv.reserve(command.size() + 1);
-  for (std::string& word : command) argv.push_back(word.data());
-  argv.push_back(nullptr);
-  const pid_t parent = getpid();
-  const pid_t child = fork();
-  if (child < 0) throw Failure("cannot start mpirun: {}", std::strerror(errno));
-  if (child > 0) return child;
-
-  prctl(PR_SET_PDEATHSIG, SIGTERM);
-  // Ctrl-C goes to the whole group, and mpirun would end the ranks at once.
-  if (supervision.pass_on) setpgid(0, 0);
-  if (!supervision.with_input) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-  dup2(log.get(), STDOUT_FILENO);
-  dup2(log.get(), STDERR_FILENO);
-  if (getppid() == parent) execvp(argv[0], argv.data());
-  _exit(kCannotExecute);
+void add_ranks(Words& command, const std::string& host, ptrdiff_t count, const Words& program) {
+  command.insert(command.end(), {"-np", std::to_string(count), "--host", fmt::format("{}:{}", host, count)});
+  command.insert(command.end(), program.begin(), program.end());
 }
 
-void end_child(pid_t child, const std::function<bool()>& child_ended) {
-  kill(child, SIGTERM);
-  try {
-    wait_until(child_ended, Seconds{10}, "mpirun to end the ranks");
-  } catch (const Failure&) {
-    kill(child, SIGKILL);
+}  // namespace
+
+Words mpirun_here(int ranks, const Words& program) {
+  Words command = mpirun_with(kFlagsHere);
+  add_ranks(command, "localhost", ranks, program);
+  return command;
+}
+
+Words mpirun_on_hosts(const Words& hosts, const Words& variables, const Words& program) {
+  Words command = mpirun_with(kFlagsOnHosts);
+  for (auto first = hosts.begin(); first != hosts.end();) {
+    const auto next = std::find_if(first, hosts.end(), [&](const std::string& host) { return host != *first; });
+    if (first != hosts.begin()) command.emplace_back(":");
+    for (const std::string& name : variables) command.insert(command.end(), {"-x", name});
+    add_ranks(command, *first, next - first, program);
+    first = next;
   }
+  return command;
+}
+
+std::string describe_ending(int status) {
+  // mpirun passes on the signal that ended a rank as a shell would.
+  const int number = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;
+  if (number <= 0 || number >= NSIG) return fmt::format("the job ended with status {}", WEXITSTATUS(status));
+  return fmt::format("a process of the job was ended by signal {} ({}{})", number, strsignal(number),
+                     number == SIGKILL ? ", as when the host runs out of memory" : "");
 }
 
 // Without the rules that it draws around each message.
-std::string words_of_mpirun(const Descriptor& log) {
+std::string words_in(const Descriptor& log) {
   std::string words;
   std::istringstream lines(read_file(path_of(log), 64 * kMiB));
   for (std::string line; std::getline(lines, line);) {
@@ -92,44 +85,23 @@ std::string words_of_mpirun(const Descriptor& log) {
   return words;
 }
 
-std::string describe_ending(int status) {
-  // mpirun passes on the signal that ended a rank as a shell would.
-  const int number = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;
-  if (number <= 0 || number >= NSIG) return fmt::format("mpirun ended with status {}", WEXITSTATUS(status));
-  return fmt::format("{} was ended by signal {} ({}{})", WIFSIGNALED(status) ? "mpirun" : "a rank", number,
-                     strsignal(number), number == SIGKILL ? ", as when the host runs out of memory" : "");
-}
-
-}  // namespace
-
-std::optional<std::string> run_local_ranks(int ranks, const std::vector<std::string>& arguments,
-                                           const Supervision& supervision) {
-  const std::vector<std::string> command = command_for(ranks, arguments);
+std::optional<std::string> run_local_ranks(int ranks, const Words& program, const Supervision& supervision) {
+  const Words command = mpirun_here(ranks, program);
   const Descriptor log = opened(memfd_create("volley-mpirun", MFD_CLOEXEC), "a file for the words of mpirun");
-  std::signal(SIGCHLD, SIG_DFL);
   catch_stop_signals();
-  const pid_t child = start_child(command, supervision, log);
-  int status = 0;
-  bool ended = false;
-  const auto child_ended = [&] { return ended = ended || waitpid(child, &status, WNOHANG) != 0; };
-  const auto signalled = [&] {
-    const std::optional<StopSignal> caught = caught_stop_signal();
-    if (!caught) return false;
-    if (!supervision.pass_on || !supervision.pass_on(caught->number)) return true;
-    forget_stop_signal();
-    return false;
-  };
+  Child mpirun(command, {.with_input = supervision.with_input, .own_group = false, .output = log.get()});
   // The ranks keep the deadlines.
-  wait_until([&] { return signalled() || child_ended() || supervision.cancelled(); },
+  wait_until([&] { return stop_signal_caught() || mpirun.status() || supervision.cancelled(); },
              Seconds{std::numeric_limits<double>::infinity()}, "");
   // The ranks end first, so that their memory is free by the time that the shell comes back.
-  if (!ended) end_child(child, child_ended);
+  mpirun.end();
   release_stop_signals();
-  if (ended && status == 0) return std::nullopt;
+  const int status = mpirun.status().value_or(SIGKILL);
+  if (status == 0) return std::nullopt;
   if (WIFEXITED(status) && WEXITSTATUS(status) == kCannotExecute) {
-    return fmt::format("{} ranks need Open MPI, but {} cannot be run{}", ranks, command.front(), words_of_mpirun(log));
+    return fmt::format("{} ranks need Open MPI, but {} cannot be run{}", ranks, command.front(), words_in(log));
   }
-  return "the job failed: " + describe_ending(status) + words_of_mpirun(log);
+  return describe_ending(status) + words_in(log);
 }
 
 }  // namespace volley

@@ -5,18 +5,30 @@
 #include <string>
 #include <vector>
 
+#include "launch/descriptors.h"
+
 namespace volley {
+
+// Commands that start `program`: that many times on this host, or once for each entry of `hosts`, in their order and
+// with the named variables of the environment. The entries of one host are neighbours.
+std::vector<std::string> mpirun_here(int ranks, const std::vector<std::string>& program);
+std::vector<std::string> mpirun_on_hosts(const std::vector<std::string>& hosts,
+                                         const std::vector<std::string>& variables,
+                                         const std::vector<std::string>& program);
+
+// From mpirun's status, as waitpid gives it.
+std::string describe_ending(int status);
+// What mpirun wrote to the file, as indented lines.
+std::string words_in(const Descriptor& log);
 
 struct Supervision {
   bool with_input = false;  // rank 0 gets standard input
   std::function<bool()> cancelled;
-  // If it is set and returns true, it has dealt with a stop signal, and the ranks end in their own time.
-  std::function<bool(int signal)> pass_on;
 };
 
-// Runs `ranks` copies of this program on this host, with `arguments`, until they end or are cancelled. If they fail,
-// it returns how, with what mpirun said. A signal that ends this process ends the ranks too.
-std::optional<std::string> run_local_ranks(int ranks, const std::vector<std::string>& arguments,
+// Runs `ranks` copies of `program` on this host, until they end or are cancelled. If they fail, it returns how, with
+// what mpirun said. A signal that ends this process ends the ranks too.
+std::optional<std::string> run_local_ranks(int ranks, const std::vector<std::string>& program,
                                            const Supervision& supervision);
 
 }  // namespace volley

@@ -13,7 +13,7 @@
 
 namespace volley {
 
-enum class CommandKind : uint8_t { kRun, kServe, kScore, kBench, kPlan, kSynth };
+enum class CommandKind : uint8_t { kRun, kServe, kScore, kBench, kPlan, kSynth, kStatus };
 enum class DeviceKind : uint8_t { kCpu, kCuda };
 enum class AllReduce : uint8_t { kAuto, kNccl };
 
@@ -52,7 +52,9 @@ struct ServeOptions {
   SamplingFlags sampling;
   int max_queue = 256;
   Seconds drain_timeout{60};
-  std::string ready_path;  // where rank 0 writes its process id for the launcher, once it can drain
+  int max_restarts = 8;
+  int control_port = 0;
+  bool supervised = false;  // whether the front is a process outside the job
 };
 
 struct ScoreOptions {
@@ -89,6 +91,7 @@ struct Options {
   std::vector<size_t> device_memory;  // none, one for all ranks, or one for each
   std::optional<int> threads;
   Seconds timeout = kDefaultTimeout;
+  Seconds health_timeout{6};
   AllReduce all_reduce = AllReduce::kAuto;
   bool json = false;
   std::optional<std::string> trace;

@@ -14,32 +14,15 @@
 #include "launch/devices.h"
 #include "launch/model_source.h"
 #include "launch/plan_reports.h"
-#include "planner/cluster.h"
 #include "planner/plan_file.h"
 
 namespace volley {
 namespace {
 
 constexpr int kDoesNotFit = 3;
-constexpr size_t kLargestCluster = kMiB;
 constexpr size_t kLargestHeat = 16 * kMiB;
 
 bool names_hardware(const Options& options) { return options.plan.gpus || options.plan.cluster; }
-
-Hardware named_hardware(const Options& options) {
-  const Catalogue catalogue = read_catalogue(options);
-  Hardware hardware;
-  if (const std::optional<std::string>& file = options.plan.cluster) {
-    std::error_code ignored;
-    const bool example = !std::filesystem::exists(*file, ignored);
-    hardware.devices = parse_cluster(example ? std::string(example_cluster(*file)) : read_file(*file, kLargestCluster),
-                                     *file, catalogue);
-  } else {
-    hardware.devices = parse_gpus(*options.plan.gpus, catalogue);
-  }
-  limit_memory(options, hardware);
-  return hardware;
-}
 
 std::string shell_word(const std::string& word) {
   const auto plain = [](unsigned char letter) {

@@ -12,9 +12,11 @@
 #include <limits>
 #include <list>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "base/error.h"
+#include "parallel/activity.h"
 #include "parallel/watchdog.h"
 
 namespace volley {
@@ -28,7 +30,7 @@ constexpr Seconds kShortestStart{60};
 // Silence is counted in a rank's own pulses, so a job that is suspended as a whole can go on.
 constexpr int kPulsesInTimeout = 8;
 
-std::string_view content_of(Channel channel) {
+const char* content_of(Channel channel) {
   switch (channel) {
     case Channel::kCommand:
       return "the next step";
@@ -226,6 +228,8 @@ class MpiWorld final : public World {
   Message receive_within(Seconds timeout, int from, Channel channel) {
     check_peer(from);
     const std::string what = fmt::format("{} from rank {}", content_of(channel), from);
+    std::optional<Awaiting> awaiting;
+    if (timeout != kForever) awaiting.emplace(content_of(channel), from);
     const auto announced = [&] {
       if (accept(from, channel)) return true;
       if (timeout != kForever || missed_pulses_[from] <= kPulsesInTimeout) return false;

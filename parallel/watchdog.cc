@@ -19,6 +19,15 @@ bool sleep_unless_stopped(const std::stop_token& stop, Seconds time) {
   return !std::condition_variable_any().wait_for(lock, stop, time, [&] { return stop.stop_requested(); });
 }
 
+bool holds_within(const std::function<bool()>& done, Seconds time) {
+  const auto deadline = std::chrono::steady_clock::now() + time;
+  while (!done()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(Seconds{0.005});
+  }
+  return true;
+}
+
 Watchdog::Watchdog(Seconds timeout, std::string what)
     : thread_([timeout, what = std::move(what)](const std::stop_token& stop) {
         if (sleep_unless_stopped(stop, timeout)) {

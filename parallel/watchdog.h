@@ -24,4 +24,7 @@ class Watchdog {
 // Returns early, and false, once a stop is requested.
 bool sleep_unless_stopped(const std::stop_token& stop, Seconds time);
 
+// Polls until `done` holds or `time` has passed, and says which. For waits that need not be prompt.
+bool holds_within(const std::function<bool()>& done, Seconds time);
+
 }  // namespace volley

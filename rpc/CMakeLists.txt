@@ -16,3 +16,5 @@ target_include_directories(volley_rpc SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 target_link_libraries(volley_rpc PUBLIC volley_runtime volley_chat PRIVATE OpenSSL::Crypto PkgConfig::PROMETHEUS)
 # Code that runs seldom and is slow to optimise.
 set_source_files_properties(api_error.cc status_json.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")
+
+add_subdirectory(control)

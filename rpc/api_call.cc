@@ -126,6 +126,7 @@ ApiCall read_call(std::string_view text, Endpoint endpoint, const ServedModel& m
                            .ignore_eos = flag_field(body, "ignore_eos").value_or(false)}};
   read_streaming(body, call.shape);
   (endpoint == Endpoint::kChat ? read_chat : read_text)(body, model, call);
+  if (call.request.constraint) call.request.constraint_source = text;
 
   const char* field = endpoint == Endpoint::kChat ? "messages" : "prompt";
   const auto tokens = std::ssize(call.request.prompt);
@@ -140,6 +141,11 @@ ApiCall read_call(std::string_view text, Endpoint endpoint, const ServedModel& m
         .with_code("context_length_exceeded");
   }
   return call;
+}
+
+std::shared_ptr<Constraint> remake_constraint(const std::string& source, const ServedModel& model) {
+  if (!model.chat) throw Failure("rank 0 cannot limit an answer: {}", model.why_no_chat);
+  return model.chat->prepare(parse_json(source, kDeepestBody)).make_constraint();
 }
 
 }  // namespace volley

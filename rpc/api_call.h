@@ -30,4 +30,7 @@ struct ApiCall {
 ApiCall read_call(std::string_view body, Endpoint endpoint, const ServedModel& model,
                   std::span<const std::string> ignored_fields);
 
+// From the constraint_source of a call's request.
+std::shared_ptr<Constraint> remake_constraint(const std::string& source, const ServedModel& model);
+
 }  // namespace volley

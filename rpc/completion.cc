@@ -14,7 +14,7 @@ std::string event(std::string_view data) { return fmt::format("data: {}\n\n", da
 
 }  // namespace
 
-void require_ready(JobState state) {
+void require_open(JobState state) {
   if (state == JobState::kLoading) throw ApiError(503, "the model is still loading").with_code("loading");
   if (state == JobState::kDraining) throw ApiError(503, "the server is shutting down").with_code("draining");
   if (state == JobState::kFailed) throw ApiError(503, "the job has failed").with_code("failed");
@@ -29,7 +29,7 @@ Completion::Completion(const Surroundings& around, ApiCall call, std::function<b
       usage_{.prompt_tokens = static_cast<int>(call.request.prompt.size())},
       tokens_(around.job.submit(std::move(call.request))) {
   if (tokens_) return;
-  require_ready(around.job.state());
+  require_open(around.job.state());
   throw ApiError(429, "the queue of {} requests is full; try again soon", around.model.queue).with_code("queue_full");
 }
 

@@ -64,6 +64,6 @@ class Completion {
 };
 
 // An ApiError unless the job takes requests.
-void require_ready(JobState state);
+void require_open(JobState state);
 
 }  // namespace volley

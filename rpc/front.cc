@@ -76,7 +76,9 @@ HttpResponse Front::route(const HttpRequest& request) {
   check_origin(settings_, request);
   if (request.method == "OPTIONS") return {.status = 204};
   if (is("GET", "/health")) {
-    require_ready(around_.job.state());
+    const JobState state = around_.job.state();
+    require_open(state);
+    if (state == JobState::kRecovering) throw ApiError(503, "the job is being restarted").with_code("recovering");
     return {.body = R"({"status":"ok"})"};
   }
   for (const PageFile& file : kPageFiles) {
@@ -100,7 +102,7 @@ HttpResponse Front::route(const HttpRequest& request) {
 }
 
 HttpResponse Front::complete(const HttpRequest& request, Endpoint endpoint) {
-  require_ready(around_.job.state());
+  require_open(around_.job.state());
   ApiCall call = read_in_turn(request.body(), endpoint);
   const std::shared_ptr<void> hold = hold_open();
   const auto completion = std::make_shared<Completion>(around_, std::move(call), request.client_gone);
@@ -123,7 +125,7 @@ ApiCall Front::read_in_turn(const std::string& body, Endpoint endpoint) {
 
 std::shared_ptr<void> Front::hold_open() {
   const std::scoped_lock lock(mutex_);
-  if (stopping_) require_ready(JobState::kDraining);
+  if (stopping_) require_open(JobState::kDraining);
   return count_in(holds_);
 }
 

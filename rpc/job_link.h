@@ -6,17 +6,15 @@
 
 #include "base/rows.h"
 #include "planner/ledger.h"
-#include "rpc/rank_process.h"
+#include "rpc/beat.h"
 #include "runtime/engine/rank_report.h"
 #include "runtime/engine/scheduler/options.h"
 
 namespace volley {
 
-enum class JobState : uint8_t { kLoading, kReady, kDraining, kFailed };
-
-// While the job loads, only the process is known.
+// While the job loads, only the beat is known.
 struct RankStatus {
-  RankProcess process;
+  Beat beat;
   int stage = 0;
   Range layers;
   size_t capacity_bytes = 0;
@@ -28,6 +26,12 @@ struct JobStatus {
   JobState state = JobState::kLoading;
   std::vector<RankStatus> ranks;
   SchedulerStats scheduler;
+  uint64_t restarts = 0;
+
+  void add_beats(const std::vector<Beat>& beats) {
+    ranks.resize(beats.size());
+    for (const Beat& beat : beats) ranks[beat.rank].beat = beat;
+  }
 };
 
 // The tokens of one request. Destroying it cancels whatever is left of the request.
@@ -46,7 +50,7 @@ class JobLink {
 
   virtual JobState state() const = 0;
   virtual JobStatus status() = 0;
-  // Null if the queue is full or the job is not ready. BadInput for a request that can never run.
+  // Null if the queue is full or the job takes no requests. BadInput for a request that can never run.
   virtual std::unique_ptr<TokenStream> submit(Request request) = 0;
 };
 

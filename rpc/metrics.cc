@@ -104,6 +104,7 @@ void Metrics::time_tokens(Seconds gap, size_t count) {
 std::string Metrics::text(const JobStatus& job) const {
   Snapshot now;
   now.gauge("ready", "1 while the server takes requests.", job.state == JobState::kReady ? 1 : 0);
+  now.total("restarts", "Times that the job was lost and started again.", job.restarts);
   add_scheduler(now, job.scheduler);
   for (size_t rank = 0; rank < job.ranks.size(); ++rank) {
     add_rank(now, job.ranks[rank].report, {{"rank", std::to_string(rank)}});

@@ -30,13 +30,9 @@ class SchedulerLink::Stream final : public TokenStream {
   std::shared_ptr<Answer> answer_;
 };
 
-SchedulerLink::SchedulerLink(const std::vector<RankProcess>& processes) {
-  for (const RankProcess& process : processes) ranks_.push_back({.process = process});
-}
-
 JobState SchedulerLink::state() const {
   const std::scoped_lock lock(mutex_);
-  return state_;
+  return scheduler_ && scheduler_->failed() ? JobState::kFailed : state_;
 }
 
 JobStatus SchedulerLink::status() {
@@ -46,7 +42,9 @@ JobStatus SchedulerLink::status() {
     scheduler_->call_soon();
     reported_.wait_for(lock, kReportInterval, fresh);
   }
-  return {state_, ranks_, scheduler_ ? scheduler_->stats() : SchedulerStats{}};
+  JobStatus status{state_, ranks_, scheduler_ ? scheduler_->stats() : SchedulerStats{}};
+  if (beats_) status.add_beats(beats_());
+  return status;
 }
 
 std::unique_ptr<TokenStream> SchedulerLink::submit(Request request) {
@@ -72,6 +70,12 @@ void SchedulerLink::run(Engine& engine, const SchedulerOptions& options, const s
   }
 }
 
+bool SchedulerLink::has_requests() const {
+  const std::scoped_lock lock(mutex_);
+  const SchedulerStats stats = scheduler_ ? scheduler_->stats() : SchedulerStats{};
+  return stats.running + stats.waiting > 0;
+}
+
 void SchedulerLink::check_ranks() {
   const std::scoped_lock lock(mutex_);
   if (state_ == JobState::kReady && scheduler_->stats().running == 0) scheduler_->call_soon();
@@ -95,10 +99,10 @@ void SchedulerLink::fail(const std::string& reason) {
 void SchedulerLink::take_reports(Engine& engine) {
   std::vector<RankReport> reports = engine.reports();
   const std::scoped_lock lock(mutex_);
+  ranks_.resize(reports.size());
   for (size_t rank = 0; rank < ranks_.size(); ++rank) {
     const RankPlan& planned = engine.plan().ranks[rank];
-    ranks_[rank] = {.process = ranks_[rank].process,
-                    .stage = planned.stage,
+    ranks_[rank] = {.stage = planned.stage,
                     .layers = planned.shard.layers,
                     .capacity_bytes = planned.capacity_bytes,
                     .ledger = planned.ledger,

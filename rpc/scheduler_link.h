@@ -10,10 +10,11 @@
 
 namespace volley {
 
-// The link of a front that lives in rank 0's own process. It must outlive its streams.
+// The link to the scheduler in rank 0's own process. It must outlive its streams.
 class SchedulerLink final : public JobLink {
  public:
-  explicit SchedulerLink(const std::vector<RankProcess>& processes);
+  // `beats` gives those of all ranks, where rank 0 hears them.
+  explicit SchedulerLink(std::function<std::vector<Beat>()> beats = {}) : beats_(std::move(beats)) {}
 
   JobState state() const override;
   // The ranks' reports are at most a second old, unless the steps in flight take longer than another.
@@ -22,7 +23,8 @@ class SchedulerLink final : public JobLink {
 
   // On the engine's thread: takes requests until it has drained. If the engine throws, it fails and passes that on.
   void run(Engine& engine, const SchedulerOptions& options, const std::function<void()>& when_ready);
-  // Makes an idle job hear from all its ranks, so that the loss of one shows before a request meets it.
+  bool has_requests() const;
+  // Makes an idle job hear from all its ranks, so that a stalled one shows before a request meets it.
   void check_ranks();
   // Takes no more requests.
   void drain();
@@ -36,6 +38,7 @@ class SchedulerLink final : public JobLink {
   void take_reports(Engine& engine);
   std::optional<std::string> failure() const;
 
+  std::function<std::vector<Beat>()> beats_;
   mutable std::mutex mutex_;
   std::condition_variable reported_;
   JobState state_ = JobState::kLoading;

@@ -1,18 +1,20 @@
 #include "rpc/status_json.h"
 
-#include <array>
-
 #include "rpc/json_text.h"
 
 namespace volley {
 namespace {
 
-const char* name_of(JobState state) {
-  return std::array{"loading", "ready", "draining", "failed"}.at(static_cast<size_t>(state));
-}
-
-Json rank_json(size_t number, const RankStatus& rank, JobState state) {
-  Json entry{{"rank", number}, {"host", rank.process.host}, {"pid", rank.process.pid}, {"state", name_of(state)}};
+Json rank_json(const RankStatus& rank) {
+  const Beat& beat = rank.beat;
+  Json entry{{"rank", beat.rank},
+             {"host", beat.process.host},
+             {"pid", beat.process.pid > 0 ? Json(beat.process.pid) : Json()},
+             {"state", name_of(beat.state)},
+             {"step", beat.activity.step},
+             {"operation", beat.activity.operation},
+             {"resident_bytes", beat.resident_bytes},
+             {"allocated_bytes", beat.arena_bytes}};
   if (rank.layers.count == 0) return entry;
   Json items;
   for (size_t item = 0; item < kLedgerItems; ++item) {
@@ -39,6 +41,7 @@ std::string status_json(const ServedModel& model, const JobStatus& job) {
   const SchedulerStats& stats = job.scheduler;
   Json status{
       {"state", name_of(job.state)},
+      {"restarts", job.restarts},
       {"model", model.name},
       {"context", model.context},
       {"requests",
@@ -52,8 +55,7 @@ std::string status_json(const ServedModel& model, const JobStatus& job) {
       {"kv_pages", {{"total", stats.kv_pages}, {"running", stats.kv_pages_running}, {"cached", stats.kv_pages_cached}}},
       {"saved_prefixes", stats.saved_prefixes},
       {"ranks", Json::array()}};
-  for (size_t rank = 0; rank < job.ranks.size(); ++rank)
-    status["ranks"].push_back(rank_json(rank, job.ranks[rank], job.state));
+  for (const RankStatus& rank : job.ranks) status["ranks"].push_back(rank_json(rank));
   return json_text(status);
 }
 

@@ -1,5 +1,4 @@
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -11,6 +10,8 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/host_name.h"
+#include "parallel/nccl/gpu_window.h"
 #include "parallel/nccl/library.h"
 #include "parallel/transports.h"
 #include "parallel/watchdog.h"
@@ -19,10 +20,17 @@ namespace volley {
 namespace {
 
 // What NCCL tells GPUs apart by: the host and the PCI address.
-std::string current_gpu() {
-  std::array<char, 256> host{};
-  gethostname(host.data(), host.size() - 1);
-  return fmt::format("{}/{}", host.data(), current_gpu_address());
+std::string current_gpu() { return host_name() + "/" + current_gpu_address(); }
+
+void avoid_broken_links(World& world, const std::vector<Message>& gpus) {
+  const std::vector<PeerLink> broken = find_broken_links(world, *open_gpu_window(world.size()));
+  if (broken.empty()) return;
+  setenv("NCCL_P2P_DISABLE", "1", 1);
+  if (world.rank() != 0) return;
+  for (const auto [from, to] : broken) {
+    fmt::print(stderr, "volley: writes from GPU {} do not reach GPU {}, so transfers go through host memory\n",
+               to_text(gpus[from]), to_text(gpus[to]));
+  }
 }
 
 // NCCL takes these settings only from the environment. Where the user has made one, that stands.
@@ -33,6 +41,7 @@ void configure_nccl(World& world) {
   prefer("NCCL_GRAPH_REGISTER", "0");
 
   const std::vector<Message> gpus = world.all_gather(to_message(current_gpu()));
+  avoid_broken_links(world, gpus);
   if (std::ranges::count(gpus, gpus[world.rank()]) > 1) {
     // It refuses two ranks on one GPU unless they seem to be on different hosts.
     setenv("NCCL_HOSTID", fmt::format("volley-rank-{}", world.rank()).c_str(), 1);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "parallel/activity.h"
 #include "runtime/engine/stage.h"
 #include "runtime/engine/wire.h"
 
@@ -48,6 +49,7 @@ void Engine::follow() {
     wire::Reader message(world_.receive_when_idle(0, Channel::kCommand));
     switch (message.read<Command>()) {
       case Command::kStep: {
+        const Busy busy;
         const Step step = message.read<Step>();
         stage_->enqueue(step);
         if (world_.rank() == sampling_rank()) {
@@ -84,6 +86,7 @@ void Engine::broadcast(const Message& command) {
 }
 
 void Engine::submit(const Step& step) {
+  const Busy busy;
   check_step(step, plan_.ranks.front().shard, model().vocabulary);
   // The device holds the samples of one step only.
   if (sampling_rank() == 0 && finished_.size() < uncollected_.size()) {
@@ -95,6 +98,8 @@ void Engine::submit(const Step& step) {
 }
 
 StepResult Engine::collect() {
+  const Busy busy;
+  note_operation("taking the samples");
   if (uncollected_.empty()) throw Failure("no step is waiting to be collected");
   const size_t count = uncollected_.front();
   uncollected_.pop_front();
@@ -124,6 +129,8 @@ std::vector<SelfTestResult> Engine::self_test() {
 }
 
 std::vector<RankReport> Engine::reports() {
+  const Busy busy;
+  note_operation("gathering reports");
   broadcast(wire::encode(Command::kReport));
   return gather(world_, stage_->report());
 }

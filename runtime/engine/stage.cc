@@ -4,6 +4,7 @@
 #include <chrono>
 #include <numeric>
 
+#include "parallel/activity.h"
 #include "runtime/model/forward.h"
 
 namespace volley {
@@ -39,7 +40,9 @@ Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, c
 }
 
 void Stage::enqueue(const Step& step) {
+  note_operation("finishing the step before");
   backend_->wait();
+  note_step();
   samples_.reset();
   make_copies(step);
   rollback_->settle(step);

@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "parallel/activity.h"
 #include "runtime/experts/expert_cache.h"
 
 namespace volley {
@@ -57,10 +58,12 @@ class ForwardPass {
 
  private:
   void apply(const Layer& layer) {
+    note_operation("the mixer", layer.index);
     if (layer.ngram) inject(*layer.ngram);
     read(layer.mixer_read);
     std::visit([&](const auto& block) { apply(block); }, layer.mixer);
     reduce_and_write();
+    note_operation("the feed-forward block", layer.index);
     read(layer.feed_forward_read);
     std::visit([&](const auto& block) { apply(block, layer.index); }, layer.feed_forward);
     reduce_and_write();
@@ -150,6 +153,7 @@ class ForwardPass {
 
   void choose_tokens(const Head& head, int outputs, const LogitsObserver& observe) {
     for (int first = 0; first < outputs; first += head.logits.rows) {
+      note_operation("the head");
       const int count = std::min(head.logits.rows, outputs - first);
       const Rows<float> inputs = head.inputs.first(count);
       const Rows<float> logits = head.logits.first(count);

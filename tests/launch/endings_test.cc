@@ -69,16 +69,27 @@ TEST_F(Endings, ARankIsKilled) {
 }
 
 TEST_F(Endings, AFollowerStops) {
-  start({"--timeout", "5"});
+  start();
   kill(chat().rank(1), SIGSTOP);
   chat().type("again\n");
-  expect_end(1, "waiting for sampled tokens from rank 1");
+  expect_end(1, "gave no heartbeat");
 }
 
 TEST_F(Endings, TheDrivingRankStops) {
-  start({"--timeout", "5"});
+  start();
   kill(chat().rank(0), SIGSTOP);
-  expect_end(1, "from rank 0, which has shown no sign of life");
+  expect_end(1, "rank 1 lost rank 0");
+}
+
+TEST_F(Endings, AJobThatIsSuspendedAsAWholeGoesOn) {
+  start({"--health-timeout", "3"});
+  const std::vector<pid_t> all = chat().descendants();
+  for (const pid_t process : all) kill(process, SIGSTOP);
+  sleep(4);
+  for (const pid_t process : all) kill(process, SIGCONT);
+  chat().type("again\n");
+  chat().end_input();
+  expect_end(0, "reused");
 }
 
 TEST(Output, AClosedPipeEndsTheJobQuietly) {

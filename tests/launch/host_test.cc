@@ -12,6 +12,17 @@ void put(const TemporaryFolder& root, const std::string& file, std::string_view 
   root.write(file, content);
 }
 
+TEST(Host, FindsTheAllowedCoresNearAGpu) {
+  const TemporaryFolder root;
+  put(root, "sys/bus/pci/devices/0000:3b:00.0/local_cpulist", "2-4,7,10-11\n");
+  const auto near = [&](const char* address, const std::vector<int>& allowed) {
+    return cores_near(address, allowed, root.path());
+  };
+  EXPECT_EQ(near("0000:3b:00.0", {0, 2, 4, 5, 7, 8, 11, 12}), (std::vector{2, 4, 7, 11}));
+  EXPECT_EQ(near("0000:3b:00.0", {0, 1}), (std::vector{0, 1}));
+  EXPECT_EQ(near("0000:af:00.0", {0, 2}), (std::vector{0, 2}));
+}
+
 TEST(Host, TakesTheTightestLimitOfACgroupAndItsAncestors) {
   const TemporaryFolder root;
   put(root, "proc/meminfo", "MemTotal: 900 kB\nMemAvailable: 800 kB\n");

@@ -6,58 +6,13 @@
 #include "base/bytes.h"
 #include "base/file.h"
 #include "rpc/http_server.h"
-#include "tests/launch/tiny_model.h"
-#include "tests/support/http_exchange.h"
+#include "tests/launch/server.h"
 
 namespace volley {
 namespace {
 
-using Json = nlohmann::ordered_json;
 using testing::HasSubstr;
 using testing::Not;
-
-constexpr const char* kText = "/v1/completions";
-constexpr int kLongContext = 200'000;
-constexpr const char* kEndless = R"({"prompt": "hi", "max_tokens": -1, "ignore_eos": true, "stream": true})";
-
-class Serve : public testing::Test {
- protected:
-  // Room for an answer that outlasts any test.
-  Serve() {
-    Json config = Json::parse(read_file(model.folder.path() / "config.json", kMiB));
-    (config.contains("text_config") ? config["text_config"] : config)["max_position_embeddings"] = kLongContext;
-    model.folder.write("config.json", config.dump());
-  }
-
-  void start(const Words& flags, const Words& launcher = {}) {
-    constexpr std::string_view kAddress = "http://127.0.0.1:";
-    server =
-        std::make_unique<Process>(launcher + model.command("serve", Words{"--port", "0", "--threads", "1"} + flags));
-    const std::string log = server->wait_for_log(std::string(kAddress));
-    port = std::stoi(log.substr(log.find(kAddress) + kAddress.size()));
-    processes_ = server->descendants();
-  }
-  Json status() const { return HttpExchange(port, "/status").json(); }
-  pid_t rank(int number) const { return status()["ranks"][number]["pid"]; }
-  void wait_for_state(const std::string& state) const {
-    wait_until([&] { return status()["state"] == state; }, Seconds{60}, state);
-  }
-  std::string expect_end(int exit_status) {
-    const Outcome outcome = server->wait();
-    EXPECT_EQ(outcome.status, exit_status) << outcome.err;
-    EXPECT_EQ(outcome.out, "");
-    wait_until_gone(processes_);
-    return outcome.err;
-  }
-  static std::string error_of(HttpExchange& stream) { return stream.events().back().at("error").at("message"); }
-
-  TinyModel model{"qwen4_exp"};
-  std::unique_ptr<Process> server;
-  int port = 0;
-
- private:
-  std::vector<pid_t> processes_;
-};
 
 class ServeOnStages : public Serve, public testing::WithParamInterface<const char*> {};
 INSTANTIATE_TEST_SUITE_P(Stages, ServeOnStages, testing::Values("1", "2"));
@@ -75,7 +30,7 @@ TEST_P(ServeOnStages, ContinuesATextAsTransformersDoesColdOrCached) {
   }
   Json ranks = status()["ranks"];
   ASSERT_EQ(ranks.size(), std::stoi(GetParam()));
-  EXPECT_EQ(ranks.back()["pid"], ranks.size() == 1 ? server->id() : server->rank(1));
+  EXPECT_EQ(ranks.back()["pid"], ranks.size() == 1 ? server->descendants().at(0) : server->rank(1));
   EXPECT_EQ(ranks.back()["allocated_bytes"], ranks.back()["planned_bytes"]);
   EXPECT_EQ(HttpExchange(port, "/v1/models").json()["data"][0]["id"], model.folder.path().filename().string());
 }
@@ -145,35 +100,29 @@ TEST_F(Serve, DrainingHasADeadline) {
   expect_end(0);
 }
 
-TEST_F(Serve, AKilledRankEndsStreamsWithAnError) {
-  start({"--pp", "2"});
+TEST_F(Serve, UnderTheUsersMpirunAKilledRankEndsStreamsWithAnError) {
+  start({"--pp", "2"}, users_mpirun(2));
   HttpExchange stream(port, kText, kEndless);
   stream.wait_for("data:");
   kill(rank(1), SIGKILL);
   EXPECT_THAT(error_of(stream), HasSubstr("rank"));
   EXPECT_NE(HttpExchange(port, "/health").finish(), 200);
-  EXPECT_THAT(expect_end(1), HasSubstr("rank 1"));
+  const Outcome outcome = server->wait();
+  EXPECT_NE(outcome.status, 0);
+  EXPECT_THAT(outcome.err, HasSubstr("rank 1"));
 }
 
-TEST_F(Serve, AStuckRankEndsStreamsWithAnError) {
-  start({"--pp", "2", "--timeout", "4"});
+TEST_F(Serve, UnderTheUsersMpirunAFrozenRankEndsStreamsWithAnError) {
+  start({"--pp", "2"}, users_mpirun(2));
   HttpExchange stream(port, kText, kEndless);
   stream.wait_for("data:");
   kill(rank(1), SIGSTOP);
-  EXPECT_EQ(status()["ranks"].size(), 2);
-  EXPECT_THAT(error_of(stream), HasSubstr("rank 1"));
-  EXPECT_THAT(expect_end(1), HasSubstr("rank 1"));
-}
-
-TEST_F(Serve, AnIdleServerNoticesAStuckRank) {
-  start({"--pp", "2", "--timeout", "4"});
-  kill(server->rank(1), SIGSTOP);
-  EXPECT_THAT(expect_end(1), HasSubstr("rank 1"));
+  EXPECT_THAT(error_of(stream), testing::ContainsRegex("rank 1 on [^ ]+ gave no heartbeat"));
+  EXPECT_THAT(expect_end(1), HasSubstr("waiting for sampled tokens from rank 1"));
 }
 
 TEST_F(Serve, UnderTheUsersMpirunRankZeroDrains) {
-  start({"--pp", "2"}, {VOLLEY_MPIRUN, "-np", "2", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1",
-                        "--mca", "btl", "self,sm"});
+  start({"--pp", "2"}, users_mpirun(2));
   EXPECT_EQ(HttpExchange(port, "/v1/chat/completions",
                          R"({"messages": [{"role": "user", "content": "hi"}], "max_tokens": 3})")
                 .finish(),

@@ -7,6 +7,7 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "parallel/peer_probe.h"
 #include "tests/parallel/job.h"
 #include "tests/support/errors.h"
 #include "tests/support/temporary_folder.h"
@@ -58,6 +59,31 @@ TEST(World, DeliversALargeMessageWhileItsSenderIsBusyElsewhere) {
     std::filesystem::create_directory(receipt);
   }
   job().all_gather({});
+}
+
+// A file for each rank. Writes from rank 1 to rank 2 vanish, and none to rank 3 is offered.
+class FileWindow final : public PeerWindow {
+ public:
+  Message handle() const override { return job().rank() == 3 ? Message() : to_message(folder_.path().string()); }
+  bool write(const Message& handle, int word, uint64_t value) override {
+    const bool vanishes = job().rank() == 1 && ++writes_ == 2;
+    if (!handle.empty() && !vanishes) std::ofstream(to_text(handle) + "/" + std::to_string(word)) << value;
+    return !handle.empty();
+  }
+  uint64_t read(int word) override {
+    uint64_t value = 0;
+    std::ifstream(folder_.path() / std::to_string(word)) >> value;
+    return value;
+  }
+
+ private:
+  TemporaryFolder folder_;
+  int writes_ = 0;
+};
+
+TEST(World, FindsTheLinkThatIsOfferedButDropsWrites) {
+  FileWindow window;
+  EXPECT_EQ(find_broken_links(job(), window), (std::vector<PeerLink>{{1, 2}}));
 }
 
 TEST(LoneWorld, TalksToItselfAndNeverWaits) {

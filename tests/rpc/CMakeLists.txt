@@ -1,3 +1,3 @@
 find_package(CURL REQUIRED)
 
-volley_tests(rpc_test LIBRARIES volley_rpc CURL::libcurl)
+volley_tests(rpc_test LIBRARIES volley_control CURL::libcurl)

@@ -64,14 +64,16 @@ TEST_F(Connections, HealthAnswersBesideAFullQueue) {
 }
 
 TEST_F(Connections, OnlyAReadyJobIsHealthy) {
-  job.figures.ranks = {{.process = {"node", 77}}};
+  job.figures.ranks = {{.beat = {.process = {"node", 77}, .activity = {.step = 5, .operation = "idle"}}}};
   for (const auto& [state, name] :
        {std::pair{JobState::kLoading, "loading"}, {JobState::kDraining, "draining"}, {JobState::kFailed, "failed"}}) {
     job.current_state = state;
     EXPECT_THAT(get("/health"), AllOf(StartsWith("503"), HasSubstr(name)));
     EXPECT_THAT(refusal(kChat, chat()), StartsWith("503"));
-    EXPECT_EQ(HttpExchange(port(), "/status").json()["ranks"][0],
-              Json({{"rank", 0}, {"host", "node"}, {"pid", 77}, {"state", name}}));
+    Json status = HttpExchange(port(), "/status").json();
+    EXPECT_EQ(status["state"], name);
+    EXPECT_EQ(status["ranks"][0].dump(), R"({"rank":0,"host":"node","pid":77,"state":"loading","step":5,)"
+                                         R"("operation":"idle","resident_bytes":0,"allocated_bytes":0})");
   }
 }
 

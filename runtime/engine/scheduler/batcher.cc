@@ -53,6 +53,10 @@ void Batcher::check(const Request& request) const {
     }
   }
   if (request.max_tokens < 0) throw BadInput("the token limit is {}, and must be 0 or more", request.max_tokens);
+  if (std::ssize(request.answered) >
+      std::min<int64_t>(request.max_tokens, limits_.context - std::ssize(request.prompt))) {
+    throw BadInput("the {} tokens answered so far are past the token limit or the context", request.answered.size());
+  }
   if (request.alternatives < 0 || request.alternatives > kMaxAlternatives) {
     throw BadInput("{} alternatives were asked for, outside 0 to {}", request.alternatives, kMaxAlternatives);
   }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "kernels/ops/sampling.h"
@@ -38,6 +39,9 @@ struct Request {
   bool ignore_eos = false;  // stop tokens count as ordinary ones
   int alternatives = 0;     // the likeliest tokens to report at each position
   std::shared_ptr<Constraint> constraint;
+  std::string constraint_source;  // from which another process can make the same constraint
+  // The start of the answer, from a job that was lost. It counts as generated, and is not reported again.
+  std::vector<int32_t> answered;
 };
 
 struct AnswerToken {

@@ -42,6 +42,11 @@ SchedulerStats Scheduler::stats() const {
   return stats;
 }
 
+bool Scheduler::failed() const {
+  const std::scoped_lock lock(mutex_);
+  return failed_;
+}
+
 void Scheduler::run(const std::function<void()>& when_quiet) {
   try {
     while (take_arrivals()) {
@@ -53,7 +58,7 @@ void Scheduler::run(const std::function<void()>& when_quiet) {
     }
   } catch (const std::exception& error) {
     const std::scoped_lock lock(mutex_);
-    draining_ = true;
+    draining_ = failed_ = true;
     for (const std::shared_ptr<Answer>& answer : answers_) answer->end(Ending::kFailed, error.what());
     throw;
   }

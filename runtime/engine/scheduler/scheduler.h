@@ -29,6 +29,8 @@ class Scheduler {
   // Takes no more requests; run() returns once those that it has have ended.
   void drain();
   SchedulerStats stats() const;
+  // Whether the engine has thrown. It is known before any answer ends by that.
+  bool failed() const;
 
   // If the engine throws, every request ends as kFailed and the error is passed on. It leaves the engine running.
   // `when_quiet` may use the engine, as for reports(): it is called with no step in flight, once after each
@@ -53,6 +55,7 @@ class Scheduler {
   std::vector<Arrival> arrivals_;
   std::vector<std::shared_ptr<Answer>> answers_;  // at least those that have not ended
   bool draining_ = false;
+  bool failed_ = false;
   bool call_wanted_ = false;
 };
 

@@ -36,6 +36,7 @@ Task::Task(RequestId request_id, Request request, std::shared_ptr<Answer> answer
   std::erase_if(request_.boundaries, [&](int length) { return length < 1 || length >= prompt_length; });
   std::ranges::sort(request_.boundaries);
   if (request_.max_tokens == 0) finish(Ending::kMaxTokens);
+  for (const int32_t token : request_.answered) extend(token);
 }
 
 int Task::tokens_left() const { return std::min(request_.max_tokens, context_ - prompt_length) - generated(); }
@@ -129,12 +130,16 @@ bool Task::stops_at(int32_t token) const {
 
 void Task::emit(const Sample& sample, std::span<const TokenLogprob> alternatives) {
   if (stops_at(sample.token)) return finish(Ending::kStopToken);
-  sequence.tokens.push_back(sample.token);
-  seen_.add_generated(sample.token);
   const auto wanted = alternatives.first(std::min<size_t>(alternatives.size(), request_.alternatives));
   answer_->add({sample.token, sample.logprob, {wanted.begin(), wanted.end()}});
+  extend(sample.token);
+}
+
+void Task::extend(int32_t token) {
+  sequence.tokens.push_back(token);
+  seen_.add_generated(token);
   try {
-    if (request_.constraint) request_.constraint->accept(sample.token);
+    if (request_.constraint) request_.constraint->accept(token);
   } catch (const std::exception& error) {
     finish(Ending::kFailed, error.what());
   }

@@ -80,6 +80,7 @@ class Task {
   std::vector<Mask> masks_for_guesses();
   bool stops_at(int32_t token) const;
   void emit(const Sample& sample, std::span<const TokenLogprob> alternatives);
+  void extend(int32_t token);
 
   Request request_;  // without the prompt
   std::shared_ptr<Answer> answer_;

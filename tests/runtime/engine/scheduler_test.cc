@@ -52,6 +52,25 @@ TEST_P(EngineTest, ManyThreadsGetTheirSoloAnswers) {
   });
 }
 
+TEST_P(EngineTest, AnAnswerThatIsFedBackGoesOnAsItWouldHave) {
+  const RecordedModel model("qwen4_exp");
+  run_job(*model.weights, {.context = 64}, [&](Engine& engine) {
+    Client client(engine, {.prefix_cache = false});
+    Request request = sampled(random_text(1, 9), 20);
+    request.sampling.frequency_penalty = 2;
+    const auto by_length = [](const Tokens& so_far) { return random_text(so_far.size(), 8); };
+    request.constraint = constraint_of(by_length);
+    const Tokens whole = client.ask(request).tokens;
+    for (const int sent : {1, 11, 20}) {
+      request.constraint = constraint_of(by_length);
+      request.answered = first(whole, sent);
+      const Exchange& rest = client.ask(request);
+      EXPECT_EQ(request.answered + rest.tokens, whole);
+      EXPECT_EQ(rest.last.ending, Ending::kMaxTokens);
+    }
+  });
+}
+
 TEST_P(EngineTest, TheQueueHasALimitAndDrains) {
   const RecordedModel model("llama");
   run_job(*model.weights, {.context = 64, .sequences = 2}, [&](Engine& engine) {

@@ -1,0 +1,60 @@
+#include "parallel/activity.h"
+
+#include <fmt/format.h>
+
+#include <atomic>
+
+namespace volley {
+namespace {
+
+std::atomic<uint64_t> steps = 0;
+std::atomic<uint64_t> progress = 0;
+std::atomic<int> busy_scopes = 0;
+std::atomic<const char*> operation = "starting";
+std::atomic<int> operation_layer = -1;
+std::atomic<const char*> awaited = "";
+std::atomic<int> awaited_rank = -1;
+
+}  // namespace
+
+Activity current_activity() {
+  Activity now{steps, progress, busy_scopes > 0, awaited_rank, operation.load()};
+  if (!now.busy && now.awaited_rank < 0) return {now.step, now.progress, false, -1, "idle"};
+  if (const int layer = operation_layer; layer >= 0) now.operation += fmt::format(" of layer {}", layer);
+  if (now.awaited_rank >= 0) {
+    now.operation += fmt::format(", waiting for {} from rank {}", awaited.load(), now.awaited_rank);
+  }
+  return now;
+}
+
+void note_step() {
+  ++steps;
+  note_operation("the step");
+}
+
+void note_operation(const char* name, int layer) {
+  operation = name;
+  operation_layer = layer;
+  note_progress();
+}
+
+void note_progress() { ++progress; }
+
+Busy::Busy() {
+  note_progress();
+  ++busy_scopes;
+}
+
+Busy::~Busy() { --busy_scopes; }
+
+Awaiting::Awaiting(const char* what, int rank) {
+  awaited = what;
+  awaited_rank = rank;
+}
+
+Awaiting::~Awaiting() {
+  awaited_rank = -1;
+  note_progress();
+}
+
+}  // namespace volley

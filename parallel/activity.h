@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+// What this process's rank is doing, for its heartbeat. The rank's thread notes it at the cost of a few stores, and no
+// reader ever waits for that thread. All names are string literals.
+namespace volley {
+
+struct Activity {
+  uint64_t step = 0;      // those begun so far
+  uint64_t progress = 0;  // grows with all that is noted
+  bool busy = false;      // whether a job that makes no progress now is stuck
+  int awaited_rank = -1;
+  std::string operation;  // "the mixer of layer 3, waiting for a part of a collective from rank 1"
+};
+
+Activity current_activity();
+
+void note_step();
+void note_operation(const char* name, int layer = -1);
+// For any thread, during one operation that may take seconds.
+void note_progress();
+
+// While one lives, the rank is busy.
+class Busy {
+ public:
+  Busy();
+  Busy(const Busy&) = delete;
+  Busy& operator=(const Busy&) = delete;
+  ~Busy();
+};
+
+// While it lives, the rank waits for `what` from another.
+class Awaiting {
+ public:
+  Awaiting(const char* what, int rank);
+  Awaiting(const Awaiting&) = delete;
+  Awaiting& operator=(const Awaiting&) = delete;
+  ~Awaiting();
+};
+
+}  // namespace volley

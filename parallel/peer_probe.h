@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "parallel/world.h"
+
+namespace volley {
+
+// A word of device memory for each rank of the job, at first zero, which the other ranks of the host can write.
+class PeerWindow {
+ public:
+  virtual ~PeerWindow() = default;
+
+  // By which another process reaches it.
+  virtual Message handle() const = 0;
+  // Into another rank's window. False if the driver offers no direct access to that.
+  virtual bool write(const Message& handle, int word, uint64_t value) = 0;
+  virtual uint64_t read(int word) = 0;
+};
+
+struct PeerLink {
+  int from = 0;
+  int to = 0;
+
+  friend bool operator==(const PeerLink&, const PeerLink&) = default;
+};
+
+// On all ranks together, and the same for all: the links on which direct access is offered, but a write does not
+// arrive. That happens behind an IOMMU or PCIe access control, and NCCL would wait on such a link for ever.
+std::vector<PeerLink> find_broken_links(World& world, PeerWindow& window);
+
+}  // namespace volley

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "rpc/control/transport.h"
+#include "rpc/remote_job.h"
+
+// Both ends of v1/generation.proto.
+namespace volley {
+
+// Offers rank 0's job to its front.
+class GenerationServer {
+ public:
+  struct Hooks {
+    std::function<std::shared_ptr<Constraint>(const std::string& source)> make_constraint;
+    std::function<void()> stop;
+  };
+
+  // `job` must outlive it.
+  GenerationServer(JobLink& job, Hooks hooks, Reach reach);
+  ~GenerationServer();
+
+  ControlAddress address() const;
+
+ private:
+  class Service;
+  std::unique_ptr<Service> service_;
+};
+
+std::unique_ptr<RemoteJob> connect_job(const ControlAddress& address);
+
+}  // namespace volley

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rpc/control/transport.h"
+#include "rpc/rank_table.h"
+
+// Both ends of v1/supervision.proto. Any thread may call them.
+namespace volley {
+
+// Hears the ranks of one job after another.
+class Watcher {
+ public:
+  // As ControlServer.
+  Watcher(Reach reach, int port);
+  ~Watcher();
+
+  // Only those who have the address that it returns are heard from now on. They can ask for `order`.
+  ControlAddress begin_job(RankTable ranks, std::string order = {});
+  // Call it often. Time counts only while this process runs, so a job that is suspended as a whole can go on.
+  std::optional<Fault> look();
+  std::vector<Beat> beats() const;
+  bool all_left() const;
+  // The ranks whose connections are open.
+  std::vector<RankProcess> connected() const;
+  // For the health service, and for the ranks to know that the job drains.
+  void set_state(JobState state);
+  // Tells the ranks to end with this status, and hangs up on those that have not within a second.
+  void dismiss(int exit_status);
+
+ private:
+  class Service;
+  std::unique_ptr<Service> service_;
+};
+
+std::string fetch_order(const ControlAddress& watcher);
+
+// The beats of this process's rank, from a thread that waits for nothing else.
+class Heartbeat {
+ public:
+  struct Settings {
+    int rank = 0;
+    std::optional<Seconds> patience;  // with a watcher that does not reply
+    // Called from another thread when the rank is to end. The message is empty if the watcher has given it.
+    std::function<void(const RankError& reason)> end;
+  };
+
+  // Returns once the watcher has heard the first beat, or `end` has been called.
+  Heartbeat(const ControlAddress& watcher, Settings settings);
+  // Takes leave, so that the end of the process is no fault.
+  ~Heartbeat();
+
+  // Sends the result at once, and in later beats.
+  void update(const std::function<void(Beat& beat)>& change);
+
+ private:
+  class Sender;
+  std::unique_ptr<Sender> sender_;
+};
+
+}  // namespace volley

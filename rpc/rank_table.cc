@@ -1,0 +1,130 @@
+#include "rpc/rank_table.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+namespace volley {
+
+const char* name_of(JobState state) {
+  return std::array{"loading", "ready", "draining", "failed", "recovering"}.at(static_cast<size_t>(state));
+}
+
+RankTable::RankTable(const std::vector<std::string>& hosts, Seconds timeout) : timeout_(timeout) {
+  for (const std::string& host : hosts) ranks_.push_back({.beat = {.rank = size(), .process = {host}}});
+}
+
+void RankTable::hear(const Beat& beat) {
+  // What the ranks did at the fault stays as it was.
+  if (fault_) return;
+  Rank& rank = ranks_.at(beat.rank);
+  if (beat.activity.progress != rank.beat.activity.progress) standstill_ = {};
+  rank = {.beat = beat};
+  if (beat.state == JobState::kFailed) fault_ = {beat.error, true};
+}
+
+void RankTable::lose(int rank) {
+  if (fault_ || ranks_.at(rank).beat.leaving) return;
+  ranks_[rank].beat.state = JobState::kFailed;
+  find(name({rank}) + " died: it crashed, or was killed, as when a host runs out of memory");
+}
+
+void RankTable::pass(Seconds time) {
+  if (fault_) return;
+  bool silent = false;
+  bool busy = false;
+  Seconds allowed_standstill = timeout_;
+  for (Rank& rank : ranks_) {
+    if (rank.beat.leaving) continue;
+    rank.silence += time;
+    silent |= rank.silence > allowed_silence(rank);
+    busy |= rank.beat.activity.busy;
+    allowed_standstill = std::max(allowed_standstill, kSlowness * rank.beat.expected);
+  }
+  standstill_ = busy ? standstill_ + time : Seconds{};
+  if (!silent && standstill_ <= allowed_standstill) return;
+  // A silent rank stalls the others, and is the better explanation.
+  const std::string silence = describe_silence();
+  find(silence.empty() ? describe_stall() : silence);
+}
+
+std::vector<Beat> RankTable::beats() const {
+  std::vector<Beat> beats(ranks_.size());
+  std::ranges::transform(ranks_, beats.begin(), &Rank::beat);
+  return beats;
+}
+
+bool RankTable::all_left() const {
+  return std::ranges::all_of(ranks_, [](const Rank& rank) { return rank.beat.leaving; });
+}
+
+Seconds RankTable::allowed_silence(const Rank& rank) const {
+  return rank.beat.process.pid == 0 ? std::max(timeout_, kStartTime) : timeout_;
+}
+
+// "rank 1 on a and ranks 4, 5 on b".
+std::string RankTable::name(const std::vector<int>& ranks) const {
+  std::map<std::string, std::vector<int>> by_host;
+  for (const int rank : ranks) by_host[ranks_[rank].beat.process.host].push_back(rank);
+  std::string names;
+  for (const auto& [host, own] : by_host) {
+    names += fmt::format("{}rank{} {} on {}", names.empty() ? "" : " and ", own.size() > 1 ? "s" : "",
+                         fmt::join(own, ", "), host);
+  }
+  return names;
+}
+
+// Ranks that one cause has silenced reach their deadlines a moment apart, so half of it is enough to be named.
+std::string RankTable::describe_silence() const {
+  std::vector<int> silent;
+  Seconds longest{};
+  bool started = false;
+  for (const Rank& rank : ranks_) {
+    if (rank.beat.leaving || rank.silence <= allowed_silence(rank) / 2) continue;
+    silent.push_back(rank.beat.rank);
+    longest = std::max(longest, rank.silence);
+    started |= rank.beat.process.pid != 0;
+  }
+  if (silent.empty()) return {};
+  if (!started) return fmt::format("{} did not start within {:.0f} s", name(silent), longest.count());
+  return fmt::format("{} gave no heartbeat for {:.0f} s: a process is frozen, or its host or link is down",
+                     name(silent), longest.count());
+}
+
+// The cause is with those that have work, or are awaited, and wait for no rank themselves.
+std::string RankTable::describe_stall() const {
+  std::vector<int> stuck;
+  std::vector<int> waiting;
+  for (const Rank& rank : ranks_) {
+    const Beat& own = rank.beat;
+    const auto awaits_it = [&](const Rank& other) { return other.beat.activity.awaited_rank == own.rank; };
+    if (own.activity.awaited_rank >= 0) {
+      waiting.push_back(own.rank);
+    } else if (own.activity.busy || std::ranges::any_of(ranks_, awaits_it)) {
+      stuck.push_back(own.rank);
+    }
+  }
+  if (stuck.empty()) return fmt::format("{} waited for each other for {:.0f} s", name(waiting), standstill_.count());
+  return fmt::format("{} stalled: alive, but without progress for {:.0f} s", name(stuck), standstill_.count());
+}
+
+void RankTable::find(const std::string& cause) { fault_ = {.error = {1, cause}}; }
+
+std::string last_operations(const std::vector<Beat>& beats) {
+  std::string lines;
+  for (const Beat& beat : beats) {
+    lines += fmt::format("\n  rank {} on {}", beat.rank, beat.process.host);
+    if (beat.process.pid == 0) {
+      lines += ": not heard from";
+    } else {
+      lines += fmt::format(", pid {}: step {}, {}", beat.process.pid, beat.activity.step,
+                           beat.state == JobState::kLoading ? "loading" : beat.activity.operation);
+    }
+  }
+  return lines;
+}
+
+}  // namespace volley

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "rpc/job_link.h"
+
+namespace volley {
+
+// One request in another process.
+class RemoteAnswer {
+ public:
+  virtual ~RemoteAnswer() = default;
+
+  // Waits for the next update; the first is empty, and says that the request has its place. Nothing once the job is
+  // lost or the request is cancelled.
+  virtual std::optional<AnswerUpdate> read() = 0;
+  // From any thread.
+  virtual void cancel() = 0;
+};
+
+// A job that is ready, as the front of a bare server reaches it. Any thread may call it.
+class RemoteJob {
+ public:
+  virtual ~RemoteJob() = default;
+
+  // Returns at once: the first read() sends the request. The answer may outlive the job.
+  virtual std::unique_ptr<RemoteAnswer> generate(const Request& request) = 0;
+  // Nothing if the job does not tell in time.
+  virtual std::optional<JobStatus> status() = 0;
+  // Asks the ranks to end in good order.
+  virtual void stop() = 0;
+};
+
+}  // namespace volley

@@ -1,0 +1,165 @@
+#include <gmock/gmock.h>
+
+#include <csignal>
+
+#include "base/bytes.h"
+#include "base/file.h"
+#include "base/host_name.h"
+#include "launch/placement.h"
+#include "planner/cluster.h"
+#include "tests/launch/server.h"
+
+namespace volley {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr const char* kScript = "tests/launch/two_hosts.sh";
+
+class TwoHosts : public Serve {
+ protected:
+  // Whether this is the copy of the test that runs on alpha. If not, that has now been run.
+  static bool inside() {
+    if (std::getenv("BETA") != nullptr && host_name() == "alpha") return true;
+    const std::string name = testing::UnitTest::GetInstance()->current_test_info()->name();
+    const Outcome outcome =
+        run_to_end({kScript, std::filesystem::read_symlink("/proc/self/exe"), "--gtest_filter=TwoHosts." + name});
+    [&] {
+      if (outcome.status == 77) GTEST_SKIP() << "this host allows no network namespaces: " << outcome.err;
+      EXPECT_THAT(outcome.out, HasSubstr("[  PASSED  ] 1 test")) << outcome.err;
+    }();
+    return false;
+  }
+
+  static void on_beta(const Words& command) { ASSERT_EQ(run_to_end(Words{kScript, "--on-beta"} + command).status, 0); }
+  static void cut_link() { on_beta({"ip", "link", "set", "wire", "down"}); }
+
+  Words mpirun(int slots) const {
+    const std::string hosts = fmt::format("alpha slots={0}\nbeta slots={0}\n", slots);
+    return Words{VOLLEY_MPIRUN, "--hostfile", model.folder.write("hosts", hosts), "--allow-run-as-root"} +
+           Words{"--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl", "self,sm,tcp"};
+  }
+  Words cluster() const {
+    return {"--cluster", model.folder.write("cluster.toml", R"(host = [{name = "alpha", gpus = ["4 x t4"]},
+                                                                       {name = "beta", gpus = ["4 x t4"]}])")};
+  }
+  std::string single_ranks_answer() {
+    start({"--context", "1024"});
+    std::string whole = answer(request);
+    kill(server->id(), SIGTERM);
+    expect_end(0);
+    return whole;
+  }
+  std::vector<std::string> hosts() const {
+    std::vector<std::string> names;
+    for (const Json all = status(); const Json& own : all["ranks"]) names.push_back(own["host"]);
+    return names;
+  }
+  // Whatever is in beta's network, and so need not descend from the server.
+  static std::vector<pid_t> processes_on_beta() {
+    const char* holder = std::getenv("BETA");
+    const auto network = std::filesystem::read_symlink(fmt::format("/proc/{}/ns/net", holder));
+    std::vector<pid_t> found;
+    for (const std::filesystem::path& process : std::filesystem::directory_iterator("/proc")) {
+      std::error_code ignored;
+      if (process.filename() == holder || std::filesystem::read_symlink(process / "ns/net", ignored) != network)
+        continue;
+      found.push_back(std::stoi(process.filename()));
+    }
+    return found;
+  }
+
+  const std::string request = seeded(3, 40, 100);
+  const Words grid{"--tp", "4", "--pp", "2", "--context", "1024"};
+  const std::vector<std::string> four_and_four{"alpha", "alpha", "alpha", "alpha", "beta", "beta", "beta", "beta"};
+};
+
+TEST_F(TwoHosts, AHostfileGivesTheSingleRanksAnswerAndACutLinkIsNamed) {
+  if (!inside()) return;
+  const std::string whole = single_ranks_answer();
+  start(grid, mpirun(4));
+  EXPECT_EQ(hosts(), four_and_four);
+  EXPECT_EQ(answer(request), whole);
+
+  const std::vector<pid_t> far = processes_on_beta();
+  cut_link();
+  HttpExchange stream(port, kText, request);
+  EXPECT_THAT(error_of(stream), HasSubstr("ranks 4, 5, 6, 7 on beta gave no heartbeat"));
+  EXPECT_NE(server->wait().status, 0);
+  wait_until_gone(far);
+}
+
+TEST_F(TwoHosts, AClusterGoesOnWithoutAHostAndTakesItBack) {
+  if (!inside()) return;
+  const std::string whole = single_ranks_answer();
+  start(grid + cluster());
+  EXPECT_EQ(hosts(), four_and_four);
+
+  const std::vector<pid_t> far = processes_on_beta();
+  HttpExchange stream(port, kText, request);
+  stream.wait_for("data:");
+  cut_link();
+  EXPECT_EQ(text_of(stream), whole);
+  wait_for_restarts(1);
+  EXPECT_THAT(server->wait_for_log("going on without beta"), HasSubstr("ranks 4, 5, 6, 7 on beta gave no heartbeat"));
+  EXPECT_EQ(hosts(), std::vector<std::string>(4, "alpha"));
+  EXPECT_EQ(answer(request), whole);
+  wait_until_gone(far);
+
+  on_beta({"ip", "link", "set", "wire", "up"});
+  const int restarts = status()["restarts"];
+  kill(rank(0), SIGKILL);
+  wait_for_restarts(restarts + 1);
+  EXPECT_EQ(hosts(), four_and_four);
+  kill(server->id(), SIGKILL);
+  expect_end(128 + SIGKILL);
+  wait_until_gone(processes_on_beta());
+}
+
+TEST_F(TwoHosts, WhatDiffersBetweenHostsIsRefusedBeforeLoading) {
+  if (!inside()) return;
+  const auto refusal = [&] {
+    const Outcome outcome = run_to_end(mpirun(1) + model.command("run", {"hi", "--max-tokens", "1"}));
+    EXPECT_EQ(outcome.status, 2) << outcome.err;
+    return outcome.err;
+  };
+  const TemporaryFolder others;
+  const auto alter_on_beta = [&](const std::string& file, const std::string& name, const auto& alter) {
+    std::string bytes = read_file(file, kGiB);
+    alter(bytes);
+    std::filesystem::permissions(others.write(name, bytes), std::filesystem::perms::owner_all);
+    on_beta({"mount", "--bind", others.path() / name, file});
+  };
+  alter_on_beta(model.folder.path() / "model.safetensors", "weights", [](std::string& bytes) {
+    for (size_t at = bytes.size() / 2; at < bytes.size(); at += 1000) bytes[at] ^= 1;
+  });
+  EXPECT_THAT(refusal(), HasSubstr("rank 1 on beta has another checkpoint than rank 0 on alpha"));
+  alter_on_beta(volley_binary(), "program", [](std::string& bytes) { bytes += "newer"; });
+  EXPECT_THAT(refusal(), HasSubstr("rank 1 on beta runs another build"));
+
+  cut_link();
+  const Outcome outcome = run_to_end(model.command("serve", Words{"--port", "0"} + grid + cluster()));
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("beta cannot be used"));
+}
+
+TEST_F(Serve, RanksWithDifferentFlagsAreRefusedBeforeLoading) {
+  const Outcome outcome = run_to_end(users_mpirun(1) + model.command("run", {"hi", "--chunk", "8", ":", "-np", "1"}) +
+                                     model.command("run", {"hi", "--chunk", "16"}));
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_THAT(outcome.err, HasSubstr("has another plan than rank 0"));
+}
+
+TEST(Placement, GivesUpTheGridForTheGpusThatRemain) {
+  ModelSpec spec = read_model_spec("configs/models/qwen3.8-flash-next.json");
+  set_expert_format(spec, "q2_0");
+  std::vector<RankDevice> rest = parse_gpus("4xv100-sxm2-32gb", Catalogue());
+  rest.erase(rest.begin() + 1);
+  const Placement placement = place_on_rest(spec, {.settings = {.tp = 4, .pp = 1, .context = 8192}}, rest);
+  EXPECT_THAT(placement.options.gpu_order, testing::IsSubsetOf({0, 2, 3}));
+  EXPECT_EQ(placement.options.settings.tp, std::nullopt);
+  EXPECT_EQ(placement.options.settings.context, 8192);
+}
+
+}  // namespace
+}  // namespace volley

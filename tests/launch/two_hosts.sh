@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# two_hosts.sh COMMAND...: runs COMMAND on the host "alpha", from which Open MPI reaches the host "beta". Both are
+# namespaces, joined only by the interface "wire". The status is 77 where they cannot be made.
+set -euo pipefail
+self=$(readlink -f "$0")
+namespaces=(unshare --user --map-root-user --net --uts --mount --pid --mount-proc --kill-child)
+PATH=$PATH:/usr/sbin:/sbin
+
+linked() { [[ $(ip link show wire) == *"state UP"* ]]; }
+
+case $1 in
+  --on-beta)
+    shift
+    exec nsenter --target "$BETA" --net --uts --mount "$@"
+    ;;
+  # In place of ssh, which passes on no variables either, and no ending while the link is cut.
+  --shell)
+    if [[ $2 != beta ]] || ! linked; then
+      echo "no route to $2" >&2
+      exit 255
+    fi
+    status=0
+    "$self" --on-beta env -i PATH="$PATH" HOME="${HOME:-/}" bash -c "${*:3}" || status=$?
+    until linked; do sleep 0.2; done
+    exit "$status"
+    ;;
+  --inside)
+    shift
+    names=$(mktemp)
+    printf '127.0.0.1 localhost\n10.0.0.1 alpha\n10.0.0.2 beta\n' >"$names"
+    mount --bind "$names" /etc/hosts
+    rm "$names"
+    hostname alpha
+    unshare --net --uts --mount sh -c 'hostname beta && exec sleep infinity' &
+    export BETA=$!
+    until [[ $(<"/proc/$BETA/comm") == sleep ]]; do sleep 0.01; done
+    ip link add name wire type veth peer name wire netns "$BETA"
+    connect='ip link set lo up && ip link set wire up && ip address add dev wire'
+    sh -c "$connect 10.0.0.1/24"
+    "$self" --on-beta sh -c "$connect 10.0.0.2/24"
+    until linked; do sleep 0.01; done
+    PRTE_MCA_plm_ssh_agent="$self --shell" "$@"
+    ;;
+  *)
+    "${namespaces[@]}" sh -c 'ip link add name one type veth peer name two && command -v nsenter hostname' >/dev/null ||
+      exit 77
+    exec "${namespaces[@]}" "$self" --inside "$@"
+    ;;
+esac

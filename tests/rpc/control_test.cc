@@ -1,0 +1,163 @@
+#include <curl/curl.h>
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <future>
+
+#include "base/error.h"
+#include "rpc/control/generation.h"
+#include "rpc/control/supervision.h"
+#include "tests/rpc/scripted_front.h"
+#include "tests/support/errors.h"
+
+namespace volley {
+namespace {
+
+using testing::ElementsAre;
+using testing::EndsWith;
+using testing::HasSubstr;
+using namespace std::string_literals;
+
+RankTable one_rank() { return {{"here"}, Seconds{60}}; }
+
+// As the kernel lists them.
+std::vector<std::string> addresses_listening_on(int port) {
+  std::vector<std::string> found;
+  for (const char* table : {"/proc/net/tcp", "/proc/net/tcp6"}) {
+    std::ifstream lines(table);
+    for (std::string number, local, remote, state, rest;
+         lines >> number >> local >> remote >> state && std::getline(lines, rest);) {
+      if (state == "0A" && local.ends_with(fmt::format(":{:04X}", port)))
+        found.push_back(local.substr(0, local.find(':')));
+    }
+  }
+  return found;
+}
+
+// An empty HealthCheckRequest in gRPC's framing, sent by libcurl. Returns the framed reply.
+std::string check_health(int port) {
+  const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> easy(curl_easy_init(), curl_easy_cleanup);
+  const std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(
+      curl_slist_append(curl_slist_append(nullptr, "content-type: application/grpc"), "te: trailers"),
+      curl_slist_free_all);
+  const auto append = +[](const char* bytes, size_t /*one*/, size_t count, std::string* text) {
+    text->append(bytes, count);
+    return count;
+  };
+  std::string reply;
+  curl_easy_setopt(easy.get(), CURLOPT_URL,
+                   fmt::format("http://127.0.0.1:{}/grpc.health.v1.Health/Check", port).c_str());
+  curl_easy_setopt(easy.get(), CURLOPT_PROXY, "");
+  curl_easy_setopt(easy.get(), CURLOPT_HTTP_VERSION, CURL_HTTP_VERSION_2_PRIOR_KNOWLEDGE);
+  curl_easy_setopt(easy.get(), CURLOPT_HTTPHEADER, headers.get());
+  curl_easy_setopt(easy.get(), CURLOPT_POSTFIELDSIZE, 5L);
+  curl_easy_setopt(easy.get(), CURLOPT_POSTFIELDS, "\0\0\0\0\0");
+  curl_easy_setopt(easy.get(), CURLOPT_WRITEFUNCTION, append);
+  curl_easy_setopt(easy.get(), CURLOPT_WRITEDATA, &reply);
+  EXPECT_EQ(curl_easy_perform(easy.get()), CURLE_OK);
+  return reply;
+}
+
+TEST(Control, AJobOnOneHostListensOnLoopbackAndTellsItsHealth) {
+  Watcher watcher(Reach::kThisHost, 0);
+  const int port = watcher.begin_job(one_rank()).port;
+  EXPECT_THAT(addresses_listening_on(port), ElementsAre(EndsWith("0100007F")));
+  EXPECT_EQ(check_health(port), "\0\0\0\0\2\x08\2"s);
+  watcher.set_state(JobState::kReady);
+  EXPECT_EQ(check_health(port), "\0\0\0\0\2\x08\1"s);
+  EXPECT_THROW(Watcher(Reach::kThisHost, port), BadInput);
+}
+
+TEST(Control, OnlyThePresentJobsRanksAreHeard) {
+  Watcher watcher(Reach::kThisHost, 0);
+  const ControlAddress earlier = watcher.begin_job(one_rank(), "old");
+  const ControlAddress present = watcher.begin_job(one_rank(), "new");
+  EXPECT_EQ(fetch_order(ControlAddress::parse(present.text())), "new");
+  EXPECT_THAT(message_of<Failure>([&] { fetch_order(earlier); }), HasSubstr("not of this job"));
+
+  std::string refusal;
+  const Heartbeat stranger(earlier, {.end = [&](const RankError& reason) { refusal = reason.message; }});
+  EXPECT_THAT(refusal, HasSubstr("not of this job"));
+  EXPECT_EQ(watcher.beats().front().process.pid, 0);
+}
+
+TEST(Control, ARanksErrorArrivesAndItsDismissalComesBack) {
+  Watcher watcher(Reach::kThisHost, 0);
+  std::promise<RankError> ending;
+  Heartbeat heartbeat(watcher.begin_job(one_rank()), {.end = [&](const RankError& why) { ending.set_value(why); }});
+  EXPECT_EQ(watcher.beats().front().process.pid, getpid());
+  EXPECT_GT(watcher.beats().front().resident_bytes, 0);
+
+  heartbeat.update([](Beat& beat) {
+    beat.state = JobState::kFailed;
+    beat.error = {3, "no room for \xFF"};
+  });
+  wait_until([&] { return watcher.look().has_value(); }, Seconds{60}, "the error");
+  const Fault fault = watcher.look().value_or(Fault{});
+  EXPECT_EQ(fault.error.message, "no room for \xFF");
+  EXPECT_EQ(fault.error.exit_status, 3);
+  watcher.dismiss(3);
+  // On a busy host the watcher may have hung up first.
+  EXPECT_NE(ending.get_future().get().exit_status, 0);
+}
+
+TEST(Control, ARequestAndItsAnswerCrossWhole) {
+  ScriptedJob job;
+  job.tokens = {7, 8};
+  job.cached_tokens = 2;
+  std::string source;
+  const auto note_source = [&](const std::string& given) {
+    source = given;
+    return nullptr;
+  };
+  const GenerationServer server(job, {.make_constraint = note_source}, Reach::kThisHost);
+  const auto call = connect_job(server.address())
+                        ->generate({.prompt = {1, 2, 3},
+                                    .boundaries = {2},
+                                    .sampling = {0.5, 4, 0.75, 0.25, 2, 3, 5, UINT64_MAX},
+                                    .max_tokens = 9,
+                                    .stop_tokens = {6},
+                                    .ignore_eos = true,
+                                    .alternatives = 1,
+                                    .constraint_source = "{}",
+                                    .answered = {4, 5}});
+  EXPECT_TRUE(call->read().value_or(AnswerUpdate{.tokens = {{}}}).tokens.empty());
+  const AnswerUpdate update = call->read().value_or(AnswerUpdate{});
+  ASSERT_EQ(update.tokens.size(), 2);
+  EXPECT_EQ(update.tokens[1].token, 8);
+  EXPECT_EQ(update.cached_tokens, 2);
+  EXPECT_EQ(update.ending, Ending::kStopToken);
+
+  const Request got = job.last_request();
+  const auto& [temperature, top_k, top_p, min_p, repetition, presence, frequency, seed] = got.sampling;
+  EXPECT_THAT((std::vector<double>{temperature, double(top_k), top_p, min_p, repetition, presence, frequency}),
+              ElementsAre(0.5, 4, 0.75, 0.25, 2, 3, 5));
+  EXPECT_EQ(seed, UINT64_MAX);
+  EXPECT_EQ((std::vector{got.prompt, got.boundaries, got.stop_tokens, got.answered}),
+            (std::vector<std::vector<int32_t>>{{1, 2, 3}, {2}, {6}, {4, 5}}));
+  EXPECT_TRUE(got.max_tokens == 9 && got.ignore_eos && got.alternatives == 1);
+  EXPECT_EQ(source, "{}");
+
+  ControlAddress forged = server.address();
+  forged.secret.back() = 'x';
+  EXPECT_FALSE(connect_job(forged)->generate({.prompt = {1}})->read());
+  EXPECT_FALSE(connect_job(forged)->status());
+}
+
+TEST(Control, AJobsFailureIsNotTheRequests) {
+  ScriptedJob job;
+  job.ending = Ending::kFailed;
+  const GenerationServer server(job, {}, Reach::kThisHost);
+  for (const JobState state : {JobState::kReady, JobState::kFailed}) {
+    job.current_state = state;
+    const auto call = connect_job(server.address())->generate({.prompt = {1}});
+    call->read();
+    EXPECT_EQ(call->read().has_value(), state == JobState::kReady);
+  }
+}
+
+}  // namespace
+}  // namespace volley
