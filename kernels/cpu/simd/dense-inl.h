@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "kernels/cpu/simd/packed-inl.h"
+#include "kernels/cpu/simd/two_bit-inl.h"
 #include "kernels/cpu/simd/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -108,8 +109,9 @@ void dot_rows(const Decoder<Code>& weights, Rows<const float> x, Rows<float> out
 }
 
 inline void multiply_rows(const Matrix& weights, Rows<const float> x, Rows<float> out) {
-  with_decoder(weights,
-               [&](const auto& decoder) HWY_ATTR { dot_rows(decoder, x, out.first(x.rows).columns(0, weights.rows)); });
+  out = out.first(x.rows).columns(0, weights.rows);
+  if (multiply_two_bit(weights, x, out)) return;
+  with_decoder(weights, [&](const auto& decoder) HWY_ATTR { dot_rows(decoder, x, out); });
 }
 
 // Many rows: outer products. A strip of decoded weights stays in the first cache while the input panels pass by.

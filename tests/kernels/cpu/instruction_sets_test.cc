@@ -150,7 +150,7 @@ TEST(InstructionSets, ProjectPacked) {
     formats.push_back({static_cast<StoredType>(type), 128});
   }
   for (const StoredFormat stored : formats) {
-    for (const auto& [rows, cols] : {std::pair{1, 768}, {7, 160}, {25, 336}}) {
+    for (const auto& [rows, cols] : {std::pair{1, 768}, {2, 160}, {3, 336}, {7, 160}, {25, 336}}) {
       SCOPED_TRACE(describe(stored) + ", " + std::to_string(rows) + " x " + std::to_string(cols));
       const MatrixFormat whole = resident_format(stored, 768);
       check_everywhere([&](Bench& bench) {
