@@ -60,6 +60,10 @@ Catalogue::Catalogue() : devices_(1) {
     if (name.starts_with("devices/")) add(text, fmt::format("configs/{}", name));
   }
   borrowed_ = named(kReferenceDevice).constants;
+  // An H100 reads some weights while earlier kernels run, so that they seem free. A slower card cannot hide them.
+  for (const Cost cost : kAllCosts) {
+    if (info(cost).unit == Unit::kBytes) borrowed_[cost] = std::max(borrowed_[cost], 1.0);
+  }
   for (DeviceSpec& device : devices_) {
     if (device.gpu() && !device.measured) device.constants = borrowed_;
   }

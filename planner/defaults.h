@@ -5,7 +5,7 @@ namespace volley {
 // What the planner takes for an unset setting, as far as the model allows.
 inline constexpr int kDefaultContext = 8192;
 inline constexpr int kDefaultChunk = 512;
-inline constexpr int kLongestChosenChunk = 4096;  // where experts are cached
+inline constexpr int kLongestChosenChunk = 8192;  // where experts are cached
 inline constexpr int kDefaultDrafts = 4;
 
 }  // namespace volley

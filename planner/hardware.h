@@ -42,7 +42,7 @@ struct DeviceSpec {
 
 struct HostSpec {
   std::optional<size_t> ram_bytes;  // unset: as much as is needed
-  double ram_bandwidth = 40e9;      // at which its cores get through experts
+  double ram_bandwidth = 20e9;      // at which its cores get through experts
   int pcie = 5;                     // the cards may be older
   double network_bandwidth = 10e9 / 8;
 

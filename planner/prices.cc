@@ -1,6 +1,7 @@
 #include "planner/prices.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -11,10 +12,31 @@
 namespace volley {
 namespace {
 
-// To tell the host of a layer's misses and to hear back, through mapped flags.
-constexpr double kMissHandOff = 20e-6;
+// A cached layer's kernels to dispatch, fetch and join.
+constexpr int kMissLaunches = 3;
+// The host's bookkeeping between two steps, for each layer.
+constexpr double kMissBookkeeping = 3e-6;
+// The bus rests while both windows are full, and between chunks.
+constexpr double kStreamingShare = 0.8;
 // An SSD on PCIe 3, through page faults.
 constexpr double kDiskBandwidth = 1.5e9;
+
+// What a layer waits for its absent experts on average, if its routes miss independently.
+double expected_wait(MissCosts costs, int top_k, double hit_rate) {
+  std::array<double, MixtureShape::kMaxTopK + 1> chances{1};
+  for (int route = 0; route < top_k; ++route) {
+    for (int absent = route + 1; absent >= 0; --absent) {
+      chances[absent] = chances[absent] * hit_rate + (absent > 0 ? chances[absent - 1] * (1 - hit_rate) : 0);
+    }
+  }
+  double seconds = 0;
+  for (int absent = 1; absent <= top_k; ++absent) {
+    const int fetched = fetched_share(costs, absent, absent);
+    const double on_host = fetched < absent ? double{costs.host} * (absent - fetched) : 0;
+    seconds += chances[absent] * std::max(double{costs.bus} * fetched, on_host);
+  }
+  return seconds;
+}
 
 }  // namespace
 
@@ -138,6 +160,7 @@ GroupPrices::GroupPrices(const ModelPrices& prices, std::span<const RankDevice> 
                      static_cast<double>(std::ranges::count(devices, devices.front().host, &RankDevice::host))),
       share_in_ram_(std::min(1.0, static_cast<double>(devices.front().host_spec.ram_bytes.value_or(SIZE_MAX)) /
                                       static_cast<double>(prices.expert_bytes() + 1))),
+      launch_seconds_(devices.front().spec.constants[Cost::kLaunch] * devices.front().spec.unit_time(Unit::kEvents)),
       before_(1) {
   for (const RankDevice& device : devices.subspan(1)) {
     capacity_ = capacity_alone_ = std::min(capacity_, device.capacity(false));
@@ -209,15 +232,15 @@ void GroupPrices::add_misses(Range layers, StagePrice& price) const {
   const bool on_disk = settings.expert_store == StorePlace::kDisk;
   (on_disk ? price.disk_bytes : price.store_bytes) = one_each * mixture.experts;
   price.hit_rate = hit_rate(settings.hit_curve, resident);
-  // In decode the bus and the host's cores share the misses.
-  const double missed_bytes = (1 - price.hit_rate) * mixture.top_k * static_cast<double>(one_each);
-  const double layers_with_a_miss = layers.count * (1 - std::pow(price.hit_rate, mixture.top_k));
-  price.times.decode[Part::kMisses] =
-      missed_bytes / (pcie_bandwidth_ + ram_bandwidth_) + layers_with_a_miss * kMissHandOff;
+  const double expert_bytes = static_cast<double>(one_each) / layers.count;
+  const MissCosts costs{static_cast<float>(expert_bytes / pcie_bandwidth_),
+                        static_cast<float>(expert_bytes / ram_bandwidth_)};
+  price.times.decode[Part::kMisses] = layers.count * (kMissLaunches * launch_seconds_ + kMissBookkeeping +
+                                                      expected_wait(costs, mixture.top_k, price.hit_rate));
   // In prefill the absent experts stream in beside the arithmetic.
   const double streamed_bytes =
       (1 - resident) * experts_in_chunk(mixture, limits) * prefill_chunks(limits) * static_cast<double>(one_each);
-  double streaming = streamed_bytes / pcie_bandwidth_;
+  double streaming = streamed_bytes / (kStreamingShare * pcie_bandwidth_);
   if (on_disk && resident < 1) {
     // The page cache keeps the experts that are used most.
     const double kept = std::max(resident, share_in_ram_);

@@ -84,8 +84,9 @@ class GroupPrices {
   size_t capacity_alone_;
   size_t capacity_;
   double pcie_bandwidth_;
-  double ram_bandwidth_;           // each rank's share
-  double share_in_ram_;            // of a store on disk
+  double ram_bandwidth_;  // each rank's share
+  double share_in_ram_;   // of a store on disk
+  double launch_seconds_;
   std::vector<StepTimes> before_;  // of the layers before each
 };
 

@@ -10,42 +10,33 @@ namespace {
 
 class StreamUploads final : public UploadQueue {
  public:
-  StreamUploads(cudaStream_t work, Seconds timeout) : work_(work), staged_(streams_[0].get(), timeout) {}
+  StreamUploads(cudaStream_t work, Seconds timeout) : work_(work), staged_(stream_.get(), timeout) {}
 
   void release(int lane) override { check(cudaEventRecord(lanes_[lane].released.get(), work_), "recording an event"); }
 
   void start(int lane, std::span<const Upload> uploads) override {
-    for (const Stream& stream : streams_) {
-      check(cudaStreamWaitEvent(stream.get(), lanes_[lane].released.get()), "ordering uploads");
-    }
-    for (size_t index = 0; const auto& [source, target, mapped] : uploads) {
+    check(cudaStreamWaitEvent(stream_.get(), lanes_[lane].released.get()), "ordering uploads");
+    for (const auto& [source, target, mapped] : uploads) {
       if (mapped) {
-        cudaStream_t stream = streams_[index++ % kStreams].get();
-        check(cudaMemcpyAsync(target, source.data(), source.size(), cudaMemcpyHostToDevice, stream), "an upload");
+        check(cudaMemcpyAsync(target, source.data(), source.size(), cudaMemcpyHostToDevice, stream_.get()),
+              "an upload");
       } else {
         staged_.upload(source, target);
       }
     }
-    for (size_t index = 0; index < kStreams; ++index) {
-      check(cudaEventRecord(lanes_[lane].filled[index].get(), streams_[index].get()), "recording an event");
-    }
+    check(cudaEventRecord(lanes_[lane].filled.get(), stream_.get()), "recording an event");
   }
 
-  void await(int lane) override {
-    for (const Event& filled : lanes_[lane].filled) check(cudaStreamWaitEvent(work_, filled.get()), "ordering uploads");
-  }
+  void await(int lane) override { check(cudaStreamWaitEvent(work_, lanes_[lane].filled.get()), "ordering uploads"); }
 
  private:
-  // One fills the gap between two copies of the other.
-  static constexpr size_t kStreams = 2;
-
   struct Lane {
     Event released = make_event();
-    std::array<Event, kStreams> filled{make_event(), make_event()};
+    Event filled = make_event();
   };
 
   cudaStream_t work_;
-  std::array<Stream, kStreams> streams_{make_stream(), make_stream()};
+  Stream stream_ = make_stream();
   Transfers staged_;
   std::array<Lane, kLanes> lanes_;
 };

@@ -8,7 +8,7 @@
 
 namespace volley::cuda {
 
-// On streams of its own, beside `work`. The GPU must be current on the calling thread whenever it is used.
+// On a stream of its own, beside `work`. The GPU must be current on the calling thread whenever it is used.
 std::unique_ptr<UploadQueue> make_stream_uploads(cudaStream_t work, Seconds timeout);
 
 }  // namespace volley::cuda

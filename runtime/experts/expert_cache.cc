@@ -58,9 +58,9 @@ ExpertCache::ExpertCache(const World& world, const Plan& plan, StageMemory& memo
       book_(memory.pools, cache_memory(memory), policy_.shape().pool_of_layer),
       uploads_(backend.make_upload_queue()),
       stream_(store_, book_, cache_memory(memory).work, backend, *uploads_),
-      // One core stays with the thread that drives the device.
+      // The thread that drives the device keeps a core, and on a large host so do the driver's.
       worker_(store_, shape_, layers_.count, backend,
-              make_host_experts(std::max(threads - 1, 1), options.instructions)),
+              make_host_experts(std::max(threads - 1 - threads / 8, 1), options.instructions)),
       counted_(static_cast<size_t>(layers_.count) * shape_.experts) {
   if (options.locality) script_.emplace(shape_, layers_, *options.locality, backend);
 }

@@ -80,7 +80,11 @@ TEST(DeviceFile, ExtendsTheCatalogueAndSurvivesBeingWritten) {
   for (const char* name : {"v100-tp4", "two-v100-nodes", "dual-gpu", "small-card"}) {
     EXPECT_FALSE(parse_cluster(example_cluster(name), name, catalogue).empty());
   }
-  EXPECT_EQ(catalogue.named("t4").constants, catalogue.named(kReferenceDevice).constants);
+  for (const Cost cost : kAllCosts) {
+    const double measured = catalogue.named(kReferenceDevice).constants[cost];
+    const bool past_the_data_sheet = info(cost).unit == Unit::kBytes && measured < 1;
+    EXPECT_EQ(catalogue.named("t4").constants[cost], past_the_data_sheet ? 1 : measured) << info(cost).name;
+  }
   EXPECT_EQ(catalogue.reported("Tesla V100-SXM2-32GB", 32'510 * kMiB)->name, "v100-sxm2-32gb");
   EXPECT_EQ(catalogue.reported("NVIDIA GeForce RTX 4060 Ti", 8 * kGiB), nullptr);
 

@@ -143,7 +143,7 @@ TEST(Plan, LengthensTheChunkOnlyWhereExpertsCrossTheBus) {
     return make_plan(real_model(), settings, parse_gpus(gpus, {})).limits().rows;
   };
   EXPECT_EQ(chunk("h200", {}), 512);
-  EXPECT_EQ(chunk("t4", {}), 4096);
+  EXPECT_EQ(chunk("t4", {}), 8192);
   EXPECT_EQ(chunk("t4", {.context = 1500}), 1024);
   EXPECT_EQ(chunk("t4", {.chunk = 100}), 100);
 }

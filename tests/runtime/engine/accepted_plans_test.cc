@@ -81,7 +81,7 @@ TEST_P(EngineTest, EveryAcceptedPlanFillsEachContextWithinItsBytes) {
   int accepted = 0;
   int refused = 0;
   int cached = 0;
-  for (int seed = 0; seed < 40; ++seed) {
+  for (int seed = 0; seed < 60; ++seed) {
     SCOPED_TRACE(seed);
     RandomJob job(seed, on_gpu());
     job.cap_devices(make_plan(job.model, job.settings, job.devices));
@@ -109,7 +109,7 @@ TEST_P(EngineTest, EveryAcceptedPlanFillsEachContextWithinItsBytes) {
       }
     });
   }
-  EXPECT_GE(accepted, 20);
+  EXPECT_GE(accepted, 30);
   EXPECT_GE(refused, 3);
   EXPECT_GE(cached, 2);
   EXPECT_EQ(grids.size(), on_gpu() ? 1 : 4);
