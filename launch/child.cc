@@ -8,6 +8,7 @@
 #include <csignal>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <utility>
 
 #include "base/error.h"
@@ -58,7 +59,7 @@ std::optional<int> Child::status() {
   return status_;
 }
 
-// Only once: at a second signal mpirun leaves without tidying up.
+// Only once: at further signals mpirun leaves without tidying up.
 void Child::ask_to_end() {
   if (status() || std::exchange(asked_, true)) return;
   kill(id_, SIGTERM);
@@ -66,8 +67,12 @@ void Child::ask_to_end() {
 }
 
 void Child::end() {
-  constexpr Seconds kPatience{5};
+  constexpr Seconds kPatience{3};
   ask_to_end();
+  if (ends_within(kPatience)) return;
+  // mpirun waits for its ssh to a host that is cut off, and tidies up once that is gone.
+  std::ifstream children("/proc/" + std::to_string(id_) + "/task/" + std::to_string(id_) + "/children");
+  for (pid_t child = 0; children >> child;) kill(child, SIGKILL);
   if (ends_within(kPatience)) return;
   kill(id_, SIGKILL);
   // One that hangs in a driver cannot be killed, and must not hold up this process too.

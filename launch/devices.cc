@@ -144,7 +144,7 @@ Hardware named_hardware(const Options& options) {
     hardware.devices = parse_cluster(example ? std::string(example_cluster(*file)) : read_file(*file, kLargestCluster),
                                      *file, catalogue);
   } else {
-    hardware.devices = parse_gpus(*options.plan.gpus, catalogue);
+    hardware.devices = parse_gpus(options.plan.gpus.value_or(""), catalogue);
   }
   limit_memory(options, hardware);
   return hardware;

@@ -31,15 +31,15 @@ Seconds longest_step(const Plan& plan, const ModelSpec& model, const RankDevice&
 }
 
 // With all their ranks gone, Open MPI's launcher and its daemons would still wait for a host that is cut off, until TCP
-// gives up. The second signal tells them not to.
+// gives up. The third signal tells them not to, and signals that differ are not merged.
 void release_launcher() {
   const pid_t parent = getppid();
   std::string name;
   std::ifstream(fmt::format("/proc/{}/comm", parent)) >> name;
   if (name != "prterun" && name != "prted") return;
-  kill(parent, SIGTERM);
+  // For it to pass on the log.
   std::this_thread::sleep_for(Seconds{0.2});
-  if (getppid() == parent) kill(parent, SIGTERM);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP}) kill(parent, number);
 }
 
 }  // namespace
@@ -131,9 +131,9 @@ void RankWatch::watch(const std::stop_token& stop) {
     report({error.exit_status, error.message + (fault->reported ? "" : last_operations(watcher_->beats()))});
     const std::scoped_lock lock(mutex_);
     if (tell_clients_) tell_clients_(error.message);
-    watcher_->dismiss(error.exit_status);
     const auto far = [](const Beat& beat) { return beat.process.host != host_name(); };
     if (!fault->reported && std::ranges::any_of(watcher_->beats(), far)) release_launcher();
+    watcher_->dismiss(error.exit_status);
     std::_Exit(error.exit_status);
   }
 }

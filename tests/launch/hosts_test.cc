@@ -95,7 +95,7 @@ TEST_F(TwoHosts, AClusterGoesOnWithoutAHostAndTakesItBack) {
   start(grid + cluster());
   EXPECT_EQ(hosts(), four_and_four);
 
-  const std::vector<pid_t> far = processes_on_beta();
+  const std::vector<pid_t> first_job = server->descendants();
   HttpExchange stream(port, kText, request);
   stream.wait_for("data:");
   cut_link();
@@ -104,7 +104,8 @@ TEST_F(TwoHosts, AClusterGoesOnWithoutAHostAndTakesItBack) {
   EXPECT_THAT(server->wait_for_log("going on without beta"), HasSubstr("ranks 4, 5, 6, 7 on beta gave no heartbeat"));
   EXPECT_EQ(hosts(), std::vector<std::string>(4, "alpha"));
   EXPECT_EQ(answer(request), whole);
-  wait_until_gone(far);
+  wait_until_gone(first_job);
+  wait_until_gone(processes_on_beta());
 
   on_beta({"ip", "link", "set", "wire", "up"});
   const int restarts = status()["restarts"];

@@ -44,6 +44,6 @@ case $1 in
   *)
     "${namespaces[@]}" sh -c 'ip link add name one type veth peer name two && command -v nsenter hostname' >/dev/null ||
       exit 77
-    exec "${namespaces[@]}" "$self" --inside "$@"
+    exec timeout --signal KILL 190 "${namespaces[@]}" "$self" --inside "$@"
     ;;
 esac
