@@ -92,6 +92,8 @@ void add_cache_flags(CLI::App& command, Options& options) {
                          {{"auto", StorePlace::kAuto}, {"ram", StorePlace::kRam}, {"disk", StorePlace::kDisk}},
                          "Where the host keeps the experts. Default: auto, the disk only if RAM is short");
   if (command.get_name() == "plan") return;
+  command.add_option("--heat", options.heat, "Start from this profile of expert use, if it exists, and save to it")
+      ->type_name("FILE");
   command
       .add_option(
           "--store-folder", options.cache.store_folder,
@@ -201,7 +203,6 @@ void add_run(CLI::App& app, Options& options) {
   command.add_flag("--raw", run.raw, "Continue the prompt as it is, with no chat template")->excludes(system, no_think);
   command.add_option("--max-tokens", run.max_tokens, "Longest answer. Default: until the context is full")
       ->check(CLI::Range(1, INT_MAX).description(""));
-  add_file(command, "--save-heat", run.save_heat, "Write how often each expert was used, for volley plan --heat");
   add_trace_flag(command, options);
   add_sampling_flags(command, run.sampling);
   command.add_option("--seed", run.sampling.seed, "Replays a request. Default: random, and logged");
@@ -297,7 +298,7 @@ void add_plan(CLI::App& app, Options& options) {
       add_file(command, "--gpus", plan.gpus, "Like 4xv100-sxm2-32gb or rtx-4090,t4. Default: those here");
   add_file(command, "--cluster", plan.cluster, "Hosts and their GPUs")->excludes(gpus->type_name("LIST"));
   add_request_flags(command, options.settings, 1);
-  add_file(command, "--heat", plan.heat, "Take hit rates from what volley run --save-heat wrote");
+  add_file(command, "--heat", options.heat, "Take hit rates from a profile that a job's --heat saved");
   add_file(command, "--out", plan.out, "Write the plan, for --plan");
   add_file(command, "--html", plan.html, "Write it as one web page");
 }

@@ -48,6 +48,29 @@ void write_text_file(const std::string& path, std::string_view text) {
   write_all(opened(number, path).get(), text, path);
 }
 
+void replace_file(const std::string& path, std::string_view text) {
+  namespace fs = std::filesystem;
+  std::error_code error;
+  // A link stays a link.
+  const fs::path target = fs::weakly_canonical(path, error);
+  if (error) throw Failure("cannot write {}: {}", path, error.message());
+  const std::string temporary = fmt::format("{}.{}.tmp", target.string(), getpid());
+  fs::remove(temporary, error);
+  const Descriptor file = opened(open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666), temporary);
+  try {
+    if (const fs::file_status old = fs::status(target, error); fs::exists(old)) {
+      fs::permissions(temporary, old.permissions(), error);
+    }
+    write_all(file.get(), text, temporary);
+    if (fsync(file.get()) != 0 || rename(temporary.c_str(), target.c_str()) != 0) {
+      throw Failure("cannot write {}: {}", path, std::strerror(errno));
+    }
+  } catch (const Failure&) {
+    fs::remove(temporary, error);
+    throw;
+  }
+}
+
 std::string path_of(const Descriptor& file) { return fmt::format("/proc/{}/fd/{}", getpid(), file.get()); }
 
 }  // namespace volley

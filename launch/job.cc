@@ -8,6 +8,7 @@
 #include "base/bytes.h"
 #include "base/file.h"
 #include "launch/agreement.h"
+#include "launch/cache_control.h"
 #include "launch/descriptors.h"
 #include "launch/devices.h"
 #include "launch/fields.h"
@@ -72,7 +73,7 @@ void notice_unused_head(const ModelSpec& model) {
   if (!model.draft_problem.empty()) notice("no speculation, since the MTP head cannot be used: " + model.draft_problem);
 }
 
-std::unique_ptr<Engine> start_engine(World& world, const Job& job) {
+std::unique_ptr<Engine> start_engine(World& world, const Job& job, const CacheOptions& cache) {
   OwnDevice device = open_device(world, job.options);
   Plan plan = plan_together(world, job, device.of_all_ranks);
   if (world.rank() == 0) {
@@ -84,7 +85,7 @@ std::unique_ptr<Engine> start_engine(World& world, const Job& job) {
   }
   ProgressDisplay progress(world.size() > 1 ? fmt::format("rank {}: ", world.rank()) : "");
   return std::make_unique<Engine>(world, std::move(plan), std::move(device.backend), *job.weights, device.threads,
-                                  progress.callback(), job.options.cache);
+                                  progress.callback(), cache);
 }
 
 }  // namespace
@@ -103,6 +104,7 @@ Job open_job(Options options) {
   std::unique_ptr<WeightSource> weights = open_weights(options);
   if (saved) check_saved_model(*saved, weights->model());
   check_settings(weights->model(), options.settings);
+  if (options.heat) check_heat_file(*options.heat, weights->model());
   return {std::move(options), std::move(weights)};
 }
 
@@ -125,10 +127,13 @@ Job prepare_job_together(World& world, Options options) {
 
 void run_job(World& world, const Job& job, const Output& output, RankWatch& watch) {
   std::unique_ptr<Engine> engine;
+  std::unique_ptr<CacheControl> caches;
   try {
     if (world.rank() == 0) job.command->begin(watch);
     check_same_checkpoint(world, job.options.model);
-    engine = start_engine(world, job);
+    caches = std::make_unique<CacheControl>(world, job.options, job.weights->model());
+    engine = start_engine(world, job, caches->cache_options());
+    caches->connect(*engine);
     watch.loaded(engine->plan(), engine->model());
     // A SIGTERM to every process of a server must leave the ranks that its rank 0 needs to drain.
     const bool rank_0_drains = job.options.command == CommandKind::kServe && !job.options.serve.supervised;
@@ -137,6 +142,7 @@ void run_job(World& world, const Job& job, const Output& output, RankWatch& watc
     if (job.options.trace) engine->start_trace();
     job.command->drive(*engine, output);
     if (job.options.trace) write_text_file(*job.options.trace, trace_json(engine->take_trace()));
+    caches->finish(*engine);
     engine->stop();
   } catch (const std::exception& error) {
     watch.fail(error, world);

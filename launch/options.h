@@ -41,7 +41,6 @@ struct RunOptions {
   bool no_think = false;
   std::optional<int> max_tokens;
   SamplingFlags sampling;
-  std::optional<std::string> save_heat;
   bool at_terminal = false;  // whether a person types the chat's input
 };
 
@@ -78,7 +77,6 @@ struct PlanOptions {
   std::optional<std::string> gpus;
   std::optional<std::string> cluster;
   std::optional<std::string> experts;
-  std::optional<std::string> heat;
   std::optional<std::string> out;
   std::optional<std::string> html;
 };
@@ -97,6 +95,7 @@ struct Options {
   std::optional<std::string> trace;
   Settings settings;
   CacheOptions cache;
+  std::optional<std::string> heat;  // the profile's file
   std::vector<std::string> device_files;
   std::optional<std::string> plan_file;
   std::string plan_text;       // once it has been read

@@ -49,8 +49,8 @@ Hardware in_order_of_plan(const Options& options, const std::string& file, const
   return chosen;
 }
 
-Placement placement_of(const Plan& plan, Options options) {
-  Placement placement{std::move(options)};
+RankPlacement placement_of(const Plan& plan, Options options) {
+  RankPlacement placement{std::move(options)};
   Options& chosen = placement.options;
   const bool capped = !std::exchange(chosen.device_memory, {}).empty();
   chosen.gpu_order.clear();
@@ -92,14 +92,14 @@ Hardware server_hardware(const Options& options) {
   return hardware;
 }
 
-Placement place_on_all(const ModelSpec& model, const Options& options, const Hardware& hardware) {
+RankPlacement place_on_all(const ModelSpec& model, const Options& options, const Hardware& hardware) {
   const bool fixed = options.plan.cluster && options.plan_file;
   return placement_of(
       plan_for_job(model, options, fixed ? in_order_of_plan(options, *options.plan_file, hardware) : hardware),
       options);
 }
 
-Placement place_on_rest(const ModelSpec& model, const Options& options, const std::vector<RankDevice>& rest) {
+RankPlacement place_on_rest(const ModelSpec& model, const Options& options, const std::vector<RankDevice>& rest) {
   if (rest.empty()) throw Failure("no device is left");
   Options free = options;
   free.plan_file.reset();

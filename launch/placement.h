@@ -19,16 +19,16 @@ void try_device(const std::string& kind, const std::string& index);
 // That of --cluster, or else of this host.
 Hardware server_hardware(const Options& options);
 
-struct Placement {
+struct RankPlacement {
   Options options;                  // for the ranks
   std::vector<RankDevice> devices;  // of each
 };
 
 // As the options ask.
-Placement place_on_all(const ModelSpec& model, const Options& options, const Hardware& hardware);
+RankPlacement place_on_all(const ModelSpec& model, const Options& options, const Hardware& hardware);
 
 // On the devices that remain. It keeps the TP degree if it can, and gives up --pp and the stages of --plan.
-Placement place_on_rest(const ModelSpec& model, const Options& options, const std::vector<RankDevice>& rest);
+RankPlacement place_on_rest(const ModelSpec& model, const Options& options, const std::vector<RankDevice>& rest);
 
 struct Absence {
   RankDevice device;

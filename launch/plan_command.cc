@@ -14,13 +14,13 @@
 #include "launch/devices.h"
 #include "launch/model_source.h"
 #include "launch/plan_reports.h"
+#include "planner/hit_rate.h"
 #include "planner/plan_file.h"
 
 namespace volley {
 namespace {
 
 constexpr int kDoesNotFit = 3;
-constexpr size_t kLargestHeat = 16 * kMiB;
 
 bool names_hardware(const Options& options) { return options.plan.gpus || options.plan.cluster; }
 
@@ -54,9 +54,10 @@ void add_launch_line(const Options& options, const ModelDescription& description
 PlanReport make_report(const Options& options, const ModelDescription& description, const Hardware& hardware) {
   const ModelSpec& model = description.model;
   Settings settings = options.settings;
-  if (const auto& file = options.plan.heat) {
+  if (const auto& file = options.heat) {
     if (model.mixture.experts == 0) throw BadInput("--heat was given, but this model has no routed experts");
-    settings.hit_curve = parse_heat_file(read_file(*file, kLargestHeat), *file, model);
+    const std::vector<uint64_t> uses = parse_heat_file(read_file(*file, kLargestHeatFile), *file, model);
+    settings.hit_curve = hit_curve(uses, model.mixture.experts);
   }
   PlanReport report{.model = model, .devices = hardware.devices, .objective = settings.objective};
   report.plan = search_plan(model, settings, hardware.devices, hardware.choice);

@@ -114,7 +114,9 @@ std::string run_json(const RunAnswer& answer, uint64_t seed, const Plan& plan, s
                          {"expert_slots", rank.expert_slots},
                          {"expert_hits", rank.expert_hits},
                          {"expert_misses", rank.expert_misses},
-                         {"expert_uploads", rank.expert_uploads}});
+                         {"expert_uploads", rank.expert_uploads},
+                         {"expert_placement", rank.expert_placement},
+                         {"expert_residents", rank.expert_residents}});
   }
   return line_of({{"text", answer.text},
                   {"prompt_tokens", answer.prompt_tokens},

@@ -13,7 +13,6 @@
 #include "launch/model_source.h"
 #include "launch/reports.h"
 #include "planner/defaults.h"
-#include "planner/plan_file.h"
 #include "runtime/engine/scheduler/batcher.h"
 
 namespace volley {
@@ -42,10 +41,6 @@ class RunCommand final : public Command {
         generate_(read_generate_options(options.model, model, run_)),
         tokenizer_(open_tokenizer(options)),
         conversation_(run_.system, run_.no_think) {
-    if (run_.save_heat && model.mixture.experts == 0) {
-      throw BadInput("--save-heat was given, but this model has no routed experts");
-    }
-    if (run_.save_heat) check_writable(*run_.save_heat);
     if (!run_.raw) {
       template_ = open_chat_template(options);
       if (const auto end = tokenizer_->added_token(template_->end_token())) generate_.stop_tokens.push_back(*end);
@@ -71,9 +66,6 @@ class RunCommand final : public Command {
       if (json_) output.write(run_json(result, generate_.sampling.seed, engine.plan(), engine.reports()));
     } else {
       chat(engine, batcher, output);
-    }
-    if (run_.save_heat) {
-      write_text_file(*run_.save_heat, heat_file_text(engine.expert_uses(), engine.model().mixture.experts));
     }
   }
 

@@ -47,7 +47,7 @@ Reach reach_of(const Hardware& hardware) {
 // The processes of one job, none of which outlives it.
 class RunningJob {
  public:
-  RunningJob(Watcher& watcher, const std::vector<std::string>& arguments, const Placement& placement)
+  RunningJob(Watcher& watcher, const std::vector<std::string>& arguments, const RankPlacement& placement)
       : watcher_(watcher),
         hosts_(hosts_of(placement)),
         command_(command_for(placement.options)),
@@ -95,7 +95,7 @@ class RunningJob {
   }
 
  private:
-  static std::vector<std::string> hosts_of(const Placement& placement) {
+  static std::vector<std::string> hosts_of(const RankPlacement& placement) {
     std::vector<std::string> hosts(placement.devices.size());
     std::ranges::transform(placement.devices, hosts.begin(), &RankDevice::host);
     return hosts;
@@ -160,7 +160,7 @@ class Supervisor {
       const std::vector<Absence> absent = find_absent(options_, on_all_.devices, [this] { return stopped(); });
       if (!absent.empty()) return RankError{1, absent.front().reason};
     }
-    for (std::optional<Placement> placement = on_all_; !stopped(); placement = place_again()) {
+    for (std::optional<RankPlacement> placement = on_all_; !stopped(); placement = place_again()) {
       if (placement) {
         const std::optional<Fault> fault = run_job(*placement);
         if (!fault) break;
@@ -181,7 +181,7 @@ class Supervisor {
   }
 
   // Nothing if the server has been stopped.
-  std::optional<Fault> run_job(const Placement& placement) {
+  std::optional<Fault> run_job(const RankPlacement& placement) {
     RunningJob job(watcher_, arguments_, placement);
     std::shared_ptr<RemoteJob> remote;
     Clock::time_point ready_at;
@@ -225,7 +225,7 @@ class Supervisor {
   }
 
   // Nothing if it is better to wait, or no plan is left.
-  std::optional<Placement> place_again() {
+  std::optional<RankPlacement> place_again() {
     // Most faults on one host are a process's own, and the quickest test of its devices is to start again.
     if (!options_.plan.cluster && (options_.device == DeviceKind::kCpu || (attempts_ == 1 && absent_.empty()))) {
       return on_all_;
@@ -247,7 +247,7 @@ class Supervisor {
     std::string names;
     for (const Absence& absence : absent_) names += (names.empty() ? "" : ", ") + device_label(absence.device);
     try {
-      Placement placement = place_on_rest(spec_, options_, rest);
+      RankPlacement placement = place_on_rest(spec_, options_, rest);
       notice("going on without " + names);
       return placement;
     } catch (const Error& error) {
@@ -284,7 +284,7 @@ class Supervisor {
   const ModelSpec& spec_;
   const ServedModel& model_;
   Hardware hardware_;
-  Placement on_all_;
+  RankPlacement on_all_;
   Watcher watcher_;
   ResumingLink link_;
   Front front_;

@@ -2,12 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <limits>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/random.h"
-#include "planner/hit_rate.h"
 #include "planner/prices.h"
 
 namespace volley {
@@ -220,7 +220,7 @@ std::string heat_file_text(std::span<const uint64_t> uses, int experts) {
   return Json{{"format", kHeatFormat}, {"version", kVersion}, {"uses", layers}}.dump() + '\n';
 }
 
-std::vector<double> parse_heat_file(std::string_view text, const std::string& file, const ModelSpec& model) {
+std::vector<uint64_t> parse_heat_file(std::string_view text, const std::string& file, const ModelSpec& model) {
   return read_versioned(text, file, kHeatFormat, [&](const Json& root) {
     const Json& layers = root.at("uses");
     const auto whole = [&](const Json& layer) {
@@ -232,8 +232,11 @@ std::vector<double> parse_heat_file(std::string_view text, const std::string& fi
     std::vector<uint64_t> uses;
     for (const Json& layer : layers) {
       for (const Json& count : layer) uses.push_back(count_of<uint64_t>(count, "each count"));
+      if (std::ranges::max(std::span(uses).last(layer.size())) == 0) {
+        throw BadInput("no expert of layer {} was ever used", uses.size() / layer.size() - 1);
+      }
     }
-    return hit_curve(uses, model.mixture.experts);
+    return uses;
   });
 }
 

@@ -34,9 +34,10 @@ void check_saved_model(const SavedPlan& saved, const ModelSpec& model);
 // The very same plan on a job's devices. DoesNotFit if one of them has too little free.
 Plan restore_plan(const SavedPlan& saved, const ModelSpec& model, std::span<const RankDevice> devices);
 
-// A heat profile counts how often each expert of each layer was used.
+// A heat profile counts how often each of [layers, experts] was used.
+inline constexpr size_t kLargestHeatFile = 16 * kMiB;
 std::string heat_file_text(std::span<const uint64_t> uses, int experts);
-// Its hit curve. BadInput if it is damaged or of another model.
-std::vector<double> parse_heat_file(std::string_view text, const std::string& file, const ModelSpec& model);
+// BadInput if it is damaged, of another model, or has a layer that was never used.
+std::vector<uint64_t> parse_heat_file(std::string_view text, const std::string& file, const ModelSpec& model);
 
 }  // namespace volley

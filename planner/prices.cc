@@ -231,7 +231,7 @@ void GroupPrices::add_misses(Range layers, StagePrice& price) const {
   const Settings& settings = prices_.settings_;
   const bool on_disk = settings.expert_store == StorePlace::kDisk;
   (on_disk ? price.disk_bytes : price.store_bytes) = one_each * mixture.experts;
-  price.hit_rate = hit_rate(settings.hit_curve, resident);
+  price.hit_rate = hit_rate(settings.hit_curve, mixture.experts, layers, resident);
   const double expert_bytes = static_cast<double>(one_each) / layers.count;
   const MissCosts costs{static_cast<float>(expert_bytes / pcie_bandwidth_),
                         static_cast<float>(expert_bytes / ram_bandwidth_)};
@@ -244,8 +244,8 @@ void GroupPrices::add_misses(Range layers, StagePrice& price) const {
   if (on_disk && resident < 1) {
     // The page cache keeps the experts that are used most.
     const double kept = std::max(resident, share_in_ram_);
-    price.times.decode[Part::kMisses] +=
-        (1 - hit_rate(settings.hit_curve, kept)) * mixture.top_k * static_cast<double>(one_each) / kDiskBandwidth;
+    const double from_disk = 1 - hit_rate(settings.hit_curve, mixture.experts, layers, kept);
+    price.times.decode[Part::kMisses] += from_disk * mixture.top_k * static_cast<double>(one_each) / kDiskBandwidth;
     streaming += streamed_bytes * (1 - kept) / (1 - resident) / kDiskBandwidth;
   }
   price.times.prefill[Part::kMisses] = std::max(0.0, streaming - price.times.prefill.total());

@@ -31,7 +31,9 @@ Json rank_json(const RankStatus& rank) {
                 {"expert_slots", rank.report.expert_slots},
                 {"expert_hits", rank.report.expert_hits},
                 {"expert_misses", rank.report.expert_misses},
-                {"expert_uploads", rank.report.expert_uploads}});
+                {"expert_uploads", rank.report.expert_uploads},
+                {"expert_placement", rank.report.expert_placement},
+                {"expert_residents", rank.report.expert_residents}});
   return entry;
 }
 

@@ -11,6 +11,7 @@ namespace {
 
 enum class Command : uint8_t {
   kStep,
+  kPlace,
   kTakeDistributions,
   kReport,
   kSelfTest,
@@ -38,8 +39,11 @@ Engine::Engine(World& world, Plan plan, std::unique_ptr<Backend> backend, const 
       plan_(std::move(plan)),
       weights_(weights),
       stage_(std::make_unique<Stage>(world, plan_, std::move(backend), weights, threads, progress, cache_options)) {
-  // No step starts until every rank is ready.
-  world_.all_gather({});
+  // This also holds the first step back until every rank is ready.
+  const std::vector<Message> shapes = world_.all_gather(wire::encode(stage_->cache_shape()));
+  for (size_t rank = 0; rank < shapes.size(); rank += plan_.tp) {
+    cache_shapes_.push_back(wire::Reader(shapes[rank]).read<CacheShape>());
+  }
 }
 
 Engine::~Engine() = default;
@@ -51,12 +55,15 @@ void Engine::follow() {
       case Command::kStep: {
         const Busy busy;
         const Step step = message.read<Step>();
-        stage_->enqueue(step);
+        enqueue(step);
         if (world_.rank() == sampling_rank()) {
           world_.send(0, Channel::kSamples, wire::encode(stage_->result(step.requests.size())));
         }
         break;
       }
+      case Command::kPlace:
+        stage_->place(message.read<Placement>());
+        break;
       case Command::kTakeDistributions:
         world_.send(0, Channel::kReport, wire::encode(stage_->take_distributions()));
         break;
@@ -85,6 +92,21 @@ void Engine::broadcast(const Message& command) {
   for (int rank = 1; rank < world_.size(); ++rank) world_.send(rank, Channel::kCommand, command);
 }
 
+// They travel in order with the steps, so the ranks of a tensor group apply one between the same two steps.
+void Engine::send_placements() {
+  for (const Placement& placement : coordinator_.take_placements()) {
+    broadcast(wire::encode(Command::kPlace, placement));
+    stage_->place(placement);
+  }
+}
+
+void Engine::enqueue(const Step& step) {
+  if (++steps_ % kStepsPerReport == 0 && coordinator_.send_report) {
+    coordinator_.send_report(stage_->cache_report(world_.rank(), steps_));
+  }
+  stage_->enqueue(step);
+}
+
 void Engine::submit(const Step& step) {
   const Busy busy;
   check_step(step, plan_.ranks.front().shard, model().vocabulary);
@@ -92,8 +114,9 @@ void Engine::submit(const Step& step) {
   if (sampling_rank() == 0 && finished_.size() < uncollected_.size()) {
     finished_.push_back(stage_->result(uncollected_.back()));
   }
+  if (coordinator_.take_placements) send_placements();
   if (world_.size() > 1) broadcast(wire::encode(Command::kStep, step));
-  stage_->enqueue(step);
+  enqueue(step);
   uncollected_.push_back(step.requests.size());
 }
 

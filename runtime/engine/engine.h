@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -15,10 +16,17 @@
 #include "runtime/engine/step.h"
 #include "runtime/engine/step_span.h"
 #include "runtime/experts/cache_options.h"
+#include "runtime/experts/coordinator.h"
 
 namespace volley {
 
 class Stage;
+
+// Ties a rank to the coordinator of the expert caches. Both are called between steps, and must not wait.
+struct CoordinatorLink {
+  std::function<void(CacheReport)> send_report;
+  std::function<std::vector<Placement>()> take_placements;  // on rank 0
+};
 
 // One rank of a job. Rank 0 drives: it hands each step to every rank and gets the samples back from the last stage.
 // All other ranks follow. `world` and `weights` must outlive it.
@@ -28,6 +36,10 @@ class Engine {
   Engine(World& world, Plan plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
          const Progress& progress, const CacheOptions& cache_options = {});
   ~Engine();
+
+  void connect(CoordinatorLink link) { coordinator_ = std::move(link); }
+  // Of each stage, as planned.
+  const std::vector<CacheShape>& cache_shapes() const { return cache_shapes_; }
 
   // On the other ranks: runs what rank 0 sends until it calls stop().
   void follow();
@@ -63,11 +75,16 @@ class Engine {
  private:
   int sampling_rank() const { return (plan_.pp - 1) * plan_.tp; }
   void broadcast(const Message& command);
+  void send_placements();
+  void enqueue(const Step& step);
 
   World& world_;
   Plan plan_;
   const WeightSource& weights_;
   std::unique_ptr<Stage> stage_;
+  std::vector<CacheShape> cache_shapes_;
+  CoordinatorLink coordinator_;
+  uint64_t steps_ = 0;
   std::deque<size_t> uncollected_;   // the requests of each step
   std::deque<StepResult> finished_;  // where rank 0 samples: those that left the device before collect()
 };

@@ -161,12 +161,45 @@ StepResult Stage::result(size_t count) {
   return {*samples_, std::exchange(alternatives_, {}), drafter_->take_drafts()};
 }
 
+CacheShape Stage::cache_shape() const {
+  if (cache_) return cache_->policy().shape();
+  CacheShape shape;
+  for (const Layer& layer : memory_.layers) {
+    const auto* mixture = std::get_if<MixtureBlock>(&layer.feed_forward);
+    if (mixture == nullptr) continue;
+    shape.experts = mixture->shape.experts;
+    shape.top_k = mixture->shape.top_k;
+    shape.pool_of_layer.push_back(0);
+    shape.slots_of_layer.push_back(shape.experts);
+  }
+  return shape;
+}
+
+// A cache has its counts on the host already.
+CacheReport Stage::cache_report(int rank, uint64_t steps) {
+  if (!cache_) {
+    RankReport all = report();
+    return {rank, steps, all.expert_hits, 0, std::move(all.expert_residents), std::move(all.expert_uses)};
+  }
+  const CachePolicy& policy = cache_->policy();
+  const CacheCounts& counts = cache_->counts();
+  return {rank, steps, counts.hits, counts.misses, policy.residents(), {policy.uses().begin(), policy.uses().end()}};
+}
+
+void Stage::place(const Placement& placement) {
+  if (!cache_ || placement.stage != plan_.stage || placement.version <= placement_) return;
+  cache_->policy().set_shares(placement.slots_of_layer);
+  placement_ = placement.version;
+}
+
 RankReport Stage::report() {
   RankReport report{.device = backend_->name(),
                     .planned_bytes = plan_.ledger.total(),
                     .allocated_bytes = arena_.carved().total(),
                     .expert_slots = plan_.expert_slots,
                     .expert_uploads = cache_ ? cache_->counts().uploads : 0,
+                    .expert_placement = placement_,
+                    .expert_residents = cache_ ? cache_->policy().residents() : cache_shape().slots_of_layer,
                     .kernels = backend_->kernels_run(),
                     .decode_launches = decode_.launches(1)};
   for (const Layer& layer : memory_.layers) {

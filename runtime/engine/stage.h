@@ -16,6 +16,7 @@
 #include "runtime/engine/self_test.h"
 #include "runtime/engine/step.h"
 #include "runtime/engine/trace.h"
+#include "runtime/experts/coordinator.h"
 #include "runtime/experts/expert_cache.h"
 
 namespace volley {
@@ -35,6 +36,11 @@ class Stage {
   StepResult result(size_t count);
   std::vector<Distribution> take_distributions() { return std::exchange(distributions_, {}); }
   void wait() { backend_->wait(); }
+
+  CacheShape cache_shape() const;
+  CacheReport cache_report(int rank, uint64_t steps);
+  // Ignores one that is for another stage, or no newer than that in force.
+  void place(const Placement& placement);
 
   RankReport report();
   SelfTestResult self_test() { return test_stage(memory_, *backend_); }
@@ -71,6 +77,7 @@ class Stage {
   std::unique_ptr<Drafter> drafter_;
   // Of the latest step, where drafts have taken their place on the device.
   std::optional<std::vector<Sample>> samples_;
+  uint64_t placement_ = 0;
   std::vector<Distribution> distributions_;
   std::vector<std::vector<TokenLogprob>> alternatives_;  // of the latest step
 };

@@ -11,6 +11,7 @@
 #include "runtime/engine/distribution.h"
 #include "runtime/engine/rank_report.h"
 #include "runtime/engine/step.h"
+#include "runtime/experts/coordinator.h"
 
 // Values as messages between the ranks of one job, which all run the same build.
 namespace volley::wire {
@@ -37,8 +38,20 @@ auto fields(MaybeConst<Distribution> auto& distribution) {
 }
 
 auto fields(MaybeConst<RankReport> auto& report) {
-  auto& [device, planned, allocated, slots, hits, misses, uploads, uses, kernels, launches] = report;
-  return std::tie(device, planned, allocated, slots, hits, misses, uploads, uses, kernels, launches);
+  auto& [device, planned, allocated, slots, hits, misses, uploads, placement, residents, uses, kernels, launches] =
+      report;
+  return std::tie(device, planned, allocated, slots, hits, misses, uploads, placement, residents, uses, kernels,
+                  launches);
+}
+
+auto fields(MaybeConst<CacheShape> auto& shape) {
+  auto& [experts, top_k, pool_of_layer, slots_of_layer] = shape;
+  return std::tie(experts, top_k, pool_of_layer, slots_of_layer);
+}
+
+auto fields(MaybeConst<Placement> auto& placement) {
+  auto& [stage, version, slots_of_layer] = placement;
+  return std::tie(stage, version, slots_of_layer);
 }
 
 template <class T>

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "runtime/experts/generated_routes.h"
 
@@ -16,6 +17,7 @@ struct CacheOptions {
   std::string instructions;  // as for make_cpu_backend
   // Unlike /tmp, it is not usually kept in RAM.
   std::string store_folder = "/var/tmp";
+  std::vector<uint64_t> heat;        // earlier uses of the model's [layers, experts], if any are known
   std::optional<Locality> locality;  // steers a benchmark's routers
 };
 

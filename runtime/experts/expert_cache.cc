@@ -62,6 +62,10 @@ ExpertCache::ExpertCache(const World& world, const Plan& plan, StageMemory& memo
       worker_(store_, shape_, layers_.count, backend,
               make_host_experts(std::max(threads - 1 - threads / 8, 1), options.instructions)),
       counted_(static_cast<size_t>(layers_.count) * shape_.experts) {
+  if (!options.heat.empty()) {
+    policy_.set_heat(
+        std::span(options.heat).subspan(static_cast<size_t>(layers_.first) * shape_.experts, counted_.size()));
+  }
   if (options.locality) script_.emplace(shape_, layers_, *options.locality, backend);
 }
 

@@ -156,7 +156,7 @@ TEST(Placement, GivesUpTheGridForTheGpusThatRemain) {
   set_expert_format(spec, "q2_0");
   std::vector<RankDevice> rest = parse_gpus("4xv100-sxm2-32gb", Catalogue());
   rest.erase(rest.begin() + 1);
-  const Placement placement = place_on_rest(spec, {.settings = {.tp = 4, .pp = 1, .context = 8192}}, rest);
+  const RankPlacement placement = place_on_rest(spec, {.settings = {.tp = 4, .pp = 1, .context = 8192}}, rest);
   EXPECT_THAT(placement.options.gpu_order, testing::IsSubsetOf({0, 2, 3}));
   EXPECT_EQ(placement.options.settings.tp, std::nullopt);
   EXPECT_EQ(placement.options.settings.context, 8192);

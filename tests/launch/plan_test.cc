@@ -72,7 +72,7 @@ TEST(PlanCommand, UnderMpirunEveryRankReportsItsDevice) {
 TEST(PlanCommand, SavedHeatGivesAPlansHitRate) {
   const TinyModel model("qwen4_exp");
   const std::string heat = model.folder.path() / "heat.json";
-  json_of(model.command("run", {"--raw", "--max-tokens", "1", "--json", "--save-heat", heat,
+  json_of(model.command("run", {"--raw", "--max-tokens", "1", "--json", "--heat", heat,
                                 TinyModel::text_of(std::span(model.tokens).first(1))}));
   // One token uses three experts in each of four layers.
   const auto plan = json_of(model.command("plan", {"--expert-slots", "12", "--heat", heat, "--json"}));

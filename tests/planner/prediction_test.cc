@@ -71,7 +71,7 @@ TEST(HitRate, FollowsThePublishedPoints) {
                                     {12'758, 0.95},
                                     {15'553, 0.96},
                                     {22'473, 0.995}}) {
-    EXPECT_NEAR(hit_rate({}, slots / 24'576.0), hits, 0.055) << slots;
+    EXPECT_NEAR(usual_hit_rate(slots / 24'576.0), hits, 0.055) << slots;
   }
 }
 
@@ -79,9 +79,13 @@ TEST(HitRate, FollowsAHeatProfile) {
   ModelSpec model = tiny_model("qwen4_exp");
   model.layers.resize(2);
   const std::string text = heat_file_text(std::vector<uint64_t>{0, 6, 1, 0, 3, 0, 2, 2, 2, 2, 2, 0}, 6);
-  const std::vector<double> curve = parse_heat_file(text, "heat.json", model);
-  EXPECT_DOUBLE_EQ(hit_rate(curve, 1 / 6.0), 0.4);
-  EXPECT_DOUBLE_EQ(hit_rate(curve, 0.25), 0.525);
+  const std::vector<double> curve = hit_curve(parse_heat_file(text, "heat.json", model), 6);
+  EXPECT_DOUBLE_EQ(hit_rate(curve, 6, {0, 2}, 1 / 6.0), 0.4);
+  EXPECT_DOUBLE_EQ(hit_rate(curve, 6, {0, 2}, 0.25), 0.525);
+  EXPECT_NEAR(hit_rate(curve, 6, {0, 1}, 1 / 6.0), 0.6, 1e-12);
+  EXPECT_NEAR(hit_rate(curve, 6, {1, 1}, 1 / 6.0), 0.2, 1e-12);
+  const std::string unused = heat_file_text(std::vector<uint64_t>{0, 6, 1, 0, 3, 0, 0, 0, 0, 0, 0, 0}, 6);
+  EXPECT_THAT(message_of<BadInput>([&] { parse_heat_file(unused, "heat.json", model); }), HasSubstr("of layer 1"));
   EXPECT_THAT(message_of<BadInput>([&] { parse_heat_file(text, "heat.json", real_model()); }), HasSubstr("48 layers"));
 }
 

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include <filesystem>
+#include <numeric>
 
 #include "base/random.h"
 #include "tests/runtime/engine/job.h"
@@ -152,6 +153,36 @@ TEST_P(CachedGridTest, TheRanksOfATensorGroupStayInStep) {
     EXPECT_EQ(run.ranks[first].expert_hits, run.ranks[first + 1].expert_hits);
     EXPECT_EQ(run.ranks[first].expert_uploads, run.ranks[first + 1].expert_uploads);
   }
+}
+
+TEST_P(CachedGridTest, PlacementsMoveSlotsOnAllRanksAlikeAndLateOnesAreIgnored) {
+  const RecordedModel model("qwen4_exp_awq");
+  const int layers = static_cast<int>(model.weights->model().layers.size());
+  std::vector<int> lopsided(layers, 2);
+  lopsided.front() = 0;
+  lopsided.back() = 4;
+  const std::vector<int> even(layers, 2);
+  run_job(*model.weights, {.tp = 2, .context = 256, .chunk = 1, .expert_slots = 2 * layers}, [&](Engine& engine) {
+    std::vector<CacheReport> reports;
+    int steps = 0;
+    const auto take_placements = [&]() -> std::vector<Placement> {
+      if (++steps == 10) return {{0, 3, lopsided}};
+      if (steps == 20) return {{0, 2, even}, {0, 3, even}, {1, 4, even}};
+      return {};
+    };
+    engine.connect({[&](CacheReport report) { reports.push_back(std::move(report)); }, take_placements});
+    EXPECT_LE(mean_difference(score(engine, model.tokens).logprobs, model.logprobs), kLossless);
+    const std::vector<RankReport> ranks = engine.reports();
+    for (const RankReport& rank : ranks) {
+      EXPECT_EQ(rank.expert_placement, 3);
+      EXPECT_EQ(rank.expert_residents, lopsided);
+      EXPECT_EQ(rank.expert_hits, ranks[0].expert_hits);
+    }
+    ASSERT_EQ(reports.size(), steps / kStepsPerReport);
+    EXPECT_EQ(reports.back().residents, lopsided);
+    EXPECT_EQ(std::reduce(reports.back().uses.begin(), reports.back().uses.end()),
+              reports.back().hits + reports.back().misses);
+  });
 }
 
 TEST(ExpertStore, NamesAFolderThatCannotHoldIt) {
