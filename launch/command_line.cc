@@ -51,13 +51,6 @@ std::vector<size_t> parse_sizes(const std::string& text) {
   return sizes;
 }
 
-AllReduce parse_all_reduce(const std::string& text) {
-  if (text == "auto") return AllReduce::kAuto;
-  if (text == "nccl") return AllReduce::kNccl;
-  if (text == "peer") throw BadInput("--allreduce peer: this version reduces only through NCCL; use nccl or auto");
-  throw BadInput("--allreduce must be nccl|auto, but is '{}'", text);
-}
-
 void add_placement_flags(CLI::App& command, Options& options) {
   command.option_defaults()->group("Placement");
   add_choice<DeviceKind>(command, "--device", options.device, {{"cpu", DeviceKind::kCpu}, {"cuda", DeviceKind::kCuda}},
@@ -75,10 +68,9 @@ void add_placement_flags(CLI::App& command, Options& options) {
       ->allow_extra_args(false);
   command.add_option("--threads", options.threads, "Threads of each rank. Default: its share of the cores")
       ->check(CLI::Range(1, 1024).description(""));
-  add_text(
-      command, "--allreduce", [&](const std::string& text) { options.all_reduce = parse_all_reduce(text); },
-      "How tensor ranks on GPUs add up their results")
-      ->type_name("nccl|auto");
+  add_choice<AllReduce>(command, "--allreduce", options.all_reduce,
+                        {{"nccl", AllReduce::kNccl}, {"peer", AllReduce::kPeer}, {"auto", AllReduce::kAuto}},
+                        "How tensor ranks on GPUs add up short results. Default: auto, peer memory where it works");
   add_seconds(command, "--timeout", options.timeout, "Longest wait for a rank or a GPU");
   add_seconds(command, "--health-timeout", options.health_timeout,
               "Longest time for a rank to be silent, or a step to stand still");

@@ -79,13 +79,13 @@ std::unique_ptr<Engine> start_engine(World& world, const Job& job, const CacheOp
   if (world.rank() == 0) {
     notice(plan_summary(plan, job.weights->model()));
     if (!job.options.settings.drafts && plan.drafts() == 0) notice_unused_head(job.weights->model());
-    if (job.options.all_reduce == AllReduce::kNccl && job.options.device == DeviceKind::kCpu) {
-      notice("--allreduce nccl has no effect: ranks on the CPU reduce through MPI");
+    if (job.options.all_reduce != AllReduce::kAuto && job.options.device == DeviceKind::kCpu) {
+      notice("--allreduce has no effect: ranks on the CPU reduce through MPI");
     }
   }
   ProgressDisplay progress(world.size() > 1 ? fmt::format("rank {}: ", world.rank()) : "");
   return std::make_unique<Engine>(world, std::move(plan), std::move(device.backend), *job.weights, device.threads,
-                                  progress.callback(), cache);
+                                  progress.callback(), cache, job.options.all_reduce);
 }
 
 }  // namespace

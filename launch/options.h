@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/deadline.h"
+#include "parallel/all_reduce.h"
 #include "planner/settings.h"
 #include "rpc/front_settings.h"
 #include "runtime/checkpoint/synth/synth.h"
@@ -15,7 +16,6 @@ namespace volley {
 
 enum class CommandKind : uint8_t { kRun, kServe, kScore, kBench, kPlan, kSynth, kStatus };
 enum class DeviceKind : uint8_t { kCpu, kCuda };
-enum class AllReduce : uint8_t { kAuto, kNccl };
 
 inline constexpr const char* kDefaultModel = "HuggingFaceTB/SmolLM2-135M-Instruct";
 

@@ -20,12 +20,12 @@ class LoneLinks final : public Links {
 
 }  // namespace
 
-std::unique_ptr<Links> connect_links(World& world, Grid grid, Backend& backend) {
+std::unique_ptr<Links> connect_links(World& world, Grid grid, Backend& backend, AllReduce all_reduce) {
   if (grid.tp < 1 || grid.pp < 1 || grid.size() != world.size()) {
     throw BadInput("TP {} x PP {} needs {} ranks, but the job has {}", grid.tp, grid.pp, grid.size(), world.size());
   }
   if (world.size() == 1) return std::make_unique<LoneLinks>();
-  if (backend.cuda_stream() != nullptr) return connect_nccl_links(world, grid, backend);
+  if (backend.cuda_stream() != nullptr) return connect_nccl_links(world, grid, backend, all_reduce);
   return connect_host_links(world, grid, backend);
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/rows.h"
 #include "kernels/backend.h"
+#include "parallel/all_reduce.h"
 #include "parallel/world.h"
 
 namespace volley {
@@ -38,7 +39,8 @@ class Links {
 
 // All ranks call it together, and it returns with every peer connected: by NCCL for a GPU back end, by MPI for a
 // host's. Destroy the links before the back end and after any recording that uses them.
-std::unique_ptr<Links> connect_links(World& world, Grid grid, Backend& backend);
+std::unique_ptr<Links> connect_links(World& world, Grid grid, Backend& backend,
+                                     AllReduce all_reduce = AllReduce::kAuto);
 
 // The PCI address of the calling thread's GPU, which tells the GPUs of a host apart however processes number them.
 std::string current_gpu_address();

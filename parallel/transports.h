@@ -10,6 +10,6 @@ namespace volley {
 std::unique_ptr<Links> connect_host_links(World& world, Grid grid, Backend& backend);
 
 // For several GPU ranks. A build without CUDA links a version that refuses.
-std::unique_ptr<Links> connect_nccl_links(World& world, Grid grid, Backend& backend);
+std::unique_ptr<Links> connect_nccl_links(World& world, Grid grid, Backend& backend, AllReduce all_reduce);
 
 }  // namespace volley

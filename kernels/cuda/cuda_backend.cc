@@ -5,6 +5,7 @@
 #include "kernels/cuda/devices.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/ops.h"
+#include "kernels/cuda/peer_sum.h"
 #include "kernels/cuda/stream_uploads.h"
 #include "kernels/cuda/transfers.h"
 #include "kernels/scratch/workspace.h"
@@ -162,13 +163,14 @@ class CudaBackend final : public Backend {
     cuda::generate(queue(), pool, key, deviations);
   }
 
- private:
-  // The current device belongs to the calling thread, and a loader's threads have not chosen one.
-  void select() const { check(cudaSetDevice(device_.index), "selecting a GPU"); }
   const cuda::Queue& queue() const {
     select();
     return queue_;
   }
+
+ private:
+  // The current device belongs to the calling thread, and a loader's threads have not chosen one.
+  void select() const { check(cudaSetDevice(device_.index), "selecting a GPU"); }
 
   cuda::OpenDevice device_;
   Seconds timeout_;
@@ -180,6 +182,8 @@ class CudaBackend final : public Backend {
 };
 
 }  // namespace
+
+const cuda::Queue& cuda::queue_of(const Backend& backend) { return dynamic_cast<const CudaBackend&>(backend).queue(); }
 
 std::unique_ptr<Backend> make_cuda_backend(int device, Seconds timeout) {
   return std::make_unique<CudaBackend>(device, timeout);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/clock.cuh"
 #include "kernels/cuda/experts.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/routing.cuh"
@@ -109,12 +110,6 @@ __global__ void __launch_bounds__(kFetchThreads)
       if (targets[i] != nullptr) *targets[i] = values[i];
     }
   }
-}
-
-__device__ inline uint64_t nanoseconds() {
-  uint64_t now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
 }
 
 // A block is (some outputs, row). It starts after the fetch has ended, so it may ask the host before it waits.

@@ -1,61 +1,38 @@
 #include "parallel/nccl/gpu_window.h"
 
-#include <cstring>
-
-#include "base/error.h"
-#include "kernels/cuda/handles.h"
+#include "kernels/cuda/queue.h"
+#include "parallel/nccl/ipc_memory.h"
 
 namespace volley {
 namespace {
 
-void check(cudaError_t status, const char* action) {
-  if (status != cudaSuccess)
-    throw Failure("the probe of peer access cannot {}: {}", action, cudaGetErrorString(status));
-}
-
-// The refusal is cleared, lest a later launch be blamed for it.
-bool offered(cudaError_t status) {
-  cudaGetLastError();
-  return status == cudaSuccess;
-}
+constexpr const char* kWhat = "the probe of peer access";
 
 class GpuWindow final : public PeerWindow {
  public:
-  explicit GpuWindow(int ranks) {
-    void* memory = nullptr;
-    check(cudaMalloc(&memory, ranks * sizeof(uint64_t)), "allocate");
-    words_.reset(static_cast<uint64_t*>(memory));
-    check(cudaMemset(memory, 0, ranks * sizeof(uint64_t)), "clear its memory");
-    check(cudaDeviceSynchronize(), "clear its memory");
-  }
+  explicit GpuWindow(int ranks) : words_(ranks * sizeof(uint64_t), std::byte{0}) {}
 
-  Message handle() const override {
-    cudaIpcMemHandle_t handle{};
-    return offered(cudaIpcGetMemHandle(&handle, words_.get())) ? to_message(std::span(&handle, 1)) : Message();
-  }
+  Message handle() const override { return words_.handle(); }
 
   bool write(const Message& handle, int word, uint64_t value) override {
-    cudaIpcMemHandle_t theirs{};
-    if (handle.size() != sizeof theirs) return false;
-    std::memcpy(&theirs, handle.data(), sizeof theirs);
-    void* memory = nullptr;
-    if (!offered(cudaIpcOpenMemHandle(&memory, theirs, cudaIpcMemLazyEnablePeerAccess))) return false;
-    const cuda::Owned<uint64_t*, cudaIpcCloseMemHandle> peer(static_cast<uint64_t*>(memory));
+    const PeerMemory peer = open_peer_memory(handle);
+    if (!peer) return false;
+    const size_t at = word * sizeof value;
     // By way of this rank's own word, which no peer writes, so that the value crosses from GPU to GPU.
-    check(cudaMemcpy(words_.get() + word, &value, sizeof value, cudaMemcpyHostToDevice), "write");
-    check(cudaMemcpy(peer.get() + word, words_.get() + word, sizeof value, cudaMemcpyDeviceToDevice), "write");
-    check(cudaDeviceSynchronize(), "write");
+    cuda::check(cudaMemcpy(words_.data() + at, &value, sizeof value, cudaMemcpyHostToDevice), kWhat);
+    cuda::check(cudaMemcpy(peer.get() + at, words_.data() + at, sizeof value, cudaMemcpyDeviceToDevice), kWhat);
+    cuda::check(cudaDeviceSynchronize(), kWhat);
     return true;
   }
 
   uint64_t read(int word) override {
     uint64_t value = 0;
-    check(cudaMemcpy(&value, words_.get() + word, sizeof value, cudaMemcpyDeviceToHost), "read");
+    cuda::check(cudaMemcpy(&value, words_.data() + word * sizeof value, sizeof value, cudaMemcpyDeviceToHost), kWhat);
     return value;
   }
 
  private:
-  cuda::Owned<uint64_t*, cudaFree> words_;
+  IpcMemory words_;
 };
 
 }  // namespace

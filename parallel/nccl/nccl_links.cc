@@ -13,6 +13,7 @@
 #include "base/host_name.h"
 #include "parallel/nccl/gpu_window.h"
 #include "parallel/nccl/library.h"
+#include "parallel/nccl/peer_sums.h"
 #include "parallel/transports.h"
 #include "parallel/watchdog.h"
 
@@ -22,8 +23,7 @@ namespace {
 // What NCCL tells GPUs apart by: the host and the PCI address.
 std::string current_gpu() { return host_name() + "/" + current_gpu_address(); }
 
-void avoid_broken_links(World& world, const std::vector<Message>& gpus) {
-  const std::vector<PeerLink> broken = find_broken_links(world, *open_gpu_window(world.size()));
+void avoid_broken_links(World& world, const std::vector<Message>& gpus, std::span<const PeerLink> broken) {
   if (broken.empty()) return;
   setenv("NCCL_P2P_DISABLE", "1", 1);
   if (world.rank() != 0) return;
@@ -34,14 +34,14 @@ void avoid_broken_links(World& world, const std::vector<Message>& gpus) {
 }
 
 // NCCL takes these settings only from the environment. Where the user has made one, that stands.
-void configure_nccl(World& world) {
+void configure_nccl(World& world, std::span<const PeerLink> broken) {
   const auto prefer = [](const char* name, const char* value) { setenv(name, value, 0); };
   // Otherwise it allocates on the first use of each algorithm, and registers buffers while a graph is captured.
   prefer("NCCL_RUNTIME_CONNECT", "0");
   prefer("NCCL_GRAPH_REGISTER", "0");
 
   const std::vector<Message> gpus = world.all_gather(to_message(current_gpu()));
-  avoid_broken_links(world, gpus);
+  avoid_broken_links(world, gpus, broken);
   if (std::ranges::count(gpus, gpus[world.rank()]) > 1) {
     // It refuses two ranks on one GPU unless they seem to be on different hosts.
     setenv("NCCL_HOSTID", fmt::format("volley-rank-{}", world.rank()).c_str(), 1);
@@ -116,8 +116,18 @@ class Communicator {
 
 class NcclLinks final : public Links {
  public:
-  NcclLinks(World& world, Grid grid, Backend& backend) : grid_(grid), stream_(backend.cuda_stream()) {
-    configure_nccl(world);
+  NcclLinks(World& world, Grid grid, Backend& backend, AllReduce all_reduce)
+      : grid_(grid), stream_(backend.cuda_stream()) {
+    const std::vector<PeerLink> broken = find_broken_links(world, *open_gpu_window(world.size()));
+    configure_nccl(world, broken);
+    if (grid.tp > 1 && all_reduce != AllReduce::kNccl) {
+      // Sooner than the back end's own deadline, which cannot name the rank.
+      const std::string& obstacle = peers_.emplace(world, grid, backend, broken, 0.9 * world.timeout()).obstacle();
+      if (!obstacle.empty() && all_reduce == AllReduce::kPeer) throw BadInput("--allreduce peer: {}", obstacle);
+      if (!obstacle.empty() && grid.tp_rank(world.rank()) == 0) {
+        fmt::print(stderr, "volley: stage {} sums through NCCL: {}\n", grid.stage(world.rank()), obstacle);
+      }
+    }
     const int rank = world.rank();
     if (grid.tp > 1) stage_.emplace(world, Group{grid.rank_of(grid.stage(rank), 0), 1, grid.tp});
     if (grid.pp > 1) pipeline_.emplace(world, Group{grid.tp_rank(rank), grid.tp, grid.pp});
@@ -126,10 +136,7 @@ class NcclLinks final : public Links {
   }
 
   void all_reduce(std::span<float> values) override {
-    if (!stage_) return;
-    check_nccl(
-        nccl().all_reduce(values.data(), values.data(), values.size(), ncclFloat32, ncclSum, stage_->handle(), stream_),
-        "sum over the stage's ranks");
+    peers_ && peers_->takes(values.size()) ? peers_->sum(values) : sum_by_nccl(values);
   }
 
   // Within one row the shares lie as an in-place gather wants them; the group makes all rows one launch.
@@ -161,6 +168,13 @@ class NcclLinks final : public Links {
   }
 
  private:
+  void sum_by_nccl(std::span<float> values) {
+    if (!stage_) return;
+    check_nccl(
+        nccl().all_reduce(values.data(), values.data(), values.size(), ncclFloat32, ncclSum, stage_->handle(), stream_),
+        "sum over the stage's ranks");
+  }
+
   // The first send to a peer connects all its channels, whatever the size.
   void warm_up(Backend& backend) {
     constexpr int kShare = 256;
@@ -169,7 +183,7 @@ class NcclLinks final : public Links {
     backend.zero_bytes(memory.bytes());
     const Rows<float> values{reinterpret_cast<float*>(memory.bytes().data()), 1, count, count};
     if (pipeline_ && pipeline_->index() > 0) receive_from_previous_stage(values.flat());
-    all_reduce(values.flat());
+    sum_by_nccl(values.flat());
     all_gather_columns(values);
     if (pipeline_ && pipeline_->index() + 1 < grid_.pp) send_to_next_stage(values.flat());
     backend.wait();
@@ -177,14 +191,15 @@ class NcclLinks final : public Links {
 
   Grid grid_;
   cudaStream_t stream_;
+  std::optional<PeerSums> peers_;
   std::optional<Communicator> stage_;     // the ranks of this stage
   std::optional<Communicator> pipeline_;  // this tensor rank of every stage
 };
 
 }  // namespace
 
-std::unique_ptr<Links> connect_nccl_links(World& world, Grid grid, Backend& backend) {
-  return std::make_unique<NcclLinks>(world, grid, backend);
+std::unique_ptr<Links> connect_nccl_links(World& world, Grid grid, Backend& backend, AllReduce all_reduce) {
+  return std::make_unique<NcclLinks>(world, grid, backend, all_reduce);
 }
 
 std::string current_gpu_address() {

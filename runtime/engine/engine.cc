@@ -34,11 +34,12 @@ std::vector<T> gather(World& world, T own) {
 }  // namespace
 
 Engine::Engine(World& world, Plan plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
-               const Progress& progress, const CacheOptions& cache_options)
+               const Progress& progress, const CacheOptions& cache_options, AllReduce all_reduce)
     : world_(world),
       plan_(std::move(plan)),
       weights_(weights),
-      stage_(std::make_unique<Stage>(world, plan_, std::move(backend), weights, threads, progress, cache_options)) {
+      stage_(std::make_unique<Stage>(world, plan_, std::move(backend), weights, threads, progress, cache_options,
+                                     all_reduce)) {
   // This also holds the first step back until every rank is ready.
   const std::vector<Message> shapes = world_.all_gather(wire::encode(stage_->cache_shape()));
   for (size_t rank = 0; rank < shapes.size(); rank += plan_.tp) {

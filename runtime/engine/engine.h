@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/progress.h"
+#include "parallel/all_reduce.h"
 #include "parallel/world.h"
 #include "planner/plan.h"
 #include "runtime/checkpoint/weight_source.h"
@@ -34,7 +35,7 @@ class Engine {
  public:
   // On all ranks together: loads the rank's stage, connects its peers and records its steps.
   Engine(World& world, Plan plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
-         const Progress& progress, const CacheOptions& cache_options = {});
+         const Progress& progress, const CacheOptions& cache_options = {}, AllReduce all_reduce = AllReduce::kAuto);
   ~Engine();
 
   void connect(CoordinatorLink link) { coordinator_ = std::move(link); }

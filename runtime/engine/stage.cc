@@ -10,14 +10,15 @@
 namespace volley {
 
 Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
-             const Progress& progress, const CacheOptions& cache_options)
+             const Progress& progress, const CacheOptions& cache_options, AllReduce all_reduce)
     : plan_(plan.ranks.at(world.rank())),
       backend_(std::move(backend)),
       device_memory_(backend_->allocate(plan_.ledger.total())),
       arena_(device_memory_.bytes(), plan_.ledger),
       memory_(lay_out_stage(weights.model(), plan_.shard, arena_)),
       // Before the load, after which ranks may be minutes apart.
-      links_(std::make_unique<TracedLinks>(connect_links(world, {plan.tp, plan.pp}, *backend_), *backend_)) {
+      links_(
+          std::make_unique<TracedLinks>(connect_links(world, {plan.tp, plan.pp}, *backend_, all_reduce), *backend_)) {
   backend_->use_workspace(memory_.workspace);
   if (memory_.cache) {
     cache_ = std::make_unique<ExpertCache>(world, plan, memory_, *backend_, threads, cache_options, progress);

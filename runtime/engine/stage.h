@@ -25,7 +25,7 @@ namespace volley {
 class Stage {
  public:
   Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
-        const Progress& progress, const CacheOptions& cache_options);
+        const Progress& progress, const CacheOptions& cache_options, AllReduce all_reduce);
   Stage(const Stage&) = delete;
   Stage& operator=(const Stage&) = delete;
 

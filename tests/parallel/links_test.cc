@@ -28,6 +28,7 @@ std::vector<float> values_of(int rank, int round, size_t count) {
 struct Setting {
   bool cuda = false;
   Grid grid;
+  AllReduce all_reduce = AllReduce::kNccl;
 };
 
 class Conformance : public testing::TestWithParam<Setting> {
@@ -43,7 +44,7 @@ class Conformance : public testing::TestWithParam<Setting> {
       backend = make_reference_backend();
     }
     memory = backend->allocate(kLargest * sizeof(float));
-    links = connect_links(job(), grid, *backend);
+    links = connect_links(job(), grid, *backend, GetParam().all_reduce);
   }
 
   std::span<float> buffer(size_t count) const { return {reinterpret_cast<float*>(memory.bytes().data()), count}; }
@@ -67,7 +68,8 @@ class Conformance : public testing::TestWithParam<Setting> {
     for (size_t i = 0; i < count; ++i)
       worst = std::isnan(got[i]) ? INFINITY : std::max(worst, std::abs(got[i] - want[i]));
     // NCCL chooses its own order: each of the two sums rounds three times, below 256.
-    EXPECT_LE(worst, GetParam().cuda ? 6 * 0x1p-17F : 0) << count;
+    const bool by_nccl = GetParam().cuda && (GetParam().all_reduce == AllReduce::kNccl || count == kLargest);
+    EXPECT_LE(worst, by_nccl ? 6 * 0x1p-17F : 0) << count;
     const std::vector<Message> all = job().all_gather(to_message(std::span(got)));
     EXPECT_TRUE(all[rank] == all[grid.rank_of(stage, 0)]) << count;
   }
@@ -138,6 +140,10 @@ std::string name_of(const testing::TestParamInfo<Setting>& info) {
 }
 INSTANTIATE_TEST_SUITE_P(Host, Conformance, grids(false), name_of);
 INSTANTIATE_TEST_SUITE_P(Cuda, Conformance, grids(true), name_of);
+INSTANTIATE_TEST_SUITE_P(Peer, Conformance,
+                         testing::Values(Setting{true, {4, 1}, AllReduce::kPeer},
+                                         Setting{true, {2, 2}, AllReduce::kPeer}),
+                         name_of);
 
 TEST(World, RefusesAGridOfAnotherSize) {
   const auto backend = make_reference_backend();

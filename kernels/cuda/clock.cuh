@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdint>
+
+namespace volley::cuda {
+
+// For deadlines. It goes on while another process has the GPU.
+__device__ inline uint64_t nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+}  // namespace volley::cuda

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "kernels/backend.h"
+#include "kernels/cuda/queue.h"
+
+namespace volley::cuda {
+
+// A rank's device memory for sums, which the other ranks of its group write into. A word shows its own arrival by not
+// being empty, so a sum needs no barrier and no fence.
+struct Mailbox {
+  static constexpr int kMostRanks = 8;
+  // Each rank sends its whole vector to every other, so a ring wins beyond about this.
+  static constexpr int kMostValues = 32768;
+  static constexpr int kBlockValues = 256;
+  // A NaN that no arithmetic produces. A new mailbox is filled with it.
+  static constexpr uint32_t kEmpty = 0xFFFFFFFF;
+
+  // A peer can be one sum ahead and no more, since it needs this rank's share to finish that one. So two halves do.
+  uint32_t words[2][kMostRanks][kMostValues];
+  uint32_t turns[kMostValues / kBlockValues];  // the lowest bit is the half that a block uses next
+};
+
+struct PeerGroup {
+  std::array<Mailbox*, Mailbox::kMostRanks> mailboxes{};
+  int size = 0;
+  int own = 0;
+  // After `patience_seconds` the kernel writes the index of a rank that it waits for to this word of host memory.
+  // After kGraceSeconds more it traps.
+  int32_t* overdue = nullptr;
+  double patience_seconds = 0;
+
+  static constexpr double kGraceSeconds = 5;
+};
+
+// In place and in rank order, so all ranks get the same bits. All must make the same calls.
+void sum_over_peers(const Queue& queue, const PeerGroup& group, std::span<float> values);
+
+// Of a back end from make_cuda_backend.
+const Queue& queue_of(const Backend& backend);
+
+}  // namespace volley::cuda

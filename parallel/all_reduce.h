@@ -1,0 +1,10 @@
+#pragma once
+
+#include <cstdint>
+
+namespace volley {
+
+// How tensor ranks on GPUs add up short vectors. kAuto is kPeer for each stage where that is possible.
+enum class AllReduce : uint8_t { kAuto, kNccl, kPeer };
+
+}  // namespace volley
