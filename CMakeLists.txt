@@ -20,6 +20,9 @@ add_subdirectory(runtime)
 add_subdirectory(rpc)
 add_subdirectory(launch)
 
+install(FILES LICENSE README.md DESTINATION share/doc/volley)
+install(DIRECTORY docs DESTINATION share/doc/volley)
+
 if(VOLLEY_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -8,7 +8,11 @@ file(READ ${shape_file} BUILT_IN_SHAPE)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shape_file})
 configure_file(built_in.h.in generated/launch/built_in.h @ONLY)
 
+include(${PROJECT_SOURCE_DIR}/cmake/version.cmake)
+configure_file(version.cc.in generated/launch/version.cc @ONLY)
+
 volley_library(volley_launch)
+target_sources(volley_launch PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated/launch/version.cc)
 target_include_directories(volley_launch PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(volley_launch PUBLIC volley_control volley_rpc volley_runtime volley_synth PRIVATE CLI11::CLI11 CURL::libcurl MPI::MPI_C nlohmann_json::nlohmann_json)
 target_compile_definitions(volley_launch PRIVATE OMPI_SKIP_MPICXX)
@@ -18,3 +22,5 @@ set_source_files_properties(command_line.cc conversation.cc plan_json.cc reports
 
 add_executable(volley main.cc)
 target_link_libraries(volley PRIVATE volley_launch)
+set_target_properties(volley PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS volley)

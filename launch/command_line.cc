@@ -9,7 +9,7 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
-#include "launch/built_in.h"
+#include "launch/version.h"
 
 namespace volley {
 namespace {
@@ -411,7 +411,7 @@ void complete(Options& options) {
 CommandLine parse_command_line(const std::vector<std::string>& arguments) {
   Options options;
   CLI::App app("Runs large language models over several GPUs or CPU ranks.", "volley");
-  app.set_version_flag("--version", fmt::format("volley {}", kVersion));
+  app.set_version_flag("--version", version_text());
   app.require_subcommand(0, 1);
   add_run(app, options);
   add_serve(app, options);

@@ -15,6 +15,7 @@
 #include "launch/job.h"
 #include "launch/mpirun.h"
 #include "launch/order.h"
+#include "launch/package.h"
 #include "launch/placement.h"
 #include "launch/plan_command.h"
 #include "launch/status_command.h"
@@ -149,6 +150,7 @@ int dispatch(const Arguments& arguments) {
 
 int run_command_line(int argc, char** argv) {
   try {
+    point_libraries_at_package();
     return dispatch(Arguments(argv + 1, argv + argc));
   } catch (const std::exception& caught) {
     const RankError error = describe_error(caught);

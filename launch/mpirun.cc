@@ -16,6 +16,7 @@
 #include "base/file.h"
 #include "launch/built_in.h"
 #include "launch/child.h"
+#include "launch/package.h"
 #include "launch/stop_signals.h"
 
 namespace volley {
@@ -35,8 +36,9 @@ constexpr const char* kFlagsOnHosts = "--mca btl self,vader,tcp";
 
 // The one of our own MPI comes first: another library's would start each rank as a job of its own.
 Words mpirun_with(const char* own_flags) {
-  const std::string built_with(kMpirunOfTheBuild);
-  Words command{access(built_with.c_str(), X_OK) == 0 ? built_with : "mpirun"};
+  const std::optional<std::filesystem::path> package = package_folder();
+  const std::string own = package ? (*package / "bin/mpirun").string() : std::string(kMpirunOfTheBuild);
+  Words command{access(own.c_str(), X_OK) == 0 ? own : "mpirun"};
   std::istringstream flags(std::string(kCommonFlags) + ' ' + own_flags);
   for (std::string flag; flags >> flag;) command.push_back(flag);
   return command;

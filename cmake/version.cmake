@@ -1,0 +1,21 @@
+# Sets commit and gpu_code. The build is configured again whenever the checkout moves.
+set(commit "unknown")
+find_package(Git QUIET)
+if(Git_FOUND AND EXISTS ${PROJECT_SOURCE_DIR}/.git)
+  execute_process(COMMAND ${GIT_EXECUTABLE} rev-parse --git-path logs/HEAD --short=12 HEAD
+                  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE answer ERROR_QUIET)
+  if(answer MATCHES "^([^\n]+)\n([0-9a-f]+)\n$")
+    set(commit ${CMAKE_MATCH_2})
+    cmake_path(ABSOLUTE_PATH CMAKE_MATCH_1 BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE history)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${history})
+  endif()
+endif()
+
+set(gpu_code "no GPU code")
+if(VOLLEY_CUDA)
+  set(codes ${CMAKE_CUDA_ARCHITECTURES})
+  list(TRANSFORM codes REPLACE "^([0-9]+)-virtual$" "compute_\\1")
+  list(TRANSFORM codes REPLACE "^([0-9]+)(-real)?$" "sm_\\1")
+  list(JOIN codes " " codes)
+  set(gpu_code "GPU code for ${codes}")
+endif()

@@ -1,0 +1,23 @@
+#include "launch/package.h"
+
+#include <cstdlib>
+
+#include "launch/child.h"
+
+namespace volley {
+
+std::optional<std::filesystem::path> package_folder() {
+  const std::filesystem::path folder = std::filesystem::path(own_program()).parent_path().parent_path() / "lib/volley";
+  std::error_code ignored;
+  return std::filesystem::exists(folder / "bin/mpirun", ignored) ? std::optional(folder) : std::nullopt;
+}
+
+void point_libraries_at_package() {
+  const std::optional<std::filesystem::path> folder = package_folder();
+  if (!folder) return;
+  for (const char* name : {"OPAL_PREFIX", "PRTE_PREFIX", "PMIX_PREFIX"}) setenv(name, folder->c_str(), 1);
+  // The last of the variables by which a user names certificates.
+  setenv("CURL_CA_BUNDLE", (*folder / "ssl/cacert.pem").c_str(), 0);
+}
+
+}  // namespace volley
