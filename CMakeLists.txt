@@ -4,6 +4,7 @@ project(Volley VERSION 0.1.0 LANGUAGES C CXX)
 option(VOLLEY_CUDA "Build the CUDA back end" OFF)
 option(VOLLEY_TESTS "Build the tests" ON)
 option(VOLLEY_WERROR "Treat warnings as errors" OFF)
+set(VOLLEY_SANITIZERS "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 include(cmake/compiler.cmake)
 include(cmake/targets.cmake)

@@ -12,6 +12,7 @@ set -euo pipefail
 
 root=$(CDPATH='' cd -P "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$root/build
+further_options=() # for CMake
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/volley
 
 readonly RELEASE_ARCHITECTURES="70 75 80 86 89 90 120"
@@ -192,7 +193,7 @@ configure() {
   local werror stamp=$build/choices/configured
   werror=$(switch VOLLEY_WERROR)
   local options=(-S "$root" -B "$build" -G Ninja "-DCMAKE_PREFIX_PATH=$toolchain" "-DVOLLEY_WERROR=${werror:-0}"
-    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
+    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache "${further_options[@]}")
   if [[ -n $architectures ]]; then
     options+=(-DVOLLEY_CUDA=ON "-DCMAKE_CUDA_ARCHITECTURES=$architectures" "-DCMAKE_CUDA_COMPILER=$toolchain/bin/nvcc"
       -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)

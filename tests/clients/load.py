@@ -141,7 +141,7 @@ def resident_bytes(pids: list[int]) -> int:
 class Load:
     def __init__(self, server: Server, cases: list[Case]) -> None:
         self.server, self.cases = server, cases
-        self.pids = [rank["pid"] for rank in server.status()["ranks"]]
+        self.pids = [server.pid, *(rank["pid"] for rank in server.status()["ranks"])]
         self.outcomes: list[str] = []
         self.faults: list[str] = []
         self.drifts: dict[str, list[float]] = {"cached_alone": [], "batched_cold": [], "batched_cached": []}

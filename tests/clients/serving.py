@@ -33,6 +33,7 @@ WEATHER = {
 class Server:
     port: int
     log: pathlib.Path
+    pid: int
 
     @property
     def url(self) -> str:
@@ -65,7 +66,7 @@ def serving(*flags: str) -> Iterator[Server]:
             while not (ready := re.search(r"serving .* at http://127\.0\.0\.1:(\d+)\n", log.read_text())):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.05)
-            yield Server(int(ready[1]), log)
+            yield Server(int(ready[1]), log, process.pid)
             process.terminate()
             assert process.wait(PATIENCE) == 0, log.read_text()[-2000:]
         finally:
