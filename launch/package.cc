@@ -1,5 +1,8 @@
 #include "launch/package.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <cstdlib>
 
 #include "launch/child.h"
@@ -16,6 +19,8 @@ void point_libraries_at_package() {
   const std::optional<std::filesystem::path> folder = package_folder();
   if (!folder) return;
   for (const char* name : {"OPAL_PREFIX", "PRTE_PREFIX", "PMIX_PREFIX"}) setenv(name, folder->c_str(), 1);
+  // Open MPI does not start without it.
+  if (const passwd* user = getpwuid(getuid())) setenv("HOME", user->pw_dir, 0);
   // The last of the variables by which a user names certificates.
   setenv("CURL_CA_BUNDLE", (*folder / "ssl/cacert.pem").c_str(), 0);
 }

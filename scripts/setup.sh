@@ -193,7 +193,7 @@ configure() {
   local werror stamp=$build/choices/configured
   werror=$(switch VOLLEY_WERROR)
   local options=(-S "$root" -B "$build" -G Ninja "-DCMAKE_PREFIX_PATH=$toolchain" "-DVOLLEY_WERROR=${werror:-0}"
-    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache "${further_options[@]}")
+    -DCMAKE_MESSAGE_LOG_LEVEL=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER=ccache "${further_options[@]}")
   if [[ -n $architectures ]]; then
     options+=(-DVOLLEY_CUDA=ON "-DCMAKE_CUDA_ARCHITECTURES=$architectures" "-DCMAKE_CUDA_COMPILER=$toolchain/bin/nvcc"
       -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
@@ -201,7 +201,7 @@ configure() {
   [[ ! -e $build/build.ninja || $(remembered configured) != "${options[*]}" ]] || return 0
   say "configuring $build for the CPU${architectures:+ and CUDA ($architectures)}"
   rm -f "$stamp"
-  cmake --fresh --log-level=WARNING "${options[@]}" || fail 1 "CMake could not configure $build"
+  cmake --fresh "${options[@]}" || fail 1 "CMake could not configure $build"
   remember configured "${options[*]}"
 }
 

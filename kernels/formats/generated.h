@@ -19,13 +19,21 @@ constexpr float generated_weight(uint64_t key, uint64_t index, float deviation) 
   return (2 * unit_interval(random_bits(key, index)) - 1) * (kUniformBound * deviation);
 }
 
+// A GPU would keep an array in local memory to index it.
+template <class... Values>
+constexpr float nth_value(int index, Values... values) {
+  float chosen = 0;
+  ((chosen = index-- == 0 ? static_cast<float>(values) : chosen), ...);
+  return chosen;
+}
+
 // The root mean square of level * unit * a, over the codes and factors that are generated below.
 constexpr float generated_spread(Packing packing) {
-  constexpr float kLevels[] = {1.2F, 2.3F, 4.6F, 9.2F, 18.5F, 73.9F, 107, 67.4F, 5.85F, 7.6F, 30.8F, 24.4F};
-  constexpr float kFactors[] = {1, 33, 33, 35, 18.5F};
+  const float level = nth_value(static_cast<int>(packing.code), 1.2F, 2.3F, 4.6F, 9.2F, 18.5F, 73.9F, 107, 67.4F, 5.85F,
+                                7.6F, 30.8F, 24.4F);
+  const float factor = nth_value(static_cast<int>(packing.factor), 1, 33, 33, 35, 18.5F);
   const bool zero_points = packing.factor == FactorType::kBytePair && packing.scale != ScaleType::kHalfPair;
-  return kLevels[static_cast<int>(packing.code)] * packing.unit() *
-         (zero_points ? 1 : kFactors[static_cast<int>(packing.factor)]);
+  return level * packing.unit() * (zero_points ? 1 : factor);
 }
 
 constexpr uint32_t generated_factors(Packing packing, uint32_t bits) {
