@@ -41,6 +41,8 @@ class TokenStream {
 
   // As Answer::wait.
   virtual AnswerUpdate wait(Seconds patience) = 0;
+  // From any thread, also while another waits.
+  virtual void cancel() = 0;
 };
 
 // All that the HTTP front knows of the job behind it. Any thread may call it.

@@ -28,11 +28,12 @@ class ResumingLink::Stream final : public TokenStream {
         }) {
     link_.open_.push_back(&entry_);
   }
-  ~Stream() override {
+  ~Stream() override { cancel(); }
+
+  void cancel() override {
     const std::scoped_lock lock(link_.mutex_);
     link_.close(entry_, Ending::kCancelled, {});
   }
-
   AnswerUpdate wait(Seconds patience) override { return entry_.answer.wait(patience); }
 
  private:

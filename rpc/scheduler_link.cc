@@ -13,8 +13,9 @@ constexpr Seconds kReportInterval{1};
 class SchedulerLink::Stream final : public TokenStream {
  public:
   Stream(const SchedulerLink& link, std::shared_ptr<Answer> answer) : link_(link), answer_(std::move(answer)) {}
-  ~Stream() override { answer_->cancel(); }
+  ~Stream() override { cancel(); }
 
+  void cancel() override { answer_->cancel(); }
   AnswerUpdate wait(Seconds patience) override {
     AnswerUpdate update = answer_->wait(patience);
     if (update.ending) return update;

@@ -1,5 +1,9 @@
 #include "rpc/control/generation.h"
 
+#include <atomic>
+#include <map>
+#include <mutex>
+
 #include "rpc/control/v1/generation.grpc.pb.h"
 #include "runtime/engine/wire.h"
 
@@ -8,7 +12,7 @@ namespace {
 
 namespace v1 = control::v1;
 
-// Between looks at whether the front has cancelled a request.
+// Between looks at whether the front still listens.
 constexpr Seconds kGlance{0.04};
 // Rank 0 waits up to a second for fresh reports.
 constexpr Seconds kCallTimeout{2};
@@ -112,25 +116,36 @@ JobStatus unpack(const std::string& packed) {
 class Call final : public RemoteAnswer {
  public:
   Call(const ControlClient& client, const Request& request)
-      : stub_(client.channel()), call_(client.new_call(std::nullopt)), request_(to_proto(request)) {}
+      : client_(client), stub_(client.channel()), call_(client.new_call(std::nullopt)), request_(to_proto(request)) {
+    static std::atomic<uint64_t> calls = 0;
+    cancellation_.set_id(++calls);
+    request_.set_id(cancellation_.id());
+  }
   ~Call() override {
     if (!reader_) return;
     call_->TryCancel();
     for (v1::Update unread; reader_->Read(&unread);) unread.Clear();
-    reader_->Finish();
+    if (reader_->Finish().error_code() != grpc::StatusCode::CANCELLED || ended_) return;
+    v1::CancelReply reply;
+    stub_.Cancel(client_.new_call(kCallTimeout).get(), cancellation_, &reply).IgnoreError();
   }
 
   std::optional<AnswerUpdate> read() override {
     if (!reader_) reader_ = stub_.Generate(call_.get(), std::exchange(request_, {}));
     v1::Update update;
-    return reader_->Read(&update) ? std::optional(from_proto(update)) : std::nullopt;
+    if (!reader_->Read(&update)) return std::nullopt;
+    ended_ = update.has_ending();
+    return from_proto(update);
   }
   void cancel() override { call_->TryCancel(); }
 
  private:
+  ControlClient client_;
   v1::Generation::Stub stub_;
   std::unique_ptr<grpc::ClientContext> call_;
   v1::Request request_;
+  v1::CancelRequest cancellation_;
+  bool ended_ = false;
   std::unique_ptr<grpc::ClientReader<v1::Update>> reader_;
 };
 
@@ -168,7 +183,7 @@ class GenerationServer::Service final : public v1::Generation::Service {
   grpc::Status Generate(grpc::ServerContext* call, const v1::Request* sent,
                         grpc::ServerWriter<v1::Update>* writer) override {
     if (grpc::Status status = server_.admit(*call); !status.ok()) return status;
-    std::unique_ptr<TokenStream> tokens;
+    std::shared_ptr<TokenStream> tokens;
     try {
       Request request = from_proto(*sent);
       if (!sent->constraint_source().empty()) request.constraint = hooks_.make_constraint(sent->constraint_source());
@@ -178,6 +193,7 @@ class GenerationServer::Service final : public v1::Generation::Service {
       return grpc::Status::OK;
     }
     if (!tokens) return {grpc::StatusCode::UNAVAILABLE, "the job takes no requests"};
+    remember(sent->id(), tokens);
     writer->Write({});
     while (!call->IsCancelled()) {
       const AnswerUpdate update = tokens->wait(kGlance);
@@ -187,6 +203,14 @@ class GenerationServer::Service final : public v1::Generation::Service {
       if (!update.tokens.empty() || update.ending) writer->Write(to_proto(update));
       if (update.ending) break;
     }
+    return grpc::Status::OK;
+  }
+
+  grpc::Status Cancel(grpc::ServerContext* call, const v1::CancelRequest* request,
+                      v1::CancelReply* /*reply*/) override {
+    if (grpc::Status status = server_.admit(*call); !status.ok()) return status;
+    const std::scoped_lock lock(mutex_);
+    if (const auto tokens = open_[request->id()].lock()) tokens->cancel();
     return grpc::Status::OK;
   }
 
@@ -204,8 +228,16 @@ class GenerationServer::Service final : public v1::Generation::Service {
   }
 
  private:
+  void remember(uint64_t id, const std::shared_ptr<TokenStream>& tokens) {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(open_, [](const auto& entry) { return entry.second.expired(); });
+    open_[id] = tokens;
+  }
+
   JobLink& job_;
   Hooks hooks_;
+  std::mutex mutex_;
+  std::map<uint64_t, std::weak_ptr<TokenStream>> open_;
   ControlServer server_;
 };
 

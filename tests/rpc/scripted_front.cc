@@ -54,6 +54,7 @@ class ScriptedJob::Stream final : public TokenStream {
   ~Stream() override { --count_; }
 
   AnswerUpdate wait(Seconds patience) override { return answer_->wait(patience); }
+  void cancel() override { answer_->cancel(); }
 
  private:
   std::atomic<int>& count_;
