@@ -43,7 +43,12 @@ class Heat : public testing::Test {
 TEST_F(Heat, WarmsEveryRankOfTheNextStartAndAddsUp) {
   EXPECT_GT(misses_of(json_of(run(file))), 0);
   EXPECT_EQ(uses_in(file), 12);
-  EXPECT_EQ(misses_of(json_of(run(file, {"--tp", "2", "--pp", "2", "--expert-slots", "6"}))), 0);
+  // Each rank's two layers use six experts, and five of those fill its slots.
+  const auto split = json_of(run(file, {"--tp", "2", "--pp", "2", "--expert-slots", "5"}));
+  for (const auto& rank : split.at("ranks")) {
+    EXPECT_EQ(rank.at("expert_hits"), 5);
+    EXPECT_EQ(rank.at("expert_misses"), 1);
+  }
   EXPECT_EQ(uses_in(file), 24);
   EXPECT_EQ(misses_of(json_of(run(file, {"--expert-slots", "12", "--cold"}))), 12);
   EXPECT_EQ(std::distance(fs::directory_iterator(folder.path()), {}), 1);
