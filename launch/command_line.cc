@@ -70,7 +70,7 @@ void add_placement_flags(CLI::App& command, Options& options) {
       ->check(CLI::Range(1, 1024).description(""));
   add_choice<AllReduce>(command, "--allreduce", options.all_reduce,
                         {{"nccl", AllReduce::kNccl}, {"peer", AllReduce::kPeer}, {"auto", AllReduce::kAuto}},
-                        "How tensor ranks on GPUs add up short results. Default: auto, peer memory where it works");
+                        "How tensor ranks on GPUs add up short results. Default: auto, which is NCCL");
   add_seconds(command, "--timeout", options.timeout, "Longest wait for a rank or a GPU");
   add_seconds(command, "--health-timeout", options.health_timeout,
               "Longest time for a rank to be silent, or a step to stand still");
@@ -125,9 +125,7 @@ void add_weight_flags(CLI::App& command, Settings& settings) {
 
 CLI::Option* add_file(CLI::App& command, const std::string& name, std::optional<std::string>& target,
                       const std::string& help) {
-  return add_text(
-             command, name, [&](const std::string& text) { target = text; }, help)
-      ->type_name("FILE");
+  return add_text(command, name, [&](const std::string& text) { target = text; }, help)->type_name("FILE");
 }
 
 void add_trace_flag(CLI::App& command, Options& options) {
@@ -189,8 +187,8 @@ void add_run(CLI::App& app, Options& options) {
   add_text(
       command, "PROMPT", [&](const std::string& text) { run.prompt = text; },
       "Leave it out to chat. Put -- before one that starts with a dash");
-  CLI::Option* system = add_text(
-      command, "--system", [&](const std::string& text) { run.system = text; }, "The system message");
+  CLI::Option* system =
+      add_text(command, "--system", [&](const std::string& text) { run.system = text; }, "The system message");
   CLI::Option* no_think = command.add_flag("--no-think", run.no_think, "Ask a reasoning model to answer directly");
   command.add_flag("--raw", run.raw, "Continue the prompt as it is, with no chat template")->excludes(system, no_think);
   command.add_option("--max-tokens", run.max_tokens, "Longest answer. Default: until the context is full")

@@ -120,13 +120,10 @@ class NcclLinks final : public Links {
       : grid_(grid), stream_(backend.cuda_stream()) {
     const std::vector<PeerLink> broken = find_broken_links(world, *open_gpu_window(world.size()));
     configure_nccl(world, broken);
-    if (grid.tp > 1 && all_reduce != AllReduce::kNccl) {
+    if (grid.tp > 1 && all_reduce == AllReduce::kPeer) {
       // Sooner than the back end's own deadline, which cannot name the rank.
       const std::string& obstacle = peers_.emplace(world, grid, backend, broken, 0.9 * world.timeout()).obstacle();
-      if (!obstacle.empty() && all_reduce == AllReduce::kPeer) throw BadInput("--allreduce peer: {}", obstacle);
-      if (!obstacle.empty() && grid.tp_rank(world.rank()) == 0) {
-        fmt::print(stderr, "volley: stage {} sums through NCCL: {}\n", grid.stage(world.rank()), obstacle);
-      }
+      if (!obstacle.empty()) throw BadInput("--allreduce peer: {}", obstacle);
     }
     const int rank = world.rank();
     if (grid.tp > 1) stage_.emplace(world, Group{grid.rank_of(grid.stage(rank), 0), 1, grid.tp});
