@@ -92,9 +92,9 @@ Measurement measure(World& world, OwnDevice device, const Run& run) {
 
 }  // namespace
 
-void calibrate(Options options) {
+void calibrate(Options options, const std::string& device_file) {
   if (started_by_mpi()) throw BadInput("--calibrate times one device; start it without mpirun or srun");
-  check_writable(*options.bench.calibrate);
+  check_writable(device_file);
   const Output output;
   options.device = choose_device(options);
   options.model = locate_model(options);
@@ -125,7 +125,7 @@ void calibrate(Options options) {
     if (const size_t taken = spec.memory_bytes - device.free_bytes; taken < kLargestContext) spec.context_bytes = taken;
   }
   output.write(options.json ? calibration_json(calibration) : calibration_table(calibration));
-  write_text_file(*options.bench.calibrate, device_file_text(spec));
+  write_text_file(device_file, device_file_text(spec));
 }
 
 }  // namespace volley

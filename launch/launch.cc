@@ -138,8 +138,8 @@ int dispatch(const Arguments& arguments) {
     run_synth(*line.options);
     return 0;
   }
-  if (line.options->bench.calibrate) {
-    calibrate(*line.options);
+  if (const std::optional<std::string>& device_file = line.options->bench.calibrate) {
+    calibrate(*line.options, *device_file);
     return 0;
   }
   if (line.options->command == CommandKind::kPlan && !started_by_mpi()) return run_plan(*line.options);

@@ -15,6 +15,7 @@ constexpr int kFileVersion = 1;
 
 ByCost read_constants(const TomlValue& table) {
   std::vector<std::string_view> names;
+  names.reserve(kAllCosts.size());
   for (const Cost cost : kAllCosts) names.push_back(info(cost).name);
   table.allow_keys(names);
   ByCost constants = starting_constants();
@@ -86,6 +87,7 @@ const DeviceSpec& Catalogue::named(std::string_view name) const {
   const auto found = std::ranges::find(devices_, wanted, &DeviceSpec::name);
   if (found != devices_.end()) return *found;
   std::vector<std::string_view> names;
+  names.reserve(devices_.size());
   for (const DeviceSpec& device : devices_) names.emplace_back(device.name);
   throw BadInput("unknown device '{}'; the nearest is '{}'. --device-file adds others", name,
                  nearest_name(wanted, names));

@@ -28,7 +28,8 @@ void add_gpus(std::string_view entry, const std::string& host, const Catalogue& 
   int count = 1;
   if (const size_t digits = name.find_first_not_of("0123456789 "); digits > 0 && digits < name.size()) {
     if (name[digits] == 'x' || name[digits] == 'X') {
-      if (std::from_chars(name.data(), name.data() + digits, count).ec != std::errc()) count = 0;
+      const std::string_view number = name.substr(0, digits);
+      if (std::from_chars(number.data(), number.data() + number.size(), count).ec != std::errc()) count = 0;
       name = trimmed(name.substr(digits + 1));
     }
   }
@@ -75,7 +76,8 @@ double network_bandwidth(const TomlValue& value) {
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   const std::string_view unit = std::string_view(text).substr(end - text.data());
   constexpr std::array<std::string_view, 7> kEndings{"", "b", "b/s", "bps", "bit", "bit/s", "be"};
-  if (error != std::errc() || !(number > 0 && number < 1e9) || unit.find_first_of("mg") != 0 ||
+  const bool plausible = number > 0 && number < 1e9;
+  if (error != std::errc() || !plausible || unit.find_first_of("mg") != 0 ||
       std::ranges::count(kEndings, unit.substr(1)) == 0) {
     value.refuse(fmt::format("'network' must be a speed like \"100 Gb/s\", but is \"{}\"", value.text()));
   }

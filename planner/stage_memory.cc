@@ -259,6 +259,7 @@ class StageBuilder {
 
   void add_cache() {
     std::vector<size_t> slot_bytes;
+    slot_bytes.reserve(memory_.pools.size());
     for (const ExpertPool& pool : memory_.pools) slot_bytes.push_back(pool.layout.slot_bytes());
     const CacheMemory& cache = memory_.cache.emplace(
         carve_cache_memory(model_.mixture, shard_.limits.rows, slot_bytes, arena_[LedgerItem::kExpertTables]));

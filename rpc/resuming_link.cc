@@ -23,9 +23,9 @@ class ResumingLink::Stream final : public TokenStream {
  public:
   // The link's mutex is held.
   Stream(ResumingLink& link, Request request)
-      : link_(link), entry_{.request = std::move(request), .held = !link.job_}, thread_([this] {
-          link_.carry(entry_);
-        }) {
+      : link_(link),
+        entry_{.request = std::move(request), .held = !link.job_},
+        thread_([this] { link_.carry(entry_); }) {
     link_.open_.push_back(&entry_);
   }
   ~Stream() override { cancel(); }

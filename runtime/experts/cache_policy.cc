@@ -159,7 +159,7 @@ void CachePolicy::advance(int step_rows) {
 }
 
 void CachePolicy::score_residents() {
-  for (int index = 0; Layer & layer : layers_) {
+  for (int index = 0; Layer& layer : layers_) {
     float lowest = kProtected;
     for (size_t place = 0; place < layer.residents.size(); ++place) {
       layer.scores[place] = score(ExpertId{index, layer.residents[place]});

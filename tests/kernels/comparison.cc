@@ -97,7 +97,7 @@ std::string describe_runs(const std::set<int64_t>& values) {
   for (int run = 0; run < kMostRuns && at != values.end(); ++run) {
     const int64_t first = *at;
     int64_t last = first;
-    while (++at != values.end() && *at == last + 1) ++last;
+    for (++at; at != values.end() && *at == last + 1; ++at) ++last;
     text += first == last ? fmt::format(" {}", first) : fmt::format(" {}-{}", first, last);
   }
   return at == values.end() ? text : fmt::format("{} ... {} ({} in all)", text, *values.rbegin(), values.size());
@@ -142,7 +142,7 @@ size_t Geometry::element_bytes() const {
 std::string describe_differences(const Geometry& geometry, const std::byte* got, const std::byte* want,
                                  Tolerance tolerance, const std::vector<Axis>& axes) {
   if (std::memcmp(got, want, geometry.bytes()) == 0) return {};
-  const std::string stray = describe_stray_writes(geometry, got, want);
+  std::string stray = describe_stray_writes(geometry, got, want);
   const std::vector<Miss> misses = find_misses(geometry, got, want, tolerance);
   if (misses.empty()) return stray;
   return stray + describe(misses, geometry, axes.empty() ? std::vector<Axis>{{"row"}, {"col", geometry.cols}} : axes);

@@ -210,9 +210,7 @@ void check_embed(Twin& twin, MatrixFormat format, int hidden, int streams, bool 
         twin.array("batch rows", tokens), twin.array<Segment>("batch segments", {{0, rows, 0, 0}}), {}, rows};
     const Rows<float> residual = twin.output("residual", rows, streams * hidden);
     expect_agreement(twin, text("embed, {} rows, {} x {} in {}", rows, streams, hidden, describe(format)), 0, {},
-                     [=](const Twin::Side& on) {
-                       on->embed(on(batch), {on(table), kShard.first}, on(residual));
-                     });
+                     [=](const Twin::Side& on) { on->embed(on(batch), {on(table), kShard.first}, on(residual)); });
   }
 }
 
@@ -273,9 +271,8 @@ TEST_P(Conformance, GenerateExperts) {
                                      {{ExpertEncoding::kAwq, 32, 3}, 2560, 160},
                                      {{ExpertEncoding::kAwq, 64, 4}, 128, 64}}) {
     const ExpertPool pool{layout, twin().table<std::byte>("slots", 3, static_cast<int>(layout.slot_bytes())).data, 3};
-    expect_agreement(twin(), "generate, " + describe(layout.format), 0, {}, [=](const Twin::Side& on) {
-      on->generate(on(pool), 7, {0.02F, 0.1F});
-    });
+    expect_agreement(twin(), "generate, " + describe(layout.format), 0, {},
+                     [=](const Twin::Side& on) { on->generate(on(pool), 7, {0.02F, 0.1F}); });
   }
 }
 

@@ -51,9 +51,7 @@ TEST(SelfTest, NamesAMatrixThatDoesNotAgree) {
   EXPECT_EQ(test_matrices({&load, 1}, *backend, {}).quantized, 1);
   // The kernel's FP32 overflows, and the twin's doubles do not.
   std::ranges::fill_n(load.target.scales + 1234 * 3, 3, 2.6e36F);
-  EXPECT_THAT(message_of<Failure>([&] {
-                test_matrices({&load, 1}, *backend, {});
-              }),
+  EXPECT_THAT(message_of<Failure>([&] { test_matrices({&load, 1}, *backend, {}); }),
               testing::ContainsRegex("tall.weight .int8 per 64.*row 1234"));
 }
 

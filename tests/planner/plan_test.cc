@@ -19,6 +19,7 @@ using testing::HasSubstr;
 
 std::vector<RankDevice> devices_of(const std::vector<size_t>& capacities, size_t on_a_host = 8) {
   std::vector<RankDevice> devices;
+  devices.reserve(capacities.size());
   for (const size_t capacity : capacities) {
     devices.push_back({"node" + std::to_string(devices.size() / on_a_host), "card", capacity});
   }

@@ -50,8 +50,8 @@ TEST(Fit, PredictsADeviceThatItWasNotStartedFrom) {
     const StepTimes times = time_work(work_of(model, shard), truth);
     return Measurement{work_of(model, shard), times.decode.total(), times.prefill.total()};
   };
-  std::vector<Measurement> measurements;
-  for (int trial = 0; trial < 12; ++trial) measurements.push_back(measure(trial));
+  std::vector<Measurement> measurements(12);
+  for (int trial = 0; trial < std::ssize(measurements); ++trial) measurements[trial] = measure(trial);
   DeviceSpec fitted = truth;
   fitted.constants = fit_constants(truth, measurements);
   for (int trial = 12; trial < 24; ++trial) {

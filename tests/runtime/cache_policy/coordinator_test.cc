@@ -105,9 +105,7 @@ TEST(Coordinator, LostLateAndRepeatedReportsAreHarmless) {
 TEST(Coordinator, RefusesAReportOfAnotherJob) {
   Coordinator coordinator({two_layers()}, 1);
   EXPECT_THAT(message_of<BadInput>([&] { coordinator.receive(lopsided(1, 3)); }), HasSubstr("has 1 ranks"));
-  EXPECT_THAT(message_of<BadInput>([&] {
-                coordinator.receive({.steps = 3, .residents = {2, 2}, .uses = {1}});
-              }),
+  EXPECT_THAT(message_of<BadInput>([&] { coordinator.receive({.steps = 3, .residents = {2, 2}, .uses = {1}}); }),
               HasSubstr("has 2 and 8"));
   EXPECT_EQ(coordinator.reports()[0].steps, 0);
 }
