@@ -1,6 +1,7 @@
 #include "launch/rank_watch.h"
 
 #include <fmt/format.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -30,16 +31,18 @@ Seconds longest_step(const Plan& plan, const ModelSpec& model, const RankDevice&
   return sharers > 1 ? step + 2 * kTurn * sharers * std::ssize(model.layers) : step;
 }
 
-// With all their ranks gone, Open MPI's launcher and its daemons would still wait for a host that is cut off, until TCP
-// gives up. The third signal tells them not to, and signals that differ are not merged.
-void release_launcher() {
-  const pid_t parent = getppid();
+bool parent_is_launcher() {
   std::string name;
-  std::ifstream(fmt::format("/proc/{}/comm", parent)) >> name;
-  if (name != "prterun" && name != "prted") return;
+  std::ifstream(fmt::format("/proc/{}/comm", getppid())) >> name;
+  return name == "prterun" || name == "prted";
+}
+
+// With all their ranks gone, Open MPI's launcher and its daemons would still wait for a host that is cut off, until TCP
+// gives up. They count milder signals without a lock, and may end this rank before it has sent enough.
+void kill_launcher() {
   // For it to pass on the log.
   std::this_thread::sleep_for(Seconds{0.2});
-  for (const int number : {SIGTERM, SIGINT, SIGHUP}) kill(parent, number);
+  if (parent_is_launcher()) kill(getppid(), SIGKILL);
 }
 
 }  // namespace
@@ -58,6 +61,8 @@ RankWatch::RankWatch(const ControlAddress& front, int rank, Seconds timeout)
 RankWatch::RankWatch(World& world, const Options& options, Report report)
     : rank_(world.rank()), report_(std::move(report)), timeout_(options.timeout) {
   if (world.size() == 1 && options.command != CommandKind::kServe) return;
+  // A rank that is frozen would not notice that its launcher is gone.
+  if (parent_is_launcher()) prctl(PR_SET_PDEATHSIG, SIGKILL);
   std::vector<std::string> hosts;
   for (const Message& host : world.all_gather(to_message(host_name()))) hosts.push_back(to_text(host));
   std::string address;
@@ -114,7 +119,7 @@ void RankWatch::start_beating(const ControlAddress& watcher, std::optional<Secon
     if (watcher_) return;
     if (!reason.message.empty()) {
       report({1, fmt::format("rank {} lost {}: {}", rank_, whom, reason.message)});
-      if (far) release_launcher();
+      if (far) kill_launcher();
     }
     std::_Exit(reason.exit_status);
   };
@@ -132,7 +137,7 @@ void RankWatch::watch(const std::stop_token& stop) {
     const std::scoped_lock lock(mutex_);
     if (tell_clients_) tell_clients_(error.message);
     const auto far = [](const Beat& beat) { return beat.process.host != host_name(); };
-    if (!fault->reported && std::ranges::any_of(watcher_->beats(), far)) release_launcher();
+    if (!fault->reported && std::ranges::any_of(watcher_->beats(), far)) kill_launcher();
     watcher_->dismiss(error.exit_status);
     std::_Exit(error.exit_status);
   }

@@ -20,12 +20,15 @@ case $1 in
       exit 255
     fi
     status=0
-    "$self" --on-beta env -i PATH="$PATH" HOME="${HOME:-/}" bash -c "${*:3}" || status=$?
+    "$self" --on-beta env -i PATH="$PATH" TMPDIR="$TMPDIR" HOME="${HOME:-/}" bash -c "${*:3}" || status=$?
     until linked; do sleep 0.2; done
     exit "$status"
     ;;
   --inside)
     shift
+    # Open MPI names its files after process ids, which other runs of this script have too.
+    mount -t tmpfs none /dev/shm
+    export TMPDIR=/dev/shm
     names=$(mktemp)
     printf '127.0.0.1 localhost\n10.0.0.1 alpha\n10.0.0.2 beta\n' >"$names"
     mount --bind "$names" /etc/hosts
