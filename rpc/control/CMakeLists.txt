@@ -8,6 +8,10 @@ target_link_libraries(volley_control PUBLIC volley_rpc PRIVATE gRPC::grpc++ prot
 # gRPC's headers are slow to optimise, and its libraries do the work. They link only to code compiled with NDEBUG.
 target_compile_options(volley_control PRIVATE -O0 -U_FORTIFY_SOURCE)
 target_compile_definitions(volley_control PRIVATE NDEBUG)
+if(VOLLEY_SANITIZERS)
+  # Abseil's and protobuf's headers would lay their types out otherwise than their libraries do.
+  target_compile_options(volley_control PUBLIC -U__SANITIZE_THREAD__ -U__SANITIZE_ADDRESS__)
+endif()
 
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(GLOB protos CONFIGURE_DEPENDS v1/*.proto)
