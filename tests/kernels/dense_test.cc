@@ -290,7 +290,11 @@ TEST_P(Conformance, MovesBytesInOrder) {
   std::vector<uint8_t> result(10);
   backend.download_bytes(&bytes[3], std::as_writable_bytes(std::span(result)));
   EXPECT_EQ(result, (std::vector<uint8_t>{1, 2, 3, 0, 0, 0, 2, 3, 4, 5}));
-  EXPECT_THROW(backend.allocate(size_t{1} << 60), DoesNotFit);
+}
+
+// A test of its own, because compute-sanitizer counts the failed cudaMalloc as an error.
+TEST_P(Conformance, RefusesMoreMemoryThanThereIs) {
+  EXPECT_THROW(twin().tested().allocate(size_t{1} << 60), DoesNotFit);
 }
 
 TEST_P(Conformance, ARecordingRunsOnlyWhenReplayed) {
