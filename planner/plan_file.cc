@@ -35,8 +35,18 @@ std::string fingerprint(const ModelSpec& model, std::optional<int> drafts) {
 
 const char* name_of(Precision precision) { return precision == Precision::kInt8 ? "int8" : "native"; }
 
+std::string text_at(const Json& object, const char* key) {
+  if (!object.at(key).is_string()) throw BadInput("{} must be text in quotes", key);
+  return object.at(key).get<std::string>();
+}
+
+bool flag_at(const Json& object, const char* key) {
+  if (!object.at(key).is_boolean()) throw BadInput("{} must be true or false", key);
+  return object.at(key).get<bool>();
+}
+
 Precision precision_at(const Json& object, const char* key) {
-  const auto name = object.at(key).get<std::string>();
+  const std::string name = text_at(object, key);
   if (name != "int8" && name != "native") throw BadInput("{} must be native or int8, but is '{}'", key, name);
   return name == "int8" ? Precision::kInt8 : Precision::kNative;
 }
@@ -77,10 +87,10 @@ Settings read_settings(const Json& object) {
           .saved_states = count_at(object, "saved_states"),
           .weights = {precision_at(object, "trunk"), count_at(object, "trunk_group"),
                       object.at("hc").is_null() ? std::nullopt : std::optional(precision_at(object, "hc")),
-                      count_at(object, "awq_metadata"), precision_at(object, "kv"), object.at("qpn8").get<bool>()},
+                      count_at(object, "awq_metadata"), precision_at(object, "kv"), flag_at(object, "qpn8")},
           .drafts = object.at("draft").is_null() ? std::nullopt : std::optional(count_at(object, "draft")),
-          .cold = object.at("cold").get<bool>(),
-          .expert_store = object.at("store_on_disk").get<bool>() ? StorePlace::kDisk : StorePlace::kRam,
+          .cold = flag_at(object, "cold"),
+          .expert_store = flag_at(object, "store_on_disk") ? StorePlace::kDisk : StorePlace::kRam,
           .qpn8_where_free = false};
 }
 
@@ -98,7 +108,7 @@ void read_stages(const Json& stages, SavedPlan& saved) {
     next_layer = last + 1;
     if (std::ssize(stage.at("ranks")) != saved.settings.tp) throw BadInput("its stages differ in their ranks");
     for (const Json& rank : stage.at("ranks")) {
-      saved.ranks.push_back({rank.at("host").get<std::string>(), rank.at("device").get<std::string>(),
+      saved.ranks.push_back({text_at(rank, "host"), text_at(rank, "device"),
                              count_of<int>(rank.at("gpu"), "gpu", kMaxHostGpus - 1),
                              count_of<size_t>(rank.at("planned_bytes"), "planned_bytes")});
     }
@@ -151,8 +161,8 @@ std::string plan_file_text(const ModelSpec& model, const Plan& plan) {
 
 SavedPlan parse_plan_file(std::string_view text, const std::string& file) {
   return read_versioned(text, file, kPlanFormat, [&](const Json& root) {
-    SavedPlan saved{file, root.at("model").at("family").get<std::string>(),
-                    root.at("model").at("fingerprint").get<std::string>(), read_settings(root.at("settings"))};
+    SavedPlan saved{file, text_at(root.at("model"), "family"), text_at(root.at("model"), "fingerprint"),
+                    read_settings(root.at("settings"))};
     read_stages(root.at("stages"), saved);
     return saved;
   });

@@ -52,6 +52,13 @@ TEST(ClusterFile, ReadsTheSameAsPeopleTypeIt) {
   }
 }
 
+TEST(ClusterFile, ASizeMayHoldNoBreakSpaces) {
+  const HostSpec plain = parse_cluster(kCluster, "c.toml", {}).front().host_spec;
+  for (const char* size : {"128\u00A0GiB", "128\u202FGB", "128 GB\u00A0"}) {
+    EXPECT_EQ(parse_cluster(replaced(kCluster, "128 GiB", size), "c.toml", {}).front().host_spec, plain) << size;
+  }
+}
+
 TEST(ClusterFile, ErrorsGiveTheLineAndTheNearestName) {
   const auto error = [](std::string_view from, const std::string& to) {
     return message_of<BadInput>([&] { parse_cluster(replaced(kCluster, from, to), "c.toml", {}); });
@@ -122,6 +129,15 @@ TEST_F(PlanFile, IsRunUnchangedWhereMoreIsFree) {
   const Plan restored = restore();
   for (size_t rank = 0; rank < 4; ++rank) EXPECT_EQ(restored.ranks[rank].ledger, plan.ranks[rank].ledger);
   EXPECT_EQ(plan_file_text(model, restored), text);
+}
+
+TEST_F(PlanFile, AValueOfTheWrongTypeIsNamed) {
+  const std::string whole = text;
+  for (const std::string key :
+       {"family", "fingerprint", "trunk", "hc", "kv", "qpn8", "cold", "store_on_disk", "host", "device"}) {
+    text = replaced(whole, '"' + key + "\":", '"' + key + R"(": 1, "unused":)");
+    EXPECT_THAT(refusal(), HasSubstr(key + " must be")) << key;
+  }
 }
 
 TEST_F(PlanFile, IsRefusedOnOtherHardware) {
