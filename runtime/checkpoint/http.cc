@@ -19,7 +19,7 @@ constexpr long kBufferBytes = 512L * 1024;
 
 // The state of one request, for libcurl's callbacks.
 struct Exchange {
-  const HttpRequest& request;
+  const HttpFetch& request;
   HttpReply reply;
   bool stopped = false;
   std::exception_ptr error;
@@ -81,7 +81,7 @@ void apply(CURL* handle, const HttpSettings& settings) {
   if (!settings.certificate_folder.empty()) set_option(handle, CURLOPT_CAPATH, settings.certificate_folder.c_str());
 }
 
-void apply(CURL* handle, const HttpRequest& request) {
+void apply(CURL* handle, const HttpFetch& request) {
   set_option(handle, CURLOPT_URL, request.url.c_str());
   set_option(handle, CURLOPT_NOBODY, request.sink ? 0L : 1L);
   if (request.first_byte > 0 || request.byte_count > 0) {
@@ -110,7 +110,7 @@ HttpClient::HttpClient(HttpSettings settings)
   if (!handle_) throw Failure("cannot start libcurl");
 }
 
-HttpReply HttpClient::send(const HttpRequest& request) {
+HttpReply HttpClient::send(const HttpFetch& request) {
   Exchange exchange{request};
   std::array<char, CURL_ERROR_SIZE> message{};
   // libcurl must forget the two above before they go; it keeps its connections.

@@ -32,7 +32,7 @@ struct HttpReply {
   std::string header(const std::string& name) const;
 };
 
-struct HttpRequest {
+struct HttpFetch {
   std::string url;
   Seconds patience{};  // with a server that sends nothing
   uint64_t first_byte = 0;
@@ -49,7 +49,7 @@ class HttpClient {
   explicit HttpClient(HttpSettings settings);
 
   // The last reply, whatever its status, after following redirects. TransientFailure if the connection fails.
-  HttpReply send(const HttpRequest& request);
+  HttpReply send(const HttpFetch& request);
 
  private:
   HttpSettings settings_;

@@ -153,7 +153,7 @@ std::string HubRemote::url_of(const std::string& commit, const std::string& name
   return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, repository_, commit, escape_for_url(name, "/"));
 }
 
-HttpReply HubRemote::send(const HttpRequest& request) {
+HttpReply HubRemote::send(const HttpFetch& request) {
   HttpReply reply = client_.send(request);
   const int status = reply.status;
   if (status / 100 == 2 || (status / 100 == 3 && request.stop_at && request.stop_at(reply))) return reply;

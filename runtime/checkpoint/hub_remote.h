@@ -38,7 +38,7 @@ class HubRemote {
 
  private:
   std::string url_of(const std::string& commit, const std::string& name) const;
-  HttpReply send(const HttpRequest& request);
+  HttpReply send(const HttpFetch& request);
   void fetch_rest(const std::string& url, uint64_t size, const std::filesystem::path& partial,
                   const FileProgress& progress);
 

@@ -55,8 +55,8 @@ const AddedToken* AddedTokenFinder::longest_at(std::string_view text, std::span<
   return longest;
 }
 
-std::vector<Segment> AddedTokenFinder::split(std::string_view text, std::span<const uint8_t> literal) const {
-  std::vector<Segment> segments;
+std::vector<TextSegment> AddedTokenFinder::split(std::string_view text, std::span<const uint8_t> literal) const {
+  std::vector<TextSegment> segments;
   size_t taken = 0;
   for (size_t offset = 0; offset < text.size();) {
     const AddedToken* token = longest_at(text.substr(offset), literal.subspan(offset));

@@ -26,7 +26,7 @@ struct AddedToken {
 };
 
 // Ordinary text, and the added token that ends it, if any.
-struct Segment {
+struct TextSegment {
   TextSpan text;
   std::optional<int32_t> token;
 };
@@ -38,7 +38,7 @@ class AddedTokenFinder {
   bool has_control_tokens() const { return has_control_tokens_; }
 
   // `literal` has a flag for each byte of `text`. No control token is found on a flagged byte.
-  std::vector<Segment> split(std::string_view text, std::span<const uint8_t> literal) const;
+  std::vector<TextSegment> split(std::string_view text, std::span<const uint8_t> literal) const;
 
  private:
   const AddedToken* longest_at(std::string_view text, std::span<const uint8_t> literal) const;

@@ -146,7 +146,7 @@ void fill_inputs(Twin& twin, const AttentionCase& test, const Sequences& sequenc
   make_choices_clear(twin, sequences, op);
 }
 
-std::vector<Output> attention_outputs(const Twin& twin, const Attention& op) {
+std::vector<TwinOutput> attention_outputs(const Twin& twin, const Attention& op) {
   const AttentionShape& shape = op.shape;
   const IndexerShape& indexer = shape.indexer;
   // Another order of the FP32 operations can tip a rounding to FP16.

@@ -14,7 +14,7 @@ void Conformance::SetUp() {
   twin_ = std::make_unique<Twin>(make_cuda_backend(0, Seconds{60}), true);
 }
 
-void expect_agreement(Twin& twin, const std::string& what, size_t scratch_bytes, const std::vector<Output>& outputs,
+void expect_agreement(Twin& twin, const std::string& what, size_t scratch_bytes, const std::vector<TwinOutput>& outputs,
                       const Twin::Work& work) {
   const std::string report = twin.run(scratch_bytes, outputs, work);
   if (!report.empty()) ADD_FAILURE() << what << "\n" << report;

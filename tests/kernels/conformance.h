@@ -24,7 +24,7 @@ class Conformance : public testing::TestWithParam<std::string> {
 };
 
 // Twin::run(), as a failure that lets the test go on to its next shape.
-void expect_agreement(Twin& twin, const std::string& what, size_t scratch_bytes, const std::vector<Output>& outputs,
+void expect_agreement(Twin& twin, const std::string& what, size_t scratch_bytes, const std::vector<TwinOutput>& outputs,
                       const Twin::Work& work);
 
 // fmt::format() without its heavy header.

@@ -27,7 +27,7 @@ DeltaNet on_side(const Twin::Side& on, const DeltaNet& op) {
           on(op.out)};
 }
 
-std::vector<Output> delta_net_outputs(const Twin& twin, const DeltaNet& op) {
+std::vector<TwinOutput> delta_net_outputs(const Twin& twin, const DeltaNet& op) {
   const DeltaNetShape& shape = op.shape;
   // Token by token all is FP32, but the decays of a few dozen tokens multiply, and their errors add. In chunks, a GPU
   // rounds the seven operands of its products, and a head with an open gate has twice the error of the row's mean.
@@ -69,7 +69,7 @@ void check_delta_net(Twin& twin, DeltaNetCase test) {
                      [=](const Twin::Side& on) { on->delta_net(on(batch), on_side(on, op)); });
     if (sequences.kept().empty()) continue;
     const std::span<Segment> kept = twin.array("kept", sequences.kept());
-    const Output matrices{"matrices", {4 * kSingleNoise, 1e-3}, delta_net_outputs(twin, op)[1].axes};
+    const TwinOutput matrices{"matrices", {4 * kSingleNoise, 1e-3}, delta_net_outputs(twin, op)[1].axes};
     expect_agreement(twin, "the replay after " + what, 0, {matrices}, [=](const Twin::Side& on) {
       const DeltaNet there = on_side(on, op);
       on->replay_delta_net({there.shape, there.parameters, there.state, on(kept)});

@@ -23,7 +23,7 @@ std::vector<Matrix> make_matrices(Twin& twin, const std::vector<MatrixShape>& sh
 void check_project(Twin& twin, const std::vector<Matrix>& matrices, Rows<float> x, Tolerance tolerance) {
   std::string what = text("project, {} rows of {} (stride {}):", x.rows, x.cols, x.stride);
   std::vector<Product> products;
-  std::vector<Output> outputs;
+  std::vector<TwinOutput> outputs;
   for (const Matrix& matrix : matrices) {
     what += text(" [{} in {}]", matrix.rows, describe(matrix.format));
     outputs.push_back({text("out {}", products.size()), tolerance});

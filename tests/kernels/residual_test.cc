@@ -83,7 +83,7 @@ void check_read(Twin& twin, ReadCase test) {
   twin.start_case(test.skewed);
   if (test.replayed) twin.replay_first_run();
   const ResidualReadWeights weights = make_read_weights(twin, test);
-  const std::vector<Output> outputs{
+  const std::vector<TwinOutput> outputs{
       {"residual", {kSingleNoise}, stream_axes(shape)},
       {"out", {twin.noise(shape.streams == 1 ? 0 : 2 * product_roundings(test.format))}},
       {"gains", {twin.noise(product_roundings(test.format)) / 2, 1}}};  // 2 sigmoid has slope 1/2
@@ -202,7 +202,7 @@ void check_ngrams(Twin& twin, NgramCase test) {
        twin.parameter("conv", width * test.shape.taps, 0, 0.5F)}};
   const int length = (test.shape.taps - 1) * test.shape.dilation + 1 + test.spare_history;
   op.history = twin.history("history", sequences.slots(), length, width);
-  const std::vector<Output> outputs{
+  const std::vector<TwinOutput> outputs{
       {"residual", {twin.noise(2 * kProductRoundings)}, stream_axes(shape)},
       {"history", {twin.noise(2 * kProductRoundings)}, {{"slot"}, {"entry", length}, {"channel", width}}}};
   while (sequences.advance()) {

@@ -173,12 +173,12 @@ Recording Twin::record(const Work& work) {
   return tested_->record([work, side = Side(*this, *tested_)] { work(side); });
 }
 
-std::string Twin::compare_with_reference(const std::vector<Output>& outputs) const {
+std::string Twin::compare_with_reference(const std::vector<TwinOutput>& outputs) const {
   std::string report;
   for (const auto& [name, buffer] : buffers_) {
     if (buffer.weights) continue;
-    const auto listed = std::ranges::find(outputs, name, &Output::name);
-    const Output output = listed == outputs.end() ? Output{} : *listed;
+    const auto listed = std::ranges::find(outputs, name, &TwinOutput::name);
+    const TwinOutput output = listed == outputs.end() ? TwinOutput{} : *listed;
     const std::string differences = describe_differences(
         buffer.geometry, buffer.result.data(), buffer.reference.bytes().data(), output.tolerance, output.axes);
     if (!differences.empty()) report.append("  ").append(name).append(": ").append(differences);
@@ -201,7 +201,7 @@ std::string Twin::compare_replay(const Work& work) {
   return report;
 }
 
-std::string Twin::run(size_t scratch_bytes, const std::vector<Output>& outputs, const Work& work) {
+std::string Twin::run(size_t scratch_bytes, const std::vector<TwinOutput>& outputs, const Work& work) {
   prepare_buffers();
   work(Side(*this, *reference_));
   if (!first_run_.replay) prepare_workspace(scratch_bytes);

@@ -16,7 +16,7 @@ namespace volley {
 inline constexpr double kSingleNoise = 2e-5;
 
 // A buffer that may differ from the reference's. All others must come out equal, inputs and unused state included.
-struct Output {
+struct TwinOutput {
   std::string name;
   Tolerance tolerance;
   std::vector<Axis> axes;
@@ -102,7 +102,7 @@ class Twin {
 
   // Runs `work` on both sides from the contents of the reference's buffers, and then again on the tested side as a
   // recording, which must give the same bits. Returns a report of what is wrong, or nothing.
-  std::string run(size_t scratch_bytes, const std::vector<Output>& outputs, const Work& work);
+  std::string run(size_t scratch_bytes, const std::vector<TwinOutput>& outputs, const Work& work);
   // Until the next case, the tested side records only the first run's work and replays it for every run.
   void replay_first_run() { replays_first_run_ = true; }
 
@@ -131,7 +131,7 @@ class Twin {
   void send_start();
   void fetch_results();
   Recording record(const Work& work);
-  std::string compare_with_reference(const std::vector<Output>& outputs) const;
+  std::string compare_with_reference(const std::vector<TwinOutput>& outputs) const;
   std::string compare_replay(const Work& work);
 
   std::unique_ptr<Backend> reference_ = make_reference_backend();

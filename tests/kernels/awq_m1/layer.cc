@@ -33,7 +33,7 @@ void AwqM1Test::SetUp() {
 INSTANTIATE_TEST_SUITE_P(Backends, AwqM1Test, testing::Values("host", "cuda"),
                          [](const auto& instance) { return instance.param; });
 
-Layer::Layer(Backend& backend, const LayerShape& shape) : backend_(&backend), shape_(shape) {
+M1Layer::M1Layer(Backend& backend, const LayerShape& shape) : backend_(&backend), shape_(shape) {
   op_.input = allocate(ElementType::kF16, {1, shape.hidden});
   op_.w13 = allocate_bank(shape.hidden, 2 * shape.width);
   op_.w2 = allocate_bank(shape.width, shape.hidden);
@@ -43,21 +43,21 @@ Layer::Layer(Backend& backend, const LayerShape& shape) : backend_(&backend), sh
   op_.output = allocate(ElementType::kF16, {1, shape.hidden});
 }
 
-Array Layer::allocate(ElementType type, std::vector<int64_t> shape) {
+Array M1Layer::allocate(ElementType type, std::vector<int64_t> shape) {
   size_t bytes = element_bytes(type);
   for (const int64_t size : shape) bytes *= size;
   return contiguous_array(memory_.emplace_back(backend_->allocate(bytes)).bytes().data(), type, std::move(shape),
                           device());
 }
 
-AwqArrays Layer::allocate_bank(int inputs, int outputs) {
+AwqArrays M1Layer::allocate_bank(int inputs, int outputs) {
   const int groups = inputs / shape_.group;
   return {allocate(ElementType::kInt32, {shape_.slots, inputs, outputs / 8}),
           shape_.metadata_bytes == 3 ? allocate(ElementType::kUint8, {shape_.slots, groups, outputs, 3})
                                      : allocate(ElementType::kInt32, {shape_.slots, groups, outputs})};
 }
 
-void Layer::place(int slot, const contract::Quantized& matrix, const AwqArrays& bank) {
+void M1Layer::place(int slot, const contract::Quantized& matrix, const AwqArrays& bank) {
   const auto put = [&](const std::vector<std::byte>& bytes, const Array& array) {
     upload(*backend_, bytes, static_cast<std::byte*>(array.data) + slot * bytes.size());
   };
@@ -65,19 +65,19 @@ void Layer::place(int slot, const contract::Quantized& matrix, const AwqArrays& 
   put(matrix.metadata(shape_.metadata_bytes), bank.metadata);
 }
 
-void Layer::place(int slot, const contract::Expert& expert) {
+void M1Layer::place(int slot, const contract::Expert& expert) {
   experts_[slot] = &expert;
   place(slot, expert.w13, op_.w13);
   place(slot, expert.w2, op_.w2);
 }
 
-void Layer::use_slot_table(const std::vector<int32_t>& table) {
+void M1Layer::use_slot_table(const std::vector<int32_t>& table) {
   if (table.size() != table_.size()) op_.slot_table = allocate(ElementType::kInt32, {std::ssize(table)});
   table_ = table;
   upload(*backend_, table, op_.slot_table.data);
 }
 
-void Layer::send(const Token& token) {
+void M1Layer::send(const Token& token) {
   std::vector<Half> x(token.x.size());
   std::ranges::transform(token.x, x.begin(), [](double value) { return to_half(static_cast<float>(value)); });
   upload(*backend_, x, op_.input.data);
@@ -88,7 +88,7 @@ void Layer::send(const Token& token) {
   }
 }
 
-contract::Result Layer::receive() {
+contract::Result M1Layer::receive() {
   const auto values = [&](const Array& array) {
     std::vector<double> result;
     for (const Half value : backend_->download(halves(array))) result.push_back(to_float(value));
@@ -97,13 +97,13 @@ contract::Result Layer::receive() {
   return {values(op_.intermediate), values(op_.output)};
 }
 
-contract::Result Layer::run(const Token& token) {
+contract::Result M1Layer::run(const Token& token) {
   send(token);
   backend_->awq_m1(op_);
   return receive();
 }
 
-contract::Result Layer::expected(const Token& token) const {
+contract::Result M1Layer::expected(const Token& token) const {
   std::vector<const contract::Expert*> routes;
   for (const int32_t id : token.ids) {
     const int slot = table_.empty() ? id : id >= 0 && id < std::ssize(table_) ? table_[id] : -1;

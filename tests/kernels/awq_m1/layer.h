@@ -38,9 +38,9 @@ struct Token {
 };
 
 // The operator's arguments, each in an allocation of its own, so that a memory checker sees overruns.
-class Layer {
+class M1Layer {
  public:
-  Layer(Backend& backend, const LayerShape& shape);
+  M1Layer(Backend& backend, const LayerShape& shape);
 
   AwqM1& op() { return op_; }
   int device() const { return backend_->cuda_stream() == nullptr ? kHostDevice : 0; }

@@ -58,7 +58,7 @@ class Spoiler {
 
  private:
   Backend* backend_;
-  Layer layer_;
+  M1Layer layer_;
 };
 
 TEST_P(AwqM1Test, RefusesAWrongType) {
@@ -137,7 +137,7 @@ TEST_P(AwqM1Test, RefusesResultsThatOverlapAnotherArgument) {
 
 TEST_P(AwqM1Test, TakesArgumentsThatTouchAndRoutesAlignedToAWord) {
   const contract::Expert expert = contract::Expert::random(kShape.hidden, kShape.width, kShape.group, 0);
-  Layer layer(backend(), kShape);
+  M1Layer layer(backend(), kShape);
   layer.place(1, expert);
   const DeviceMemory memory = backend().allocate(804);
   AwqM1& op = layer.op();

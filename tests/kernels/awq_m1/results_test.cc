@@ -27,8 +27,8 @@ std::vector<Expert> random_experts(const LayerShape& shape, int count) {
   return experts;
 }
 
-Layer full_layer(Backend& backend, const LayerShape& shape, const std::vector<Expert>& experts) {
-  Layer layer(backend, shape);
+M1Layer full_layer(Backend& backend, const LayerShape& shape, const std::vector<Expert>& experts) {
+  M1Layer layer(backend, shape);
   for (int slot = 0; slot < std::ssize(experts); ++slot) layer.place(slot, experts[slot]);
   return layer;
 }
@@ -66,7 +66,7 @@ TEST_P(AwqM1Test, BothMetadataLayoutsMatchFp64AndEachOther) {
       random_input(kTp4.hidden, 2, 0), {511, 0, 300, 512, 511, -1, 0, INT_MAX, INT_MIN, 300}, ten_weights()};
   std::vector<Result> results;
   for (const int bytes : {3, 4}) {
-    Layer layer(backend(), with_metadata(kTp4, bytes));
+    M1Layer layer(backend(), with_metadata(kTp4, bytes));
     layer.place(0, experts[0]);
     layer.place(300, experts[1]);
     layer.place(511, experts[2]);
@@ -81,7 +81,7 @@ TEST_P(AwqM1Test, ReadsOneHotInputsExactlyAtGroupEdges) {
   constexpr double kSiluError = 0x1p-21;  // of FP32, which decides a rounding only next to a tie
   const std::vector<Expert> experts = random_experts(kShape, 2);
   for (const int bytes : {3, 4}) {
-    Layer layer = full_layer(backend(), with_metadata(kShape, bytes), experts);
+    M1Layer layer = full_layer(backend(), with_metadata(kShape, bytes), experts);
     for (const int k : {0, 1, 7, 8, 31, 32, 127, 128, 2527, 2528, 2559}) {
       Token token{std::vector<double>(kShape.hidden), {1, 0}, {0.75F, 0.25F}};
       token.x[k] = 48;
@@ -120,7 +120,7 @@ Token first_input_alone(const LayerShape& shape) {
 TEST_P(AwqM1Test, ReadsOneHotChannelsExactlyAtGroupEdges) {
   constexpr LayerShape kShape{96, 160, 32, 1, 1};
   for (const int bytes : {3, 4}) {
-    Layer layer(backend(), with_metadata(kShape, bytes));
+    M1Layer layer(backend(), with_metadata(kShape, bytes));
     for (const int channel : {0, 31, 32, 127, 128, 159}) {
       SCOPED_TRACE(testing::Message() << "channel " << channel << ", " << bytes << "-byte metadata");
       const Expert expert = expert_of_one_channel(kShape, channel);
@@ -142,7 +142,7 @@ TEST_P(AwqM1Test, RoundsTheBiasBeforeTheWeight) {
     expert.w13.scales[n] = to_float({0x224C});
   }
   for (const int bytes : {3, 4}) {
-    Layer layer(backend(), with_metadata(kShape, bytes));
+    M1Layer layer(backend(), with_metadata(kShape, bytes));
     layer.place(0, expert);
     const Result got = layer.run(first_input_alone(kShape));
     EXPECT_EQ(got.intermediate[0] / 32, to_float({0x0200}));
@@ -152,7 +152,7 @@ TEST_P(AwqM1Test, RoundsTheBiasBeforeTheWeight) {
 
 TEST_P(AwqM1Test, KeepsSubnormalResults) {
   const std::vector<Expert> experts = random_experts(kSmall, kSmall.slots);
-  Layer layer = full_layer(backend(), kSmall, experts);
+  M1Layer layer = full_layer(backend(), kSmall, experts);
   for (const double bound : {0x1p-5, 0x1p-7, 0x1p-8}) {
     SCOPED_TRACE(bound);
     const Token token = random_token(kSmall, 1, bound);
@@ -165,7 +165,7 @@ TEST_P(AwqM1Test, KeepsSubnormalResults) {
 
 TEST_P(AwqM1Test, AddsRoundedRoutesInRouterOrder) {
   const std::vector<Expert> experts = random_experts(kSmall, kSmall.slots);
-  Layer layer = full_layer(backend(), kSmall, experts);
+  M1Layer layer = full_layer(backend(), kSmall, experts);
   Token token = random_token(kSmall, 2);
   // Two routes of one expert cancel, and take with them the low bits of all that came before.
   token.weights[2] = 0x1p20F;
@@ -183,7 +183,7 @@ TEST_P(AwqM1Test, AddsRoundedRoutesInRouterOrder) {
 }
 
 TEST_P(AwqM1Test, GivesZerosForInvalidIds) {
-  Layer layer(backend(), kSmall);
+  M1Layer layer(backend(), kSmall);
   const Result got = layer.run(
       {random_input(kSmall.hidden, 2, 3), {-1, 4, 5, -2, INT_MIN, INT_MAX, 512, 1 << 16, 4, -1}, ten_weights()});
   expect_same(got, {std::vector<double>(got.intermediate.size()), std::vector<double>(kSmall.hidden)});
@@ -192,7 +192,7 @@ TEST_P(AwqM1Test, GivesZerosForInvalidIds) {
 TEST_P(AwqM1Test, GivesDuplicateIdsTheirOwnWeights) {
   constexpr LayerShape kShape{256, 96, 32, 3, 1};
   const std::vector<Expert> experts = random_experts(kShape, 1);
-  Layer layer = full_layer(backend(), kShape, experts);
+  M1Layer layer = full_layer(backend(), kShape, experts);
   const std::vector<double> x = random_input(kShape.hidden, 2, 4);
   const Token repeated{x, {0, 0, 0}, {0.5F, -0.125F, 0.25F}};
   const Result got = layer.run(repeated);
@@ -202,7 +202,7 @@ TEST_P(AwqM1Test, GivesDuplicateIdsTheirOwnWeights) {
 
 TEST_P(AwqM1Test, FindsExpertsThroughASlotTable) {
   const std::vector<Expert> experts = random_experts(kSmall, kSmall.slots);
-  Layer layer = full_layer(backend(), kSmall, experts);
+  M1Layer layer = full_layer(backend(), kSmall, experts);
   layer.use_slot_table({3, -1, 0, 2, 4, 1, INT_MIN});
   const Token token{random_input(kSmall.hidden, 2, 5), {5, 1, 0, 7, 4, 2, -1, 3, 6, 0}, ten_weights()};
   expect_close(layer.run(token), layer.expected(token));
@@ -210,7 +210,7 @@ TEST_P(AwqM1Test, FindsExpertsThroughASlotTable) {
 
 TEST_P(AwqM1Test, ReplaysARecordingOnNewInputsAndRoutes) {
   const std::vector<Expert> experts = random_experts(kSmall, kSmall.slots);
-  Layer layer = full_layer(backend(), kSmall, experts);
+  M1Layer layer = full_layer(backend(), kSmall, experts);
   layer.use_slot_table({0, 1, 2, 3});
   const Recording recording = backend().record([&] { backend().awq_m1(layer.op()); });
   for (int step = 0; step < 4; ++step) {
@@ -237,7 +237,7 @@ TEST_P(AwqM1Test, TakesOtherShapes) {
                                                          {192, 1344, 64, 7, 3, 3}}) {
     SCOPED_TRACE(testing::Message() << shape.hidden << " by " << shape.width);
     const std::vector<Expert> experts = random_experts(shape, shape.slots);
-    Layer layer = full_layer(backend(), shape, experts);
+    M1Layer layer = full_layer(backend(), shape, experts);
     const Token token = random_token(shape, 6);
     expect_close(layer.run(token), layer.expected(token));
   }
@@ -278,7 +278,7 @@ void check_partitions(Backend& backend, int hidden, ExpertFormat stored) {
   const ExpertLayout layout = expert_shard_layout(stored, hidden, kWidth, kRanks);
   const DeviceMemory memory = backend.allocate(2 * layout.slot_bytes());
   const ExpertPool pool{layout, memory.bytes().data(), 2};
-  Layer layer(backend, {hidden, layout.width, layout.format.group, 1, 1});
+  M1Layer layer(backend, {hidden, layout.width, layout.format.group, 1, 1});
   layer.op().w13 = awq_arrays(pool, layout.awq_gate_up(), layer.device());
   layer.op().w2 = awq_arrays(pool, layout.awq_down(), layer.device());
 

@@ -21,9 +21,9 @@ inline ExpertLayout q2_layout(int hidden, int width, int shards) {
 }
 
 // Experts on the host that keep unit-scale data so, and are not yet admitted.
-class HostExperts {
+class GeneratedExperts {
  public:
-  HostExperts(const ExpertLayout& layout, int slots)
+  GeneratedExperts(const ExpertLayout& layout, int slots)
       : memory_(backend_->allocate(slots * layout.slot_bytes())), pool_{layout, memory_.bytes().data(), slots} {
     const auto deviation = [](int inputs) { return 1 / std::sqrt(static_cast<float>(inputs)); };
     std::memset(pool_.base, 0xFF, bytes().size());

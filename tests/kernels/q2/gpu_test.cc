@@ -107,7 +107,7 @@ class Layer {
   }
 
   Backend& gpu_;
-  HostExperts host_;
+  GeneratedExperts host_;
   Mixture op_;
   int rows_;
   std::vector<float> x_;
@@ -183,7 +183,7 @@ INSTANTIATE_TEST_SUITE_P(Backends, Q2Gpu, testing::Values("cuda"), [](const auto
 TEST_P(Q2Gpu, RepackEqualsItsTwin) {
   for (const Case& test : kCases) {
     const int slots = test.hidden > 128 ? 4 : 70;
-    HostExperts host(q2_layout(test.hidden, test.width, test.shards), slots);
+    GeneratedExperts host(q2_layout(test.hidden, test.width, test.shards), slots);
     const DeviceMemory memory = gpu().allocate(host.bytes().size());
     gpu().upload_bytes(host.bytes(), memory.bytes().data());
     gpu().admit_experts({host.pool().layout, memory.bytes().data(), slots}, {1, slots - 2});

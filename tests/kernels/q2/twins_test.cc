@@ -41,7 +41,7 @@ float weight_in_copy(const std::byte* copy, int outputs, int inputs, int group, 
 
 TEST(Qpn8Repack, CopiesEveryWeightToItsDocumentedPlace) {
   for (const ExpertLayout& layout : layouts()) {
-    HostExperts experts(layout, 1);
+    GeneratedExperts experts(layout, 1);
     experts.admit({0, 1});
     const std::byte* gate_up = experts.pool().base + layout.slot_bytes() / 2;
     const std::byte* down = gate_up + layout.dense_gate_up(nullptr).code_bytes();
@@ -63,8 +63,8 @@ TEST(Qpn8Repack, CopiesEveryWeightToItsDocumentedPlace) {
 
 TEST(Qpn8Repack, WritesOnlyTheSecondHalfOfItsSlots) {
   for (const ExpertLayout& layout : layouts()) {
-    const HostExperts before(layout, 3);
-    HostExperts after(layout, 3);
+    const GeneratedExperts before(layout, 3);
+    GeneratedExperts after(layout, 3);
     after.admit({1, 1});
     const size_t half = layout.weight_bytes();
     EXPECT_TRUE(same_bytes(after.bytes().first(3 * half), before.bytes().first(3 * half)));
@@ -75,7 +75,7 @@ TEST(Qpn8Repack, WritesOnlyTheSecondHalfOfItsSlots) {
 
 TEST(Q2Twins, AgreeWithEachOtherAndWithExactArithmetic) {
   for (const ExpertLayout& layout : layouts()) {
-    HostExperts experts(layout, 1);
+    GeneratedExperts experts(layout, 1);
     experts.admit({0, 1});
     const ExpertPool& pool = experts.pool();
     const std::vector<float> x = unit_values(1, layout.hidden);

@@ -141,7 +141,7 @@ TEST(Constraint, EndsEveryRandomCallWithValidArguments) {
       const std::string fields = tool_field(entry["schema"].dump(), true) + R"("tool_choice": "required")";
       const PreparedChat chat = TestModel::named(round % 4 == 0 ? "json" : "tags").prepare(fields);
       const Tokens answer = random_answer(chat, random);
-      const Outcome outcome = parse_answer(chat, answer);
+      const ReadReply outcome = parse_answer(chat, answer);
       ASSERT_TRUE(outcome.reason == FinishReason::kToolCalls && outcome.reply.content.empty()) << tags().decode(answer);
       for (const ToolCall& call : outcome.reply.calls) {
         ASSERT_TRUE(is_instance(entry["schema"], call.arguments)) << entry["name"] << call.arguments;

@@ -224,7 +224,7 @@ TEST(Nano, GetsThePromptsOfTransformersAndItsAnswersAreReadAndAllowed) {
   const auto tokenizer = read_tokenizer(nano / "tokenizer.json");
   const auto chat_template = read_chat_template(nano);
   const auto model = make_chat_model(*tokenizer, *chat_template, {tokenizer->added_token("<|im_end|>").value_or(-1)});
-  std::vector<Outcome> outcomes;
+  std::vector<ReadReply> outcomes;
   const Json expected = parse_json(read_file(nano / "expected.json", 16 * kMiB));
   for (Json request : expected["chats"]) {
     request["chat_template_kwargs"] = {{"enable_thinking", request.value("enable_thinking", true)}};
@@ -240,10 +240,10 @@ TEST(Nano, GetsThePromptsOfTransformersAndItsAnswersAreReadAndAllowed) {
       constraint->accept(token);
     }
   }
-  EXPECT_EQ(outcomes[0], (Outcome{{"3 + 4 = 7", "The answer is 7."}}));
+  EXPECT_EQ(outcomes[0], (ReadReply{{"3 + 4 = 7", "The answer is 7."}}));
   const std::vector<ToolCall> calls = {{"get_weather", R"({"city": "Oslo", "days": 5})"},
                                        {"get_weather", R"({"city": "Zürich", "days": 5})"}};
-  EXPECT_EQ(outcomes[4], (Outcome{{.calls = calls}, FinishReason::kToolCalls}));
+  EXPECT_EQ(outcomes[4], (ReadReply{{.calls = calls}, FinishReason::kToolCalls}));
   const std::string agent =
       messages_field({"system", "a", "developer", "b", "assistant", "d", "system", "e", "user", "f"});
   EXPECT_NO_THROW(model->prepare(parse_json("{" + agent + R"("reasoning_effort": "high"})")));

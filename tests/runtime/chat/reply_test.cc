@@ -22,26 +22,26 @@ std::string tools() {
 }
 
 // It must be the same however tokens cut the text.
-Outcome outcome_of(const std::string& fields, const std::string& text, bool truncated = false,
-                   const char* name = "tags") {
+ReadReply outcome_of(const std::string& fields, const std::string& text, bool truncated = false,
+                     const char* name = "tags") {
   const TestModel& model = TestModel::named(name);
   const PreparedChat chat = model.prepare(fields);
   std::mt19937 random(text.size());
-  Outcome outcome = parse_answer(chat, model.cut(text, random), truncated);
+  ReadReply outcome = parse_answer(chat, model.cut(text, random), truncated);
   for (int round = 0; round < 3; ++round) EXPECT_EQ(parse_answer(chat, model.cut(text, random), truncated), outcome);
   return outcome;
 }
 
-Outcome called(const std::string& arguments) { return {{.calls = {{"f", arguments}}}, kToolCalls}; }
+ReadReply called(const std::string& arguments) { return {{.calls = {{"f", arguments}}}, kToolCalls}; }
 
 TEST(Reply, SeparatesReasoningFromContent) {
-  EXPECT_EQ(outcome_of("", "a</think>b"), (Outcome{{"a", "b"}}));
-  EXPECT_EQ(outcome_of("", "\na\n\n b\n</think>\n\n  c </think>\n"), (Outcome{{"a\n\n b", "  c </think>\n"}}));
-  EXPECT_EQ(outcome_of(kNoThinking, "b"), (Outcome{{"", "b"}}));
-  EXPECT_EQ(outcome_of("", "a\n</thi", true), (Outcome{{"a\n</thi", ""}, kLength}));
-  EXPECT_EQ(outcome_of("", "<think>\na\n</think>\n\nb", false, "json"), (Outcome{{"a", "b"}}));
-  EXPECT_EQ(outcome_of("", "<thin", false, "json"), (Outcome{{"", "<thin"}}));
-  EXPECT_EQ(outcome_of("", "b<think>", false, "json"), (Outcome{{"", "b<think>"}}));
+  EXPECT_EQ(outcome_of("", "a</think>b"), (ReadReply{{"a", "b"}}));
+  EXPECT_EQ(outcome_of("", "\na\n\n b\n</think>\n\n  c </think>\n"), (ReadReply{{"a\n\n b", "  c </think>\n"}}));
+  EXPECT_EQ(outcome_of(kNoThinking, "b"), (ReadReply{{"", "b"}}));
+  EXPECT_EQ(outcome_of("", "a\n</thi", true), (ReadReply{{"a\n</thi", ""}, kLength}));
+  EXPECT_EQ(outcome_of("", "<think>\na\n</think>\n\nb", false, "json"), (ReadReply{{"a", "b"}}));
+  EXPECT_EQ(outcome_of("", "<thin", false, "json"), (ReadReply{{"", "<thin"}}));
+  EXPECT_EQ(outcome_of("", "b<think>", false, "json"), (ReadReply{{"", "b<think>"}}));
 }
 
 TEST(Reply, StreamsTextAsSoonAsItIsCertain) {
@@ -59,7 +59,7 @@ TEST(Reply, JoinsTheBytesOfACharacter) {
   const auto parser = make_completion_parser(tags().tokenizer(), Json::object());
   for (const int32_t token : {0xF0, 0x9F, 0x98}) EXPECT_TRUE(parser->push(token).empty());
   EXPECT_EQ(parser->push(0x80).content, "\U0001F600");
-  EXPECT_EQ(outcome_of(kNoThinking, "\xF0\x9F", true), (Outcome{{"", "\uFFFD"}, kLength}));
+  EXPECT_EQ(outcome_of(kNoThinking, "\xF0\x9F", true), (ReadReply{{"", "\uFFFD"}, kLength}));
   EXPECT_EQ(outcome_of(kNoThinking + tools(), tag_call("f", {"s", "\xF0\x9F"})), called("{\"s\": \"\uFFFD\"}"));
 }
 
@@ -97,11 +97,12 @@ TEST(Reply, TypesArgumentsByTheSchemaAndKeepsTheirBytes) {
 TEST(Reply, ReadsParallelCallsAndTheTextAroundThem) {
   const std::string calls = tag_call("f", {"s", "a", "i", "1"}) + "\n" + tag_call("unknown", {});
   const std::vector<ToolCall> read = {{"f", R"({"s": "a", "i": 1})"}, {"unknown", "{}"}};
-  EXPECT_EQ(outcome_of(tools(), "r</think>\n\nLook.\n\n" + calls + "\n"), (Outcome{{"r", "Look.", read}, kToolCalls}));
-  EXPECT_EQ(outcome_of(tools(), "</think>" + calls + "\nDone. "), (Outcome{{"", "\nDone. ", read}, kToolCalls}));
+  EXPECT_EQ(outcome_of(tools(), "r</think>\n\nLook.\n\n" + calls + "\n"),
+            (ReadReply{{"r", "Look.", read}, kToolCalls}));
+  EXPECT_EQ(outcome_of(tools(), "</think>" + calls + "\nDone. "), (ReadReply{{"", "\nDone. ", read}, kToolCalls}));
   EXPECT_EQ(outcome_of(tools(), "</think>" + calls + "\n<tool_call>\n<fun", true),
-            (Outcome{{"", "\n<tool_call>\n<fun", read}, kLength}));
-  EXPECT_EQ(outcome_of(kNoThinking, calls), (Outcome{{"", calls}}));
+            (ReadReply{{"", "\n<tool_call>\n<fun", read}, kLength}));
+  EXPECT_EQ(outcome_of(kNoThinking, calls), (ReadReply{{"", calls}}));
   EXPECT_EQ(outcome_of(kNoThinking + tools(), "<tool_call><function=f><parameter=i>1</parameter></tool_call>"),
             called(R"({"i": 1})"));
 }
@@ -116,7 +117,7 @@ TEST(Reply, ReadsCallsInJson) {
   EXPECT_EQ(read(R"({"name": "f"})"), called("{}"));
   for (const std::string bad : {"{}", R"({"name": "f", "arguments": [1]})", R"({"name": "f", "argument": {}})",
                                 R"({"name": "f", "arguments": {"s": "a})", R"({"name": 3})", R"({"name": "f",})"}) {
-    EXPECT_EQ(read(bad), (Outcome{{"", "<tool_call>\n" + bad + "\n</tool_call>"}}));
+    EXPECT_EQ(read(bad), (ReadReply{{"", "<tool_call>\n" + bad + "\n</tool_call>"}}));
   }
 }
 
@@ -126,49 +127,49 @@ TEST(Reply, GivesACutOrMalformedCallBackAsText) {
   for (size_t size = 0; size <= whole.size(); ++size) {
     const Reply expected =
         size < complete ? Reply{"", whole.substr(0, size)} : called(R"({"s": "a \"b\"", "i": 1})").reply;
-    EXPECT_EQ(outcome_of(kNoThinking + tools(), whole.substr(0, size), true), (Outcome{expected, kLength}));
+    EXPECT_EQ(outcome_of(kNoThinking + tools(), whole.substr(0, size), true), (ReadReply{expected, kLength}));
   }
   for (const std::string nameless : {"<parameter=>", "<parameter>", "<parameter=\n"}) {
     const std::string broken = std::string(whole).replace(whole.find("<parameter=i>"), 13, nameless);
     for (size_t size = 0; size <= broken.size(); ++size) {
-      EXPECT_EQ(outcome_of(kNoThinking + tools(), broken.substr(0, size)), (Outcome{{"", broken.substr(0, size)}}));
+      EXPECT_EQ(outcome_of(kNoThinking + tools(), broken.substr(0, size)), (ReadReply{{"", broken.substr(0, size)}}));
     }
     EXPECT_EQ(outcome_of(kNoThinking + tools(), broken + tag_call("f", {})),
-              (Outcome{{"", broken, {{"f", "{}"}}}, kToolCalls}));
+              (ReadReply{{"", broken, {{"f", "{}"}}}, kToolCalls}));
   }
 }
 
 TEST(Reply, TakesACallThatEndsTheReasoningButNotOneThatIsQuoted) {
   const std::string call = tag_call("f", {"i", "1"});
-  const Outcome taken = {{"a", "", {{"f", R"({"i": 1})"}}}, kToolCalls};
+  const ReadReply taken = {{"a", "", {{"f", R"({"i": 1})"}}}, kToolCalls};
   EXPECT_EQ(outcome_of(tools(), "a\n" + call), taken);
   EXPECT_EQ(outcome_of(tools(), "a\n" + call + "\n</think>\n\n"), taken);
   EXPECT_EQ(outcome_of(tools(), call + "\n" + call).reply.calls.size(), 2);
-  EXPECT_EQ(outcome_of(tools(), "a " + call + " b</think>c"), (Outcome{{"a " + call + " b", "c"}}));
-  EXPECT_EQ(outcome_of(tools(), call + "\n</think>c"), (Outcome{{call, "c"}}));
-  EXPECT_EQ(outcome_of(tools(), call, true), (Outcome{{call, ""}, kLength}));
-  EXPECT_EQ(outcome_of(tools(), tag_call("g", {})), (Outcome{{tag_call("g", {}), ""}}));
-  EXPECT_EQ(outcome_of(tools(), call.substr(0, 40) + "</think>c"), (Outcome{{call.substr(0, 40), "c"}}));
+  EXPECT_EQ(outcome_of(tools(), "a " + call + " b</think>c"), (ReadReply{{"a " + call + " b", "c"}}));
+  EXPECT_EQ(outcome_of(tools(), call + "\n</think>c"), (ReadReply{{call, "c"}}));
+  EXPECT_EQ(outcome_of(tools(), call, true), (ReadReply{{call, ""}, kLength}));
+  EXPECT_EQ(outcome_of(tools(), tag_call("g", {})), (ReadReply{{tag_call("g", {}), ""}}));
+  EXPECT_EQ(outcome_of(tools(), call.substr(0, 40) + "</think>c"), (ReadReply{{call.substr(0, 40), "c"}}));
 }
 
 TEST(Reply, HoldsACallInTheReasoningToTheRequestsRules) {
   const std::string call = tag_call("f", {"i", "1"});
   EXPECT_EQ(outcome_of(tools() + R"("parallel_tool_calls": false)", call + call).reply.calls.size(), 1);
-  EXPECT_EQ(outcome_of(tools() + R"("tool_choice": "none")", call), (Outcome{{call, ""}}));
+  EXPECT_EQ(outcome_of(tools() + R"("tool_choice": "none")", call), (ReadReply{{call, ""}}));
   EXPECT_EQ(outcome_of(tool_field(R"({"required": ["i"]})", true), call), called(R"({"i": 1})"));
-  EXPECT_EQ(outcome_of(tool_field(R"({"required": ["j"]})", true), call), (Outcome{{call, ""}}));
+  EXPECT_EQ(outcome_of(tool_field(R"({"required": ["j"]})", true), call), (ReadReply{{call, ""}}));
 }
 
 TEST(Reply, StopsOnlyInContent) {
-  EXPECT_EQ(outcome_of(R"("stop": "END")", "END</think>aENDb", true), (Outcome{{"END", "a"}}));
-  EXPECT_EQ(outcome_of(R"("stop": "END")", "END</think>aEN"), (Outcome{{"END", "aEN"}}));
+  EXPECT_EQ(outcome_of(R"("stop": "END")", "END</think>aENDb", true), (ReadReply{{"END", "a"}}));
+  EXPECT_EQ(outcome_of(R"("stop": "END")", "END</think>aEN"), (ReadReply{{"END", "aEN"}}));
   const std::string stops = kNoThinking + tools() + R"("stop": ["aab", "xyz", "y", "東京", ""],)";
   EXPECT_EQ(outcome_of(stops, "aaab").reply.content, "a");
   EXPECT_EQ(outcome_of(stops, "1xyz").reply.content, "1x");
   EXPECT_EQ(outcome_of(stops, "東東京").reply.content, "東");
   EXPECT_EQ(outcome_of(stops, "aa" + tag_call("f", {"s", "y"}) + "b"),
-            (Outcome{{"", "aab", {{"f", R"({"s": "y"})"}}}, kToolCalls}));
-  EXPECT_EQ(outcome_of(stops, "y" + tag_call("f", {})), Outcome{});
+            (ReadReply{{"", "aab", {{"f", R"({"s": "y"})"}}}, kToolCalls}));
+  EXPECT_EQ(outcome_of(stops, "y" + tag_call("f", {})), ReadReply{});
   const auto parser = make_completion_parser(tags().tokenizer(), parse_json(R"({"stop": "\n"})"));
   EXPECT_EQ(parser->push(tags().token("<think>")).content, "<think>");
   parser->push('\n');
@@ -177,7 +178,7 @@ TEST(Reply, StopsOnlyInContent) {
 
 TEST(Reply, FindsNoCallInsideJsonContent) {
   const std::string json = R"({"a": "<tool_call><function=f></function></tool_call>"})";
-  EXPECT_EQ(outcome_of(tools() + schema_field("{}"), "</think>\n\n" + json), (Outcome{{"", json}}));
+  EXPECT_EQ(outcome_of(tools() + schema_field("{}"), "</think>\n\n" + json), (ReadReply{{"", json}}));
 }
 
 TEST(Reply, IsTheSameHoweverRandomMarkupIsCutAndLosesNoText) {

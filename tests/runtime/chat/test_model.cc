@@ -120,13 +120,13 @@ std::string TestModel::decode(const Tokens& tokens) const {
   return text;
 }
 
-void PrintTo(const Outcome& outcome, std::ostream* stream) {
+void PrintTo(const ReadReply& outcome, std::ostream* stream) {
   *stream << "reasoning [" << outcome.reply.reasoning << "] content [" << outcome.reply.content << "]";
   for (const ToolCall& call : outcome.reply.calls) *stream << " call " << call.name << call.arguments;
   *stream << " reason " << static_cast<int>(outcome.reason);
 }
 
-Outcome parse_answer(const PreparedChat& chat, const Tokens& tokens, bool truncated) {
+ReadReply parse_answer(const PreparedChat& chat, const Tokens& tokens, bool truncated) {
   const std::unique_ptr<ReplyParser> parser = chat.make_parser();
   Reply reply;
   for (const int32_t token : tokens) reply.append(parser->push(token));

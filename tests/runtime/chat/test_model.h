@@ -38,15 +38,15 @@ class TestModel {
   std::unique_ptr<ChatModel> model_;
 };
 
-struct Outcome {
+struct ReadReply {
   Reply reply;
   FinishReason reason = FinishReason::kStop;
 
-  bool operator==(const Outcome&) const = default;
+  bool operator==(const ReadReply&) const = default;
 };
 
-void PrintTo(const Outcome& outcome, std::ostream* stream);
-Outcome parse_answer(const PreparedChat& chat, const Tokens& tokens, bool truncated = false);
+void PrintTo(const ReadReply& outcome, std::ostream* stream);
+ReadReply parse_answer(const PreparedChat& chat, const Tokens& tokens, bool truncated = false);
 std::string repeated(std::string_view text, size_t count);
 
 // Fields of a request. Each ends in a comma, as may the `fields` above.
