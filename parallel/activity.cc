@@ -3,9 +3,15 @@
 #include <fmt/format.h>
 
 #include <atomic>
+#include <chrono>
 
 namespace volley {
 namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Far longer than a wait sleeps between its polls.
+constexpr std::chrono::milliseconds kPollGap{500};
 
 std::atomic<uint64_t> steps = 0;
 std::atomic<uint64_t> progress = 0;
@@ -14,6 +20,7 @@ std::atomic<const char*> operation = "starting";
 std::atomic<int> operation_layer = -1;
 std::atomic<const char*> awaited = "";
 std::atomic<int> awaited_rank = -1;
+std::atomic<Clock::rep> last_poll = 0;
 
 }  // namespace
 
@@ -23,6 +30,10 @@ Activity current_activity() {
   if (const int layer = operation_layer; layer >= 0) now.operation += fmt::format(" of layer {}", layer);
   if (now.awaited_rank >= 0) {
     now.operation += fmt::format(", waiting for {} from rank {}", awaited.load(), now.awaited_rank);
+    if (Clock::now().time_since_epoch() - Clock::duration(last_poll.load()) > kPollGap) {
+      now.awaited_rank = -1;
+      now.operation += ", but no longer looking";
+    }
   }
   return now;
 }
@@ -40,6 +51,8 @@ void note_operation(const char* name, int layer) {
 
 void note_progress() { ++progress; }
 
+void note_poll() { last_poll = Clock::now().time_since_epoch().count(); }
+
 Busy::Busy() {
   note_progress();
   ++busy_scopes;
@@ -48,6 +61,7 @@ Busy::Busy() {
 Busy::~Busy() { --busy_scopes; }
 
 Awaiting::Awaiting(const char* what, int rank) {
+  note_poll();
   awaited = what;
   awaited_rank = rank;
 }

@@ -21,6 +21,8 @@ void note_step();
 void note_operation(const char* name, int layer = -1);
 // For any thread, during one operation that may take seconds.
 void note_progress();
+// Each time a wait looks for its message. A rank that stops looking holds itself up, and awaits no other.
+void note_poll();
 
 // While one lives, the rank is busy.
 class Busy {

@@ -206,6 +206,7 @@ class MpiWorld final : public World {
     const auto locked = [&] {
       const std::scoped_lock lock(mutex_);
       if (send_error_) std::rethrow_exception(send_error_);
+      note_poll();
       return done();
     };
     wait_until(locked, timeout, what);

@@ -3,6 +3,9 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "base/deadline.h"
+#include "parallel/activity.h"
+
 namespace volley {
 namespace {
 
@@ -66,6 +69,24 @@ TEST_F(Ranks, ADeadlockNamesItsMembers) {
   beats[1].activity = {.busy = true, .awaited_rank = 2};
   beats[2].activity = {.busy = true, .awaited_rank = 1};
   EXPECT_THAT(after(7), StartsWith("rank 1 on a and rank 2 on b waited for each other"));
+}
+
+TEST_F(Ranks, ARankThatStopsInsideAWaitIsNamedAlone) {
+  const Awaiting awaiting("a part", 2);
+  const auto beat_awaits = [&](int rank) {
+    beats[1].activity = current_activity();
+    return beats[1].activity.awaited_rank == rank;
+  };
+  wait_until([&] { return beat_awaits(-1); }, Seconds{60}, "the wait to lapse");
+  beats[2].activity = {.busy = true, .awaited_rank = 1};
+  EXPECT_THAT(after(7), StartsWith("rank 1 on a stalled"));
+  EXPECT_THAT(last_operations(table.beats()), testing::HasSubstr("a part from rank 2, but no longer looking"));
+
+  const auto resumes = [&] {
+    note_poll();
+    return beat_awaits(2);
+  };
+  EXPECT_NO_THROW(wait_until(resumes, Seconds{60}, "the wait to resume"));
 }
 
 TEST_F(Ranks, APrefillThatAdvancesOnAnyRankIsNoFault) {
