@@ -54,7 +54,11 @@ RankDevice describe_gpu(const Catalogue& catalogue, const GpuInfo& gpu, int inde
 }
 
 void measure_gpu(RankDevice& device, int sharers) {
-  device.free_bytes = free_gpu_bytes(device.index) / sharers;
+  set_measured_memory(device, free_gpu_bytes(device.index) / sharers);
+}
+
+void set_measured_memory(RankDevice& device, size_t free_bytes) {
+  device.free_bytes = free_bytes;
   device.own_reserve = kGraphReserve;
 }
 

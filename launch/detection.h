@@ -18,6 +18,8 @@ Catalogue read_catalogue(const Options& options);
 RankDevice describe_gpu(const Catalogue& catalogue, const GpuInfo& gpu, int index);
 // The part that each of `sharers` ranks gets of what is free now. They all have their contexts.
 void measure_gpu(RankDevice& device, int sharers);
+// What was free beside a context and the kernels, which then need no reserve.
+void set_measured_memory(RankDevice& device, size_t free_bytes);
 
 // One of `sharers` ranks on the processor.
 RankDevice describe_cpu(const Catalogue& catalogue, int sharers);

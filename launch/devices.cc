@@ -13,6 +13,7 @@
 #include "launch/detection.h"
 #include "launch/fields.h"
 #include "launch/host.h"
+#include "launch/probe.h"
 #include "parallel/links.h"
 #include "planner/cluster.h"
 #include "planner/plan_file.h"
@@ -127,8 +128,11 @@ Hardware local_hardware(const Options& options, bool measured) {
     hardware.devices.assign(ranks, describe_cpu(read_catalogue(options), ranks));
   } else {
     const std::vector<GpuInfo> gpus = required_gpus();
-    const bool free_choice = !options.plan_file && caps <= 1 && std::ssize(gpus) >= ranks;
-    hardware.devices = local_gpus(options, gpus, free_choice ? static_cast<int>(gpus.size()) : ranks, measured);
+    const int count = static_cast<int>(gpus.size());
+    const bool free_choice = !options.plan_file && caps <= 1 && count >= ranks;
+    hardware.devices = free_choice && count > 1
+                           ? usable_gpus(measure_gpus(options, local_gpus(options, gpus, count, false)), ranks)
+                           : local_gpus(options, gpus, ranks, measured);
     if (free_choice) hardware.choice = DeviceChoice::kBest;
   }
   limit_memory(options, hardware);

@@ -18,8 +18,8 @@ struct Hardware {
   DeviceChoice choice = DeviceChoice::kBest;
 };
 
-// What a job on this host could use. Unless `measured`, GPUs count as empty: measuring one leaves this process's
-// context on it.
+// What a job on this host could use. Where there are GPUs to choose among, other processes measure them, and those that
+// fail are left out. Otherwise they count as empty unless `measured`, which leaves this process's context on them.
 Hardware local_hardware(const Options& options, bool measured);
 
 // What --gpus or --cluster names.

@@ -1,24 +1,14 @@
 #include "launch/placement.h"
 
-#include <fmt/format.h>
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <list>
+#include <utility>
 
 #include "base/error.h"
-#include "launch/child.h"
-#include "launch/descriptors.h"
 #include "launch/detection.h"
-#include "launch/mpirun.h"
-#include "parallel/watchdog.h"
 #include "planner/plan_file.h"
 
 namespace volley {
 namespace {
-
-// For ssh, and for a driver that is not kept loaded.
-constexpr Seconds kProbeTime{30};
 
 // One rank on the processor for each GPU that the file lists.
 void use_processors(const Options& options, std::vector<RankDevice>& devices) {
@@ -62,28 +52,7 @@ RankPlacement placement_of(const Plan& plan, Options options) {
   return placement;
 }
 
-struct Probe {
-  Probe(const Options& options, const RankDevice& tried)
-      : device(tried),
-        log(opened(memfd_create("volley-probe", MFD_CLOEXEC), "a file for the words of a probe")),
-        child(command(options), {.output = log.get()}) {}
-
-  std::vector<std::string> command(const Options& options) const {
-    const std::vector<std::string> own{own_program(), kProbeFlag, device.spec.gpu() ? "cuda" : "cpu",
-                                       std::to_string(device.index)};
-    return options.plan.cluster ? mpirun_on_hosts({device.host}, {}, own) : own;
-  }
-
-  RankDevice device;
-  Descriptor log;
-  Child child;
-};
-
 }  // namespace
-
-void try_device(const std::string& kind, const std::string& index) {
-  if (kind == "cuda") free_gpu_bytes(std::stoi(index));
-}
 
 Hardware server_hardware(const Options& options) {
   if (!options.plan.cluster) return local_hardware(options, false);
@@ -108,34 +77,6 @@ RankPlacement place_on_rest(const ModelSpec& model, const Options& options, cons
     free.settings.tp.reset();
   }
   return placement_of(plan_for_job(model, free, {rest, DeviceChoice::kBest}), free);
-}
-
-std::vector<Absence> find_absent(const Options& options, const std::vector<RankDevice>& devices,
-                                 const std::function<bool()>& cancelled) {
-  std::list<Probe> probes;
-  for (const RankDevice& device : devices) {
-    const auto tries_it = [&](const Probe& probe) { return same_device(probe.device, device); };
-    if (std::ranges::none_of(probes, tries_it)) probes.emplace_back(options, device);
-  }
-  const auto ended = [](Probe& probe) { return probe.child.status().has_value(); };
-  holds_within([&] { return cancelled() || std::ranges::all_of(probes, ended); }, kProbeTime);
-  std::vector<Absence> absent;
-  for (Probe& probe : probes) {
-    if (probe.child.status() == 0) continue;
-    const std::string how =
-        ended(probe) ? "cannot be used" : fmt::format("gave no answer in {:g} s", kProbeTime.count());
-    absent.push_back({probe.device, device_label(probe.device) + " " + how + words_in(probe.log)});
-    probe.child.ask_to_end();
-  }
-  return absent;
-}
-
-bool same_device(const RankDevice& one, const RankDevice& other) {
-  return one.host == other.host && (!one.spec.gpu() || one.index == other.index);
-}
-
-std::string device_label(const RankDevice& device) {
-  return device.spec.gpu() ? fmt::format("GPU {} of {}", device.index, device.host) : device.host;
 }
 
 }  // namespace volley

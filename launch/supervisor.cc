@@ -16,6 +16,7 @@
 #include "launch/mpirun.h"
 #include "launch/order.h"
 #include "launch/placement.h"
+#include "launch/probe.h"
 #include "launch/serving.h"
 #include "parallel/watchdog.h"
 #include "rpc/control/generation.h"
