@@ -60,12 +60,15 @@ int share_of_cores(World& world) {
   return std::max(share, 1);
 }
 
-// A launcher may show each rank only its own GPU.
-int gpu_of(const Options& options, int rank, int local_rank, int gpus) {
-  if (options.gpu_order.empty() || gpus == 1) return local_rank % gpus;
+int planned_gpu(const Options& options, int rank, int gpus) {
   const int gpu = options.gpu_order.at(rank);
   if (gpu >= gpus) throw BadInput("the plan puts rank {} on GPU {}, but {} has {}", rank, gpu, host_name(), gpus);
   return gpu;
+}
+
+// A launcher may show each rank only its own GPU.
+int gpu_of(const Options& options, int rank, int local_rank, int gpus) {
+  return options.gpu_order.empty() || gpus == 1 ? local_rank % gpus : planned_gpu(options, rank, gpus);
 }
 
 std::vector<RankDevice> local_gpus(const Options& options, const std::vector<GpuInfo>& gpus, int ranks, bool measured) {
@@ -179,13 +182,17 @@ std::vector<int> choose_local_ranks(const ModelSpec& model, const Options& optio
   return gpus;
 }
 
+int gpu_to_open(const Options& options, int rank, int local_rank, int gpus) {
+  return options.serve.supervised ? planned_gpu(options, rank, gpus) : gpu_of(options, rank, local_rank, gpus);
+}
+
 OwnDevice open_device(World& world, const Options& options) {
   const Catalogue catalogue = read_catalogue(options);
   OwnDevice device;
   RankDevice own;
   if (options.device == DeviceKind::kCuda) {
     const std::vector<GpuInfo> gpus = required_gpus();
-    const int gpu = gpu_of(options, world.rank(), world.local_rank(), static_cast<int>(gpus.size()));
+    const int gpu = gpu_to_open(options, world.rank(), world.local_rank(), static_cast<int>(gpus.size()));
     // Threads that start from now on inherit it, and the memory that they touch lies on their node. A rank that has
     // the host to itself is better off with all its cores.
     if (world.local_size() > 1) bind_to_cores(cores_near(gpu_facts(gpu).pci_address, allowed_cores()));

@@ -35,6 +35,10 @@ std::vector<int> choose_local_ranks(const ModelSpec& model, const Options& optio
 // BadInput if the flags ask for another number of ranks.
 void check_rank_count(const Options& options, int ranks);
 
+// Among the `gpus` that the rank sees. BadInput if its own is gone: a server's front then places the model anew, where
+// the rank could only crowd onto another's.
+int gpu_to_open(const Options& options, int rank, int local_rank, int gpus);
+
 struct OwnDevice {
   std::unique_ptr<Backend> backend;
   int threads = 1;

@@ -29,8 +29,10 @@ constexpr size_t kLargestPlan = 16 * kMiB;
 SavedPlan adopt_plan(Options& options) {
   SavedPlan saved = parse_plan_file(options.plan_text, options.plan_file.value_or(""));
   options.settings = saved.settings;
-  options.gpu_order.clear();
-  for (const SavedRank& rank : saved.ranks) options.gpu_order.push_back(rank.gpu);
+  // The launcher's choice stands: on a host with one GPU it differs from the file's.
+  if (options.gpu_order.empty()) {
+    for (const SavedRank& rank : saved.ranks) options.gpu_order.push_back(rank.gpu);
+  }
   if (!options.device && saved.ranks.front().device == "cpu") options.device = DeviceKind::kCpu;
   return saved;
 }

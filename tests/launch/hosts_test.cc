@@ -3,11 +3,14 @@
 #include <csignal>
 
 #include "base/bytes.h"
+#include "base/error.h"
 #include "base/file.h"
 #include "base/host_name.h"
+#include "launch/job.h"
 #include "launch/placement.h"
 #include "planner/cluster.h"
 #include "tests/launch/server.h"
+#include "tests/support/errors.h"
 
 namespace volley {
 namespace {
@@ -160,6 +163,29 @@ TEST(Placement, GivesUpTheGridForTheGpusThatRemain) {
   EXPECT_THAT(placement.options.gpu_order, testing::IsSubsetOf({0, 2, 3}));
   EXPECT_EQ(placement.options.settings.tp, std::nullopt);
   EXPECT_EQ(placement.options.settings.context, 8192);
+}
+
+TEST(Placement, ASupervisedRankDoesNotMoveToTheGpuThatIsLeft) {
+  Options options{.gpu_order = {0, 1}, .serve = {.supervised = true}};
+  EXPECT_EQ(gpu_to_open(options, 1, 1, 2), 1);
+  EXPECT_THAT(message_of<BadInput>([&] { gpu_to_open(options, 1, 1, 1); }), HasSubstr("puts rank 1 on GPU 1"));
+  options.gpu_order = {0, 0};
+  EXPECT_EQ(gpu_to_open(options, 1, 1, 1), 0);
+}
+
+TEST(Placement, ARankOfAnotherLauncherTakesTheOneGpuThatItIsShown) {
+  EXPECT_EQ(gpu_to_open({.gpu_order = {0, 1}}, 1, 1, 1), 0);
+}
+
+TEST(Placement, APlanForTwoGpusKeepsTheLaunchersChoiceOfOne) {
+  const TinyModel model("qwen3");
+  Options options{.model = model.folder.path(), .device = DeviceKind::kCpu, .plan_file = model.folder.path() / "plan"};
+  const Words flags{"--gpus", "2xt4", "--tp", "1", "--pp", "2", "--out", model.folder.path() / "plan"};
+  const Outcome outcome = run_to_end(Words{volley_binary(), "plan", "--model", options.model} + flags);
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_THAT(open_job(options).options.gpu_order, testing::UnorderedElementsAre(0, 1));
+  options.gpu_order = {0, 0};
+  EXPECT_THAT(open_job(options).options.gpu_order, testing::ElementsAre(0, 0));
 }
 
 }  // namespace
