@@ -69,6 +69,15 @@ Words mpirun_on_hosts(const Words& hosts, const Words& variables, const Words& p
   return command;
 }
 
+Words variables_starting_with(std::string_view prefix) {
+  Words names;
+  for (char** variable = environ; *variable != nullptr; ++variable) {
+    const std::string_view setting = *variable;
+    if (setting.starts_with(prefix)) names.emplace_back(setting.substr(0, setting.find('=')));
+  }
+  return names;
+}
+
 std::string describe_ending(int status) {
   // mpirun passes on the signal that ended a rank as a shell would.
   const int number = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - 128;

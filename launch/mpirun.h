@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "launch/descriptors.h"
@@ -15,6 +16,9 @@ std::vector<std::string> mpirun_here(int ranks, const std::vector<std::string>& 
 std::vector<std::string> mpirun_on_hosts(const std::vector<std::string>& hosts,
                                          const std::vector<std::string>& variables,
                                          const std::vector<std::string>& program);
+
+// The names of this process's variables that start with `prefix`.
+std::vector<std::string> variables_starting_with(std::string_view prefix);
 
 // From mpirun's status, as waitpid gives it.
 std::string describe_ending(int status);

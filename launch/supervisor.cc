@@ -104,7 +104,12 @@ class RunningJob {
 
   std::vector<std::string> command_for(const Options& options) const {
     const std::vector<std::string> rank{own_program(), kServerRankFlag};
-    if (options.plan.cluster) return mpirun_on_hosts(hosts_, {kFrontVariable}, rank);
+    if (options.plan.cluster) {
+      // A rank on another host inherits no variables, and NCCL has no other settings.
+      std::vector<std::string> variables = variables_starting_with("NCCL_");
+      variables.emplace_back(kFrontVariable);
+      return mpirun_on_hosts(hosts_, variables, rank);
+    }
     return hosts_.size() == 1 ? rank : mpirun_here(static_cast<int>(hosts_.size()), rank);
   }
 

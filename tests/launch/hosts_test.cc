@@ -120,6 +120,17 @@ TEST_F(TwoHosts, AClusterGoesOnWithoutAHostAndTakesItBack) {
   wait_until_gone(processes_on_beta());
 }
 
+TEST_F(TwoHosts, AClustersRanksGetTheFrontsNcclVariables) {
+  if (!inside()) return;
+  start(grid + cluster(), {"/usr/bin/env", "NCCL_SOCKET_IFNAME==wire", "NCCL_DEBUG=WARN", "NOT_NCCL_DEBUG=1"});
+  ASSERT_EQ(hosts(), four_and_four);
+  EXPECT_THAT(read_file(fmt::format("/proc/{}/environ", rank(7)), kMiB),
+              testing::AllOf(HasSubstr("NCCL_SOCKET_IFNAME==wire"), HasSubstr("NCCL_DEBUG=WARN"),
+                             testing::Not(HasSubstr("NOT_NCCL"))));
+  kill(server->id(), SIGTERM);
+  expect_end(0);
+}
+
 TEST_F(TwoHosts, WhatDiffersBetweenHostsIsRefusedBeforeLoading) {
   if (!inside()) return;
   const auto refusal = [&] {
