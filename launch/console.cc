@@ -9,6 +9,7 @@
 
 #include "base/bytes.h"
 #include "base/deadline.h"
+#include "parallel/activity.h"
 
 namespace volley {
 
@@ -22,7 +23,10 @@ ProgressDisplay::ProgressDisplay(std::string label)
     : label_(std::move(label)), as_bar_(label_.empty() && isatty(STDERR_FILENO) != 0) {}
 
 Progress ProgressDisplay::callback() {
-  return [this](std::string_view task, size_t done, size_t total) { update(task, done, total); };
+  return [this](std::string_view task, size_t done, size_t total) {
+    note_progress();
+    update(task, done, total);
+  };
 }
 
 void ProgressDisplay::update(std::string_view task, size_t done, size_t total) {

@@ -33,6 +33,7 @@ class ProgressDisplay {
   ProgressDisplay& operator=(const ProgressDisplay&) = delete;
   ~ProgressDisplay() { end_bar(); }
 
+  // Each call also counts as the rank's progress, which keeps the others waiting for it.
   Progress callback();
 
  private:

@@ -14,6 +14,7 @@
 #include <mutex>
 #include <optional>
 #include <thread>
+#include <utility>
 
 #include "base/error.h"
 #include "parallel/activity.h"
@@ -73,11 +74,18 @@ struct Transfer {
   }
 };
 
+// What a rank's pulses have told.
+struct Pulses {
+  int missed = 0;         // since its last
+  uint64_t progress = 0;  // of its Activity
+  bool advanced = false;  // since a wait last looked
+};
+
 class MpiWorld final : public World {
  public:
   explicit MpiWorld(Seconds timeout) : timeout_(timeout) {
     start_mpi();
-    missed_pulses_.resize(size_);
+    pulses_.resize(size_);
     courier_ = std::jthread([this](const std::stop_token& stop) { deliver(stop); });
   }
 
@@ -164,16 +172,21 @@ class MpiWorld final : public World {
     MPI_Message handle = MPI_MESSAGE_NULL;
     check(MPI_Improbe(from, static_cast<int>(Channel::kPulse), MPI_COMM_WORLD, &found, &handle, MPI_STATUS_IGNORE),
           "reach", from);
-    if (found != 0) check(MPI_Mrecv(nullptr, 0, MPI_BYTE, &handle, MPI_STATUS_IGNORE), "receive from", from);
-    return found != 0;
+    if (found == 0) return false;
+    uint64_t progress = 0;
+    check(MPI_Mrecv(&progress, sizeof progress, MPI_BYTE, &handle, MPI_STATUS_IGNORE), "receive from", from);
+    Pulses& pulses = pulses_[from];
+    if (std::exchange(pulses.progress, progress) != progress) pulses.advanced = true;
+    return true;
   }
 
   void exchange_pulses() {
+    const uint64_t progress = current_activity().progress;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
-      start_sending(peer, Channel::kPulse, {});
-      ++missed_pulses_[peer];
-      while (take_pulse(peer)) missed_pulses_[peer] = 0;
+      start_sending(peer, Channel::kPulse, to_message(std::span(&progress, 1)));
+      ++pulses_[peer].missed;
+      while (take_pulse(peer)) pulses_[peer].missed = 0;
     }
   }
 
@@ -231,12 +244,15 @@ class MpiWorld final : public World {
     const std::string what = fmt::format("{} from rank {}", content_of(channel), from);
     std::optional<Awaiting> awaiting;
     if (timeout != kForever) awaiting.emplace(content_of(channel), from);
-    const auto announced = [&] {
-      if (accept(from, channel)) return true;
-      if (timeout != kForever || missed_pulses_[from] <= kPulsesInTimeout) return false;
+    bool announced = false;
+    const auto announced_or_advanced = [&] {
+      announced = accept(from, channel);
+      if (announced || std::exchange(pulses_[from].advanced, false)) return true;
+      if (timeout != kForever || pulses_[from].missed <= kPulsesInTimeout) return false;
       throw Failure("gave up waiting for {}, which has shown no sign of life for {:g} s", what, timeout_.count());
     };
-    poll(announced, timeout, what);
+    // One rank may take far longer than another to download or load, so each advance renews the deadline.
+    while (!announced) poll(announced_or_advanced, timeout, what);
     poll([&] { return receiving_.back().test("receive from"); }, timeout_, what);
     Message message = std::move(receiving_.back().message);
     receiving_.pop_back();
@@ -253,7 +269,7 @@ class MpiWorld final : public World {
   std::mutex mutex_;  // around every call of MPI, and the rest
   std::condition_variable_any changed_;
   std::list<Transfer> sending_;
-  std::vector<int> missed_pulses_;  // of each rank, since its last
+  std::vector<Pulses> pulses_;  // of each rank
   bool finishing_ = false;
   std::exception_ptr send_error_;
   std::jthread courier_;

@@ -4,9 +4,11 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <thread>
 
 #include "base/error.h"
 #include "base/random.h"
+#include "parallel/activity.h"
 #include "tests/parallel/job.h"
 #include "tests/support/errors.h"
 
@@ -148,6 +150,29 @@ INSTANTIATE_TEST_SUITE_P(Peer, Conformance,
 TEST(World, RefusesAGridOfAnotherSize) {
   const auto backend = make_reference_backend();
   EXPECT_THAT(message_of<BadInput>([&] { connect_links(job(), {3, 1}, *backend); }), HasSubstr("the job has 4"));
+}
+
+void advance_for_two_timeouts() {
+  constexpr int kPieces = 40;
+  for (int piece = 0; piece < kPieces; ++piece) {
+    std::this_thread::sleep_for(2 * job().timeout() / kPieces);
+    note_progress();
+  }
+}
+
+TEST(Deadline, WaitsForARankThatAdvances) {
+  if (job().rank() == 2) advance_for_two_timeouts();
+  EXPECT_EQ(job().all_gather(to_message("loaded")), std::vector(kTestRanks, to_message("loaded")));
+}
+
+TEST(Deadline, NamesARankThatAdvancesNoFurther) {
+  if (job().rank() == 2) advance_for_two_timeouts();
+  if (job().rank() != 3) {
+    job().receive_when_idle(3, Channel::kCommand);
+    return;
+  }
+  EXPECT_THAT(message_of<Failure>([] { job().receive(2, Channel::kReport); }), HasSubstr("from rank 2"));
+  for (int peer = 0; peer < 3; ++peer) job().send(peer, Channel::kCommand, {});
 }
 
 // The other ranks stay silent, and idle for longer than the timeout, until rank 3 has given up on each.
