@@ -2,14 +2,32 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/error.h"
 #include "base/host_name.h"
 #include "base/random.h"
 #include "parallel/watchdog.h"
 
 namespace volley {
+namespace {
+
+bool try_write(PeerWindow& window, const Message& handle, int rank, int peer) {
+  constexpr Seconds kPatience{10};
+  constexpr const char* kAdvice = "NCCL_P2P_DISABLE=1 avoids such writes, except with --allreduce peer";
+  const std::string what = fmt::format("a write from the GPU of rank {} to that of rank {}", rank, peer);
+  const Watchdog watchdog(kPatience, fmt::format("{}; {}", what, kAdvice));
+  try {
+    return window.write(handle, rank, random_bits(rank, peer));
+  } catch (const Failure& error) {
+    throw Failure("{} failed: {}; {}", what, error.what(), kAdvice);
+  }
+}
+
+}  // namespace
 
 std::vector<PeerLink> find_broken_links(World& world, PeerWindow& window) {
-  constexpr Seconds kPatience{10};
   constexpr std::byte kYes{1};
   const int rank = world.rank();
   const std::vector<Message> hosts = world.all_gather(to_message(host_name()));
@@ -18,8 +36,7 @@ std::vector<PeerLink> find_broken_links(World& world, PeerWindow& window) {
   Message written(world.size());
   for (int peer = 0; peer < world.size(); ++peer) {
     if (peer == rank || hosts[peer] != hosts[rank]) continue;
-    const Watchdog watchdog(kPatience, fmt::format("a write from the GPU of rank {} to that of rank {}", rank, peer));
-    if (window.write(handles[peer], rank, random_bits(rank, peer))) written[peer] = kYes;
+    if (try_write(window, handles[peer], rank, peer)) written[peer] = kYes;
   }
   const std::vector<Message> writes = world.all_gather(written);
 
@@ -36,6 +53,12 @@ std::vector<PeerLink> find_broken_links(World& world, PeerWindow& window) {
     }
   }
   return broken;
+}
+
+bool declines_peer_access(World& world, AllReduce all_reduce) {
+  const char* setting = std::getenv("NCCL_P2P_DISABLE");
+  const std::vector<Message> settings = world.all_gather(to_message(setting != nullptr ? setting : ""));
+  return all_reduce != AllReduce::kPeer && std::ranges::count(settings, to_message("1")) > 0;
 }
 
 }  // namespace volley

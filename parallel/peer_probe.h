@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "parallel/all_reduce.h"
 #include "parallel/world.h"
 
 namespace volley {
@@ -29,5 +30,8 @@ struct PeerLink {
 // On all ranks together, and the same for all: the links on which direct access is offered, but a write does not
 // arrive. That happens behind an IOMMU or PCIe access control, and NCCL would wait on such a link for ever.
 std::vector<PeerLink> find_broken_links(World& world, PeerWindow& window);
+
+// On all ranks together, and the same for all: whether any has NCCL_P2P_DISABLE=1, and the sums need no direct access.
+bool declines_peer_access(World& world, AllReduce all_reduce);
 
 }  // namespace volley

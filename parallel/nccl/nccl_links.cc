@@ -23,9 +23,19 @@ namespace {
 // What NCCL tells GPUs apart by: the host and the PCI address.
 std::string current_gpu() { return host_name() + "/" + current_gpu_address(); }
 
+void disable_peer_access() { setenv("NCCL_P2P_DISABLE", "1", 1); }
+
+// Returns the broken links.
+std::vector<PeerLink> probe_peers(World& world, AllReduce all_reduce) {
+  if (!declines_peer_access(world, all_reduce)) return find_broken_links(world, *open_gpu_window(world.size()));
+  // Also on ranks that lack the variable, since their links go untried.
+  disable_peer_access();
+  return {};
+}
+
 void avoid_broken_links(World& world, const std::vector<Message>& gpus, std::span<const PeerLink> broken) {
   if (broken.empty()) return;
-  setenv("NCCL_P2P_DISABLE", "1", 1);
+  disable_peer_access();
   if (world.rank() != 0) return;
   for (const auto [from, to] : broken) {
     fmt::print(stderr, "volley: writes from GPU {} do not reach GPU {}, so transfers go through host memory\n",
@@ -118,7 +128,7 @@ class NcclLinks final : public Links {
  public:
   NcclLinks(World& world, Grid grid, Backend& backend, AllReduce all_reduce)
       : grid_(grid), stream_(backend.cuda_stream()) {
-    const std::vector<PeerLink> broken = find_broken_links(world, *open_gpu_window(world.size()));
+    const std::vector<PeerLink> broken = probe_peers(world, all_reduce);
     configure_nccl(world, broken);
     if (grid.tp > 1 && all_reduce == AllReduce::kPeer) {
       // Sooner than the back end's own deadline, which cannot name the rank.

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <filesystem>
 
 #include "base/bytes.h"
@@ -84,6 +85,29 @@ class FileWindow final : public PeerWindow {
 TEST(World, FindsTheLinkThatIsOfferedButDropsWrites) {
   FileWindow window;
   EXPECT_EQ(find_broken_links(job(), window), (std::vector<PeerLink>{{1, 2}}));
+}
+
+class FailingWindow final : public PeerWindow {
+ public:
+  Message handle() const override { return {}; }
+  bool write(const Message& /*handle*/, int /*word*/, uint64_t /*value*/) override { throw Failure("a bus error"); }
+  uint64_t read(int /*word*/) override { return 0; }
+};
+
+TEST(World, AFailedPeerWriteNamesTheVariableThatAvoidsIt) {
+  FailingWindow window;
+  EXPECT_THAT(message_of<Failure>([&] { find_broken_links(job(), window); }),
+              HasSubstr("failed: a bus error; NCCL_P2P_DISABLE=1"));
+}
+
+TEST(World, OneRankDeclinesPeerAccessForAllUnlessTheSumsNeedIt) {
+  setenv("NCCL_P2P_DISABLE", "0", 1);
+  EXPECT_FALSE(declines_peer_access(job(), AllReduce::kAuto));
+  if (job().rank() == 2) setenv("NCCL_P2P_DISABLE", "1", 1);
+  EXPECT_TRUE(declines_peer_access(job(), AllReduce::kAuto));
+  EXPECT_TRUE(declines_peer_access(job(), AllReduce::kNccl));
+  EXPECT_FALSE(declines_peer_access(job(), AllReduce::kPeer));
+  unsetenv("NCCL_P2P_DISABLE");
 }
 
 TEST(LoneWorld, TalksToItselfAndNeverWaits) {
