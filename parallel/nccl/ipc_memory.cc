@@ -18,7 +18,7 @@ bool offered(cudaError_t status) {
 IpcMemory::IpcMemory(size_t bytes, std::byte filling) {
   void* memory = nullptr;
   cuda::check(cudaMalloc(&memory, bytes), "allocating memory for peers");
-  data_.reset(static_cast<std::byte*>(memory));
+  data_ = static_cast<std::byte*>(memory);
   cuda::check(cudaMemset(memory, static_cast<int>(filling), bytes), "filling memory for peers");
   cuda::check(cudaDeviceSynchronize(), "filling memory for peers");
 }

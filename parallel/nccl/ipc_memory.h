@@ -9,18 +9,19 @@ namespace volley {
 
 using PeerMemory = cuda::Owned<std::byte*, cudaIpcCloseMemHandle>;
 
-// An allocation of its own on the calling thread's GPU, since CUDA IPC shares only whole ones.
+// An allocation of its own on the calling thread's GPU, since CUDA IPC shares only whole ones. It stays until the
+// process ends: freeing it while a peer has it open is undefined, and a peer that is dead would never say it is done.
 class IpcMemory {
  public:
   // It is filled on return.
   IpcMemory(size_t bytes, std::byte filling);
 
-  std::byte* data() const { return data_.get(); }
+  std::byte* data() const { return data_; }
   // For open_peer_memory in another process of the host. Empty if the driver offers none.
   Message handle() const;
 
  private:
-  cuda::Owned<std::byte*, cudaFree> data_;
+  std::byte* data_ = nullptr;
 };
 
 // Null if the driver offers no direct access to it.
