@@ -19,7 +19,7 @@ class NgramTable {
   virtual ~NgramTable() = default;
 
   // `preceding` ends with the tokens just before `tokens`: ngram_size - 1 of them, or all there are. Writes a row of
-  // `out` for each token.
+  // `out` for each token. Several threads may call it at once.
   virtual void look_up(std::span<const int32_t> preceding, std::span<const int32_t> tokens, Rows<float> out) const = 0;
 };
 

@@ -26,7 +26,9 @@ Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, c
   weights.load(memory_, *backend_, threads, progress);
   start_caches(world, plan, cache_.get());
   for (const Layer& layer : memory_.layers) {
-    if (layer.ngram) ngrams_.push_back({weights.ngram_table(layer.index), layer.ngram->embeddings});
+    if (!layer.ngram) continue;
+    if (!ngrams_) ngrams_.emplace(threads);
+    ngrams_->add(weights.ngram_table(layer.index), layer.ngram->embeddings);
   }
   const StageShard& shard = plan_.shard;
   decode_ = RecordedWork(*backend_, shard.decode_rows(), shard.limits.context, [this](int rows, int max_length) {
@@ -75,7 +77,7 @@ void Stage::make_copies(const Step& step) {
 void Stage::run_rows(const Step& step) {
   const int rows = static_cast<int>(step.rows.size());
   upload_batch(step);
-  for (const NgramLookup& lookup : ngrams_) upload_ngrams(step, lookup);
+  if (ngrams_) ngrams_->upload(step, *backend_);
   const bool recorded = decode_.has_recording(rows);
   if (memory_.head) upload_requests(step, *memory_.head, recorded ? step.rows.size() : step.requests.size());
   LogitsObserver observe;
@@ -106,22 +108,6 @@ void Stage::upload_batch(const Step& step) {
     backend_->upload(pages.first(count), buffers.pages[index]);
     pages = pages.subspan(count);
   }
-}
-
-void Stage::upload_ngrams(const Step& step, const NgramLookup& lookup) {
-  const int width = lookup.embeddings.cols;
-  std::vector<float> values(step.rows.size() * width);
-  const Rows<float> embeddings{values.data(), static_cast<int>(step.rows.size()), width, width};
-  std::vector<int32_t> tokens(step.rows.size());
-  std::ranges::transform(step.rows, tokens.begin(), &BatchRow::token);
-  for (size_t index = 0; index < step.segments.size(); ++index) {
-    const Segment& segment = step.segments[index];
-    const auto preceding = std::span(step.preceding).subspan(index * Step::kPrecedingTokens, Step::kPrecedingTokens);
-    lookup.table->look_up(preceding.last(std::min(Step::kPrecedingTokens, segment.first_position)),
-                          std::span(tokens).subspan(segment.first_row, segment.rows),
-                          embeddings.slice(segment.first_row, segment.rows));
-  }
-  backend_->upload<float>(values, lookup.embeddings.data);
 }
 
 // A recorded step has an output for every row; those that nobody asked for repeat row 0.

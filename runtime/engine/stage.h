@@ -11,6 +11,7 @@
 #include "runtime/checkpoint/weight_source.h"
 #include "runtime/engine/distribution.h"
 #include "runtime/engine/drafter.h"
+#include "runtime/engine/ngram_feed.h"
 #include "runtime/engine/rank_report.h"
 #include "runtime/engine/rollback.h"
 #include "runtime/engine/self_test.h"
@@ -49,16 +50,10 @@ class Stage {
   std::vector<StepSpan> take_trace() { return links_->take(); }
 
  private:
-  struct NgramLookup {
-    std::unique_ptr<NgramTable> table;
-    Rows<float> embeddings;
-  };
-
   void make_copies(const Step& step);
   void run_rows(const Step& step);
   void run_drafter(const Step& step);
   void upload_batch(const Step& step);
-  void upload_ngrams(const Step& step, const NgramLookup& lookup);
   void upload_requests(const Step& step, const Head& head, size_t count);
   std::vector<Sample> download_samples(size_t count);
   void describe_outputs(const Step& step, int first, Rows<float> logits);
@@ -69,7 +64,7 @@ class Stage {
   DeviceMemory device_memory_;
   Arena arena_;
   StageMemory memory_;
-  std::vector<NgramLookup> ngrams_;
+  std::optional<NgramFeed> ngrams_;  // if the stage has a PLE layer
   std::unique_ptr<TracedLinks> links_;
   std::unique_ptr<ExpertCache> cache_;  // if the experts live on the host
   RecordedWork decode_;                 // with an output for every row
