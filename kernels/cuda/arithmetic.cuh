@@ -57,6 +57,10 @@ __device__ inline bool arrives_last(int* ticket, int blocks) {
   return __syncthreads_or(last);
 }
 
+__host__ __device__ inline bool holds_fours(const float* values) {
+  return reinterpret_cast<uintptr_t>(values) % sizeof(float4) == 0;
+}
+
 // Orders floats as unsigned integers do, with -0 equal to 0.
 __device__ inline uint32_t ordered_key(float value) {
   const uint32_t bits = __float_as_uint(value + 0.0F);
@@ -78,17 +82,52 @@ __device__ inline uint32_t pack_operands(float low, float high) {
 #endif
 }
 
-// Weights are read once a step, so they bypass L1.
+// Weights are read once a step. Marked so, they leave L2 first, and not the kernels' code and small arrays.
+__device__ inline uint64_t read_once_policy() {
+  uint64_t policy = 0;
+#if __CUDA_ARCH__ >= 800
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+#endif
+  return policy;
+}
+
+// Weights, past L1.
 __device__ inline uint4 load_streaming(const void* address) {
   uint4 value;
-#if __CUDA_ARCH__ >= 750
+#if __CUDA_ARCH__ >= 800
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+#elif __CUDA_ARCH__ >= 750
   asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
 #else
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
 #endif
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-               : "l"(address));
+               : "l"(address), "l"(read_once_policy()));
   return value;
+}
+
+// Weights through L1, for loads that share their sectors.
+template <class T>
+__device__ inline T load_weights(const T* address) {
+#if __CUDA_ARCH__ >= 800
+  T value;
+  auto* words = reinterpret_cast<uint32_t*>(&value);
+  if constexpr (sizeof(T) == 16) {
+    asm("ld.global.nc.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+        : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+        : "l"(address), "l"(read_once_policy()));
+  } else if constexpr (sizeof(T) == 8) {
+    asm("ld.global.nc.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
+        : "=r"(words[0]), "=r"(words[1])
+        : "l"(address), "l"(read_once_policy()));
+  } else {
+    static_assert(sizeof(T) == 4);
+    asm("ld.global.nc.L2::cache_hint.u32 %0, [%1], %2;" : "=r"(words[0]) : "l"(address), "l"(read_once_policy()));
+  }
+  return value;
+#else
+  return __ldg(address);
+#endif
 }
 
 // Safe on any memory at any time, before await_earlier_kernels() too.

@@ -24,7 +24,7 @@ struct F16Decoder {
       : row_(reinterpret_cast<const uint4*>(matrix.codes + row * matrix.row_bytes())) {}
   __device__ void move_rows(const Matrix& matrix, int count) { row_ += int64_t{count} * (2 * row_chunks(matrix)); }
   // Through L1: the two loads share a sector.
-  __device__ Raw fetch(int chunk) const { return {__ldg(row_ + 2 * chunk), __ldg(row_ + 2 * chunk + 1)}; }
+  __device__ Raw fetch(int chunk) const { return {load_weights(row_ + 2 * chunk), load_weights(row_ + 2 * chunk + 1)}; }
   __device__ static Chunk decode(const Raw& raw) {
     return {{raw.low.x, raw.low.y, raw.low.z, raw.low.w, raw.high.x, raw.high.y, raw.high.z, raw.high.w}};
   }
@@ -44,7 +44,7 @@ struct F32Decoder {
     Chunk result;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float4 values = __ldg(row_ + 4 * chunk + i);
+      const float4 values = load_weights(row_ + 4 * chunk + i);
       result.pairs[2 * i] = pack_operands(values.x, values.y);
       result.pairs[2 * i + 1] = pack_operands(values.z, values.w);
     }
@@ -67,7 +67,9 @@ struct Int8Decoder {
       : row_(reinterpret_cast<const uint4*>(matrix.codes + row * matrix.row_bytes())),
         scales_(matrix.scales + int64_t{row} * matrix.scales_per_row()),
         group_of_(matrix.format.group) {}
-  __device__ Raw fetch(int chunk) const { return {load_streaming(row_ + chunk), __ldg(scales_ + group_of_(chunk))}; }
+  __device__ Raw fetch(int chunk) const {
+    return {load_streaming(row_ + chunk), load_weights(scales_ + group_of_(chunk))};
+  }
   // The weight is (code / 128) * h(128 * scale): that factor is about the group's largest weight, so it is a normal
   // FP16 number where the scale itself would be subnormal.
   __device__ static Chunk decode(const Raw& raw) {
@@ -180,7 +182,7 @@ class PackedDecoder {
 
   template <class T>
   __device__ T load(Plane plane, uint32_t record) const {
-    return __ldg(reinterpret_cast<const T*>(band_ + (plane.offset + record * plane.stride)));
+    return load_weights(reinterpret_cast<const T*>(band_ + (plane.offset + record * plane.stride)));
   }
   __device__ Records records(const Raw& raw) const {
     return {raw, row_, 0x10U + 0x11U * (row_ * packing_.factor_bytes() % 4),

@@ -216,7 +216,11 @@ void delta_net(const Queue& queue, const Batch& batch, const DeltaNet& op, Carve
   if (!fits_one_launch(batch, op.shape)) return delta_net_in_stages(queue, batch, op, scratch);
   const dim3 grid(op.shape.value_heads, batch.segments.size());
   const size_t shared_bytes = offsetof(Shared, tokens) + batch.size() * sizeof(Token);
-  launch<step_delta_net>(queue, "delta_net_step", {grid, kThreads, shared_bytes}, batch, op, queue.tickets);
+  const LaunchShape shape{.grid = grid,
+                          .block = kThreads,
+                          .shared_bytes = shared_bytes,
+                          .shared_percent = batch.size() == 1 ? kBesideStreams : kAsNeeded};
+  launch<step_delta_net>(queue, "delta_net_step", shape, batch, op, queue.tickets);
 }
 
 }  // namespace volley::cuda

@@ -21,7 +21,8 @@ __device__ inline void prefetch_part(const void* data, uint32_t bytes, int part,
 #if __CUDA_ARCH__ >= 900
   constexpr uint32_t kUnit = 16;
   if (lane_index() == 0 && first + kUnit <= end && reinterpret_cast<uintptr_t>(data) % kUnit == 0) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(base + first), "r"((end - first) / kUnit * kUnit));
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(base + first),
+                 "r"((end - first) / kUnit * kUnit), "l"(read_once_policy()));
   }
 #else
 #pragma unroll 1

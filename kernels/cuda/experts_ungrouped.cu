@@ -60,12 +60,17 @@ struct Routes {
   }
 };
 
-// A block of the first kernel is (some strips, route, row), and one of its warps finds the slot.
-__device__ int find_slot(const Routes& routes, int route) { return routes.slot(blockIdx.z * routes.top_k + route); }
+// A block of the first kernel is (some strips, route, row). Its threads see `slot` after a barrier.
+__device__ void find_slot(const Routes& routes, int route, int& slot) {
+  if (threadIdx.x == 0) slot = routes.slot(blockIdx.z * routes.top_k + route);
+}
 
-// Routing again in every block is quicker than a launch for it, and the first routes' weights are asked for sooner.
-__device__ int find_slot(const Router& router, int route) {
-  return router.map().slot(__shfl_sync(kAllLanes, router.choose(blockIdx.z, route + 1), route));
+// Routing again in every block is quicker than a launch for it.
+__device__ void find_slot(const Router& router, int route, int& slot) {
+  if (router.can_find_together()) return router.find_together(blockIdx.z, route, slot);
+  if (warp_uniform(warp_index()) != 0) return;
+  const int expert = router.choose(blockIdx.z, route + 1);
+  if (lane_index() == route) slot = router.map().slot(expert);
 }
 
 // With a router, the grid starts with a route -1, in which one warp publishes all routes.
@@ -76,13 +81,12 @@ constexpr int kPublishers = std::is_same_v<Routing, Router> ? 1 : 0;
 struct Prefetches {
   SlotMap map;
   Matrix shared_down;
-  BankBytes gate_up;
   BankBytes down;
 
-  // What is needed whatever the routes are.
+  // What is needed whatever the routes are, from the blocks of route -1.
   __device__ void fixed() const {
-    const int part = blockIdx.y * gridDim.x + blockIdx.x;
-    const int parts = gridDim.y * gridDim.x;
+    const int part = blockIdx.x;
+    const int parts = gridDim.x;
     if (part == 0) prefetch_part(map.table.data(), map.table.size_bytes(), 0, 1);
     prefetch_part(shared_down.codes, shared_down.code_bytes(), part, parts);
     prefetch_part(shared_down.scales, shared_down.scale_count() * sizeof(float), part, parts);
@@ -95,7 +99,9 @@ struct GateUp {
   Rows<const Element> x;
   Rows<Half> intermediate;
   Prefetches prefetches;
+  int block_strips;
   int parts;  // the warps that share the inputs of a strip
+  int part_steps;
 };
 
 template <class Bank, class Element, class Routing>
@@ -104,35 +110,34 @@ __global__ void __launch_bounds__((kWide<Bank> ? kWideGateUpWarps : kNarrowWarps
   constexpr int kQuads = kWarpOutputs / kQuad;
   __shared__ float4 parts[kWideGateUpWarps][kQuads];
   __shared__ int found;
+  extern __shared__ StripWindow windows[];
   const int warp = warp_uniform(warp_index());
   const int route = blockIdx.y - kPublishers<Routing>;
-  if (warp == 0 && blockIdx.z == 0) op.prefetches.fixed();
-  op.bank.prepare();
-  await_earlier_kernels();
-
   if constexpr (kPublishers<Routing> > 0) {
     if (route < 0) {
+      if (warp == 1 && blockIdx.z == 0) op.prefetches.fixed();
+      await_earlier_kernels();
       if (blockIdx.x == 0 && warp == 0) routing.publish(blockIdx.z, routing.choose(blockIdx.z, routing.top_k()));
       return;
     }
   }
-  if (warp == 0) {
-    const int slot = find_slot(routing, route);
-    if (lane_index() == 0) found = slot;
-    if (slot >= 0) op.prefetches.gate_up.prefetch(slot, blockIdx.x, gridDim.x);
-  }
+  op.bank.prepare();
+  const int strips = op.block_strips;
+  const int first_output = blockIdx.x * strips * kWarpOutputs;
+  const int strip = warp / op.parts;
+  int own_output = first_output + strip * kWarpOutputs + kQuad * Strip::quad();
+  asm volatile("" : "+r"(own_output));  // before the wait
+  await_earlier_kernels();
+
+  find_slot(routing, route, found);
   __syncthreads();
   release_next_kernel();
 
   const int slot = warp_uniform(found);
-  const int strips = blockDim.x / kWarp / op.parts;
-  const int first_output = blockIdx.x * strips * kWarpOutputs;
   if (slot >= 0) {
-    const int inputs = op.bank.inputs();
-    const int output = first_output + warp / op.parts * kWarpOutputs + kQuad * Strip::quad();
-    multiply_strip(op.bank.template quad<Bank::kStripChunks>(slot, output),
-                   OperandRow<Element>{op.x[blockIdx.z], inputs}, inputs, warp % op.parts, op.parts, &parts[warp][0].x,
-                   [] {});
+    multiply_strip(op.bank.template quad<Bank::kStripChunks>(slot, own_output),
+                   OperandRow<Element>{op.x[blockIdx.z], op.bank.inputs()}, {warp - strip * op.parts, op.part_steps},
+                   windows[warp], &parts[warp][0].x, [] {});
     if (warp == 0) op.prefetches.down.prefetch(slot, blockIdx.x, gridDim.x);
   }
   __syncthreads();
@@ -160,6 +165,7 @@ struct Down {
   bool accumulate;
   Rows<Element> out;
   int parts;  // the warps that share the inputs of a route: one or two
+  int part_steps;
 
   // A term is what one warp computes: a part of a route or of the shared expert.
   constexpr int routed_terms() const { return routes.top_k * parts; }
@@ -168,15 +174,15 @@ struct Down {
 
 // A block of the second kernel is (strip, row). This stores a term and returns its factor.
 template <class Bank, class Element>
-__device__ __forceinline__ float routed_term(const Down<Bank, Element>& op, int term, float* sums) {
-  const int pair = blockIdx.y * op.routes.top_k + term / op.parts;
+__device__ __forceinline__ float routed_term(const Down<Bank, Element>& op, int term, StripWindow& window,
+                                             float* sums) {
+  const int pair = blockIdx.y * op.routes.top_k + (term >> (op.parts - 1));
   const float weight = __ldcg(op.routes.weights + pair);
   const int slot = warp_uniform(op.routes.slot(pair));
-  const int inputs = op.bank.inputs();
   if (slot >= 0) {
     multiply_strip(op.bank.template quad<Bank::kStripChunks>(slot, blockIdx.x * kWarpOutputs + kQuad * Strip::quad()),
-                   OperandRow<Half>{op.intermediate[pair], inputs}, inputs, term % op.parts, op.parts, sums,
-                   [] { await_earlier_kernels(); });
+                   OperandRow<Half>{op.intermediate[pair], op.bank.inputs()}, {term & (op.parts - 1), op.part_steps},
+                   window, sums, [] { await_earlier_kernels(); });
   } else {
     sums[lane_index()] = 0;
   }
@@ -185,10 +191,11 @@ __device__ __forceinline__ float routed_term(const Down<Bank, Element>& op, int 
 
 template <class Bank, class Element>
 __global__ void __launch_bounds__((kWide<Bank> ? kWideDownWarps : kNarrowWarps) * kWarp, 1)
-    down_kernel(Down<Bank, Element> op) {
+    down_kernel(const __grid_constant__ Down<Bank, Element> op) {
   constexpr bool kMixture = std::is_same_v<Element, float>;
   __shared__ __align__(16) float terms[kWideDownWarps][kWarpOutputs];
   __shared__ float factors[kWideDownWarps];
+  extern __shared__ StripWindow windows[];
   release_next_kernel();
   op.bank.prepare();
 
@@ -197,11 +204,11 @@ __global__ void __launch_bounds__((kWide<Bank> ? kWideDownWarps : kNarrowWarps) 
   // Warps without a route are the first to take a part of the shared expert.
   const int term = warp < routed ? warp + blockDim.x / kWarp : warp;
   if (kMixture && term < op.terms()) {
-    const float factor = shared_term(op.shared, term - routed, terms[term]);
+    const float factor = shared_term(op.shared, term - routed, windows[warp], terms[term]);
     if (lane_index() == 0) factors[term] = factor;
   }
   if (warp < routed) {
-    const float factor = routed_term(op, warp, terms[warp]);
+    const float factor = routed_term(op, warp, windows[warp], terms[warp]);
     if (lane_index() == 0) factors[warp] = factor;
   }
   await_earlier_kernels();
@@ -228,9 +235,14 @@ __global__ void __launch_bounds__((kWide<Bank> ? kWideDownWarps : kNarrowWarps) 
 Prefetches within_budget(Prefetches wanted, const Architecture& architecture, int pairs) {
   const size_t budget = prefetch_budget(architecture);
   if (wanted.shared_down.bytes() > budget / 2) wanted.shared_down = {};
-  if (pairs * wanted.gate_up.size() > budget) wanted.gate_up = {};
   if (pairs * wanted.down.size() > budget) wanted.down = {};
   return wanted;
+}
+
+// Both kernels ask for the same division of a multiprocessor's memory: loads in flight need most of it as L1.
+LaunchShape strip_blocks(dim3 grid, int warps) {
+  return {
+      .grid = grid, .block = dim3(warps * kWarp), .shared_bytes = warps * sizeof(StripWindow), .shared_percent = 25};
 }
 
 template <class Bank, class Element, class Routing>
@@ -247,11 +259,13 @@ void launch_gate_up(const Queue& queue, GateUp<Bank, Element> op, const Routing&
     block_strips = std::min(ceil_div(strips * top_k, architecture.multiprocessors), kMostBlockStrips);
     most_parts = kWideGateUpWarps / block_strips;
   }
-  op.parts = ceil_div(steps, ceil_div(steps, most_parts));
+  op.block_strips = block_strips;
+  op.part_steps = ceil_div(steps, most_parts);
+  op.parts = ceil_div(steps, op.part_steps);
   op.prefetches = within_budget(op.prefetches, architecture, op.x.rows * top_k);
   const dim3 grid(ceil_div(strips, block_strips), top_k + kPublishers<Routing>, op.x.rows);
   launch<gate_up_kernel<Bank, Element, Routing>>(queue, kAwq<Bank> ? "awq_m1_w13" : "experts_w13",
-                                                 {grid, dim3(block_strips * op.parts * kWarp)}, op, routing);
+                                                 strip_blocks(grid, block_strips * op.parts), op, routing);
 }
 
 template <class Bank, class Element>
@@ -260,9 +274,10 @@ void launch_down(const Queue& queue, Down<Bank, Element> op) {
   const bool halves = wide && 2 * op.routes.top_k + kSharedParts <= kWideDownWarps &&
                       strip_steps(op.bank.inputs(), Bank::kStripChunks) > 1;
   op.parts = halves ? 2 : 1;
+  op.part_steps = ceil_div(strip_steps(op.bank.inputs(), Bank::kStripChunks), op.parts);
   const dim3 grid(ceil_div(op.out.cols, kWarpOutputs), op.out.rows);
   const int warps = std::min(op.terms(), wide ? kWideDownWarps : kNarrowWarps);
-  launch<down_kernel<Bank, Element>>(queue, kAwq<Bank> ? "awq_m1_w2" : "experts_w2", {grid, dim3(warps * kWarp)}, op);
+  launch<down_kernel<Bank, Element>>(queue, kAwq<Bank> ? "awq_m1_w2" : "experts_w2", strip_blocks(grid, warps), op);
 }
 
 }  // namespace
@@ -278,7 +293,7 @@ void awq_m1(const Queue& queue, const AwqM1& op) {
   const AwqExperts w2{checked.w2};
   const Rows<const Half> input{checked.input.data(), 1, hidden, hidden};
   const Rows<Half> output{checked.output.data(), 1, hidden, hidden};
-  const Prefetches prefetches{checked.slots, {}, w13.bytes(), w2.bytes()};
+  const Prefetches prefetches{{}, {}, w2.bytes()};
   launch_gate_up(queue, GateUp<AwqExperts, Half>{w13, input, checked.intermediate, prefetches}, routes, routes.top_k);
   launch_down(queue, Down<AwqExperts, Half>{w2, routes, checked.intermediate, {}, false, output});
 }
@@ -294,7 +309,7 @@ void mix_ungrouped(const Queue& queue, const Mixture& op, const MixtureScratch& 
                             scratch.shared_logit};
   with_bank(pool, ExpertMatrix::kDown, [&]<class DownBank>(const DownBank& down) {
     with_bank(pool, ExpertMatrix::kGateUp, [&]<class Bank>(const Bank& gate_up) {
-      const Prefetches prefetches{router.map(), shared.down, gate_up.bytes(), down.bytes()};
+      const Prefetches prefetches{router.map(), shared.down, down.bytes()};
       launch_gate_up(queue, GateUp<Bank, float>{gate_up, op.x, scratch.intermediate, prefetches}, router, routes.top_k);
     });
     launch_down(queue, Down<DownBank, float>{down, routes, scratch.intermediate, shared, applied, op.out});

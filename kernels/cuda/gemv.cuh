@@ -219,7 +219,7 @@ __device__ __forceinline__ void multiply_once(const Matrix& matrix, int first_ro
 
 // Columns col .. col + 3 of a row of `cols`, with zeros past its end.
 __device__ inline float4 load_four(const float* row, int col, int cols) {
-  if (col + 4 <= cols && reinterpret_cast<uintptr_t>(row) % sizeof(float4) == 0) {
+  if (col + 4 <= cols && holds_fours(row)) {
     return *reinterpret_cast<const float4*>(row + col);
   }
   const auto at = [&](int i) { return col + i < cols ? row[col + i] : 0.0F; };

@@ -31,6 +31,12 @@ __device__ inline void await_earlier_kernels() {
 #endif
 }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+inline constexpr bool kOverlappingCode = false;
+#else
+inline constexpr bool kOverlappingCode = true;
+#endif
+
 // For __launch_bounds__: where launches overlap, a block that leaves half of the registers can start beside another.
 // Blackwell's code would spill within that half.
 #if __CUDA_ARCH__ == 900

@@ -54,7 +54,7 @@ void mix_experts(const Queue& queue, const Mixture& op, Carver scratch) {
   const auto products = std::span(all).first(shared ? all.size() : 1);
   const int rows = op.x.rows;
   if (rows <= kGemvRows) {
-    project(queue, op.x, products, scratch);
+    project(queue, op.x, products, scratch, op.upcoming);
   } else {
     round_operands(queue, op.x, buffers.operands);
     project_operands(queue, buffers.operands, products);

@@ -5,6 +5,7 @@
 
 // Rows of activations that yield four FP16 operands at a time, from a multiple of four; zeros past their end.
 // Fetching and packing are apart, so that nothing waits for a load until its value is needed.
+// Where whole() holds, fetch_whole() takes any k inside the row, and has no cases.
 namespace volley::cuda {
 
 template <class Element>
@@ -17,7 +18,9 @@ struct OperandRow<Half> {
   const Half* values;  // aligned to 8 bytes, and padded with zeros to that
   int size;
 
-  __device__ Raw fetch(int k) const { return k < size ? *reinterpret_cast<const uint2*>(values + k) : uint2{}; }
+  __device__ static bool whole() { return true; }
+  __device__ Raw fetch_whole(int k) const { return *reinterpret_cast<const uint2*>(values + k); }
+  __device__ Raw fetch(int k) const { return k < size ? fetch_whole(k) : uint2{}; }
   __device__ static uint2 pack(Raw raw) { return raw; }
 };
 
@@ -28,10 +31,10 @@ struct OperandRow<float> {
   const float* values;
   int size;
 
+  __device__ bool whole() const { return size % 4 == 0 && holds_fours(values); }
+  __device__ Raw fetch_whole(int k) const { return *reinterpret_cast<const float4*>(values + k); }
   __device__ Raw fetch(int k) const {
-    if (k + 4 <= size && reinterpret_cast<uintptr_t>(values) % sizeof(float4) == 0) {
-      return *reinterpret_cast<const float4*>(values + k);
-    }
+    if (k + 4 <= size && holds_fours(values)) return fetch_whole(k);
     const auto at = [&](int i) { return k + i < size ? values[k + i] : 0.0F; };
     return {at(0), at(1), at(2), at(3)};
   }
@@ -48,6 +51,10 @@ struct GatedOperandRow {
   const float* up;
   int size;
 
+  __device__ bool whole() const { return size % 4 == 0 && holds_fours(gate) && holds_fours(up); }
+  __device__ Raw fetch_whole(int k) const {
+    return {__ldcg(reinterpret_cast<const float4*>(gate + k)), __ldcg(reinterpret_cast<const float4*>(up + k))};
+  }
   __device__ Raw fetch(int k) const {
     const auto four = [&](const float* values) {
       const auto at = [&](int i) { return k + i < size ? __ldcg(values + k + i) : 0.0F; };

@@ -15,7 +15,12 @@ void generate(const Queue& queue, const ExpertPool& pool, uint64_t key, ExpertDe
 void read_through(const Queue& queue, std::span<const std::byte> memory);
 
 // Needs project_scratch_bytes(x.cols, x.rows).
-void project(const Queue& queue, Rows<const float> x, std::span<const Product> products, Carver scratch);
+// `upcoming` is as in Mixture.
+void project(const Queue& queue, Rows<const float> x, std::span<const Product> products, Carver scratch,
+             std::span<const Matrix> upcoming = {});
+// Launches nothing, and returns false, unless it takes this card, row and these matrices.
+bool project_streamed(const Queue& queue, Rows<const float> x, std::span<const Product> products,
+                      std::span<const Matrix> upcoming);
 
 // The second half of a feed-forward block: out = sigmoid(gate_logit) * down * (silu(gate) . up) + addend.
 struct GatedProduct {

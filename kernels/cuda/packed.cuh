@@ -139,6 +139,26 @@ __device__ __forceinline__ void from_table(uint2 codes, Chunk& out) {
   }
 }
 
+// The upper bytes of its first eight levels as FP16, whose lower bytes are zero. The other eight are their negatives.
+template <int kWord>
+inline constexpr uint32_t kE2m1Word = [] {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i)
+    word |= uint32_t{to_half(level_table(CodeType::kE2m1).levels[4 * kWord + i]).bits} >> 8 << (8 * i);
+  return word;
+}();
+
+__device__ __forceinline__ void from_e2m1(uint2 codes, Chunk& out) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t word = i < 2 ? codes.x : codes.y;
+    const uint32_t sizes = permute(kE2m1Word<0>, kE2m1Word<1>, (word & 0x77777777U) >> (i % 2 * 16));
+    const uint32_t bytes = insert_field<0x80808080U>(permute(word << 4, word, i % 2 == 0 ? 0x5140 : 0x7362), sizes);
+    out.pairs[2 * i] = permute(bytes, 0, 0x1404);
+    out.pairs[2 * i + 1] = permute(bytes, 0, 0x3424);
+  }
+}
+
 __device__ __forceinline__ void from_magnitudes(const uint32_t (&words)[4], uint32_t signs, Chunk& out) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) from_bytes(words[i], base(0), 0, out.pairs + 2 * i);
@@ -199,7 +219,7 @@ __device__ __forceinline__ void decode_levels(Packing packing, const uint32_t* g
     if (code == CodeType::kBits4) {
       each([&](int i) { from_fields<4, 0>(words(i), 0, zero, out[i]); });
     } else if (code == CodeType::kE2m1) {
-      each([&](int i) { from_table<CodeType::kE2m1>(words(i), out[i]); });
+      each([&](int i) { from_e2m1(words(i), out[i]); });
     } else if (code == CodeType::kIq4) {
       each([&](int i) { from_table<CodeType::kIq4>(words(i), out[i]); });
     } else if (code == CodeType::kBits5) {

@@ -170,8 +170,9 @@ __global__ void add_halves(Rows<const Half> addend, Rows<float> out) {
 
 }  // namespace
 
-void project(const Queue& queue, Rows<const float> x, std::span<const Product> products, Carver scratch) {
-  if (x.rows == 0) return;
+void project(const Queue& queue, Rows<const float> x, std::span<const Product> products, Carver scratch,
+             std::span<const Matrix> upcoming) {
+  if (x.rows == 0 || project_streamed(queue, x, products, upcoming)) return;
   if (gemv_fits(queue.architecture, x.rows, x.cols)) return launch_gemv(queue, "gemv", PlainInput{x}, products);
   const Rows<Half> operands = carve_operands(scratch, x.rows, x.cols);
   round_operands(queue, x, operands);

@@ -26,7 +26,7 @@ constexpr int kDownBatch = 10;
 // On Hopper, few enough for blocks of both kernels to share a multiprocessor more often.
 #if __CUDA_ARCH__ == 900
 constexpr int kGateUpRegisters = 72;
-constexpr int kDownRegisters = 96;
+constexpr int kDownRegisters = 112;
 #else
 constexpr int kGateUpRegisters = 96;
 constexpr int kDownRegisters = 128;
@@ -83,7 +83,7 @@ __device__ __forceinline__ float4 multiply_band(const Bands& matrix, const std::
     for (int i = 0; i < kBatch; ++i) {
       const int chunk = min(first + i * kLanes, matrix.chunks - 1);
       codes[i] = load_streaming(all_codes + chunk);
-      scales[i] = __ldg(all_scales + matrix.group_of(chunk));
+      scales[i] = load_weights(all_scales + matrix.group_of(chunk));
     }
     if (start == 0) await_x();
 #pragma unroll
@@ -217,13 +217,14 @@ __global__ void __maxnreg__(kDownRegisters) down_kernel(Down op) {
   extern __shared__ QuantizedChunk staged[];
   __shared__ __align__(16) float terms[kMaxTerms][kWarpOutputs];
   __shared__ float factors[kMaxTerms];
+  __shared__ StripWindow windows[kSharedParts];
   release_next_kernel();
 
   const int warp = warp_uniform(warp_index());
   // Warps without a route are the first to take a part of the shared expert.
   const int term = warp < op.top_k ? warp + blockDim.x / kWarp : warp;
   if (term < op.terms()) {
-    const float factor = shared_term(op.shared, term - op.top_k, terms[term]);
+    const float factor = shared_term(op.shared, term - op.top_k, windows[term - op.top_k], terms[term]);
     if (lane_index() == 0) factors[term] = factor;
   }
   if (warp < op.top_k) {

@@ -59,7 +59,7 @@ class MatrixQuad {
       const uint32_t position = rows_[i] * row_chunks_ + chunk;
       if constexpr (std::is_same_v<Decoder, Int8Decoder>) {
         raw.outputs[i] = {load_streaming(reinterpret_cast<const uint4*>(matrix_.codes) + position),
-                          __ldg(matrix_.scales + (rows_[i] * row_scales_ + group_of_(chunk)))};
+                          load_weights(matrix_.scales + (rows_[i] * row_scales_ + group_of_(chunk)))};
       } else {
         raw.outputs[i] = Decoder(matrix_, 0).fetch(position);
       }
@@ -107,7 +107,7 @@ class PackedQuad {
     // Through L1 if the loads share sectors.
 #pragma unroll
     for (int i = 0; i < kWords; ++i)
-      raw.codes[i] = kWords == 1 ? load_streaming(codes(chunk)) : __ldg(codes(chunk) + i);
+      raw.codes[i] = kWords == 1 ? load_streaming(codes(chunk)) : load_weights(codes(chunk) + i);
     load(extras(chunk), extra_stride(), raw.extras);
     load(factors(chunk), matrix_.factor_stride, raw.factors);
     load(scales(chunk), matrix_.scale_stride, raw.scales);
@@ -163,7 +163,7 @@ class PackedQuad {
   __device__ static void load(const std::byte* records, uint32_t bytes, T (&parts)[2]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (bytes > i * sizeof(T)) parts[i] = __ldg(reinterpret_cast<const T*>(records) + i);
+      if (bytes > i * sizeof(T)) parts[i] = load_weights(reinterpret_cast<const T*>(records) + i);
     }
   }
 
@@ -221,14 +221,14 @@ class AwqQuad {
                output / kQuad * bank.matrix.metadata_bytes;
   }
 
-  __device__ Raw fetch(int chunk) const {
+  __device__ Raw fetch(uint32_t chunk) const {
     Raw raw;
-    const uint32_t* codes = codes_ + 2 * chunk * AwqMatrix::kTile;
+    const uint32_t* codes = codes_ + size_t{chunk} * (2 * AwqMatrix::kTile);
 #pragma unroll
     for (int i = 0; i < 2 * kChunks; ++i) raw.codes[i] = load_streaming(codes + i * AwqMatrix::kTile);
     const uint32_t* records = records_ + group_of_(chunk) * group_words_;
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i) raw.records[i] = i == 3 && packed_ ? 0 : __ldg(records + i);
+    for (int i = 0; i < kQuad; ++i) raw.records[i] = i == 3 && packed_ ? 0 : load_weights(records + i);
     return raw;
   }
 
@@ -249,6 +249,7 @@ class AwqQuad {
   // FP16 pairs in which bit 0, and bit 4, is worth one.
   static constexpr uint32_t k1024 = 0x64006400U;
   static constexpr uint32_t k64 = 0x54005400U;
+  static constexpr uint32_t kMinusOne = 0xBC00U;
 
   // A three-byte record i starts i bytes before word i.
   __device__ uint32_t record(const Raw& raw, int i) const {
@@ -263,8 +264,10 @@ class AwqQuad {
 
   __device__ Chunk decode_output(uint32_t low, uint32_t high, uint32_t record) const {
     const __half2 scale = as_half2(__byte_perm(record, 0, 0x1010));
-    const __half2 minus_zero_point = __hsub2(as_half2(k1024), as_half2(__byte_perm(record, k1024, 0x5252)));
-    const __half2 bias = as_half2(packed_ ? as_bits(__hmul2(minus_zero_point, scale)) : __byte_perm(record, 0, 0x3232));
+    // -z times the scale, or -bias times -1: the same instructions serve both forms of record.
+    const __half2 negated =
+        __hsub2(as_half2(packed_ ? k1024 : 0), as_half2(__byte_perm(record, k1024, packed_ ? 0x5252 : 0x3232)));
+    const __half2 bias = __hmul2_rn(negated, as_half2(__byte_perm(record, kMinusOne, packed_ ? 0x1010 : 0x5454)));
     const uint32_t words[] = {low, low >> 8, high, high >> 8};
     Chunk result;
 #pragma unroll

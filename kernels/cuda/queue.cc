@@ -1,5 +1,7 @@
 #include "kernels/cuda/queue.h"
 
+#include <array>
+
 #include "base/error.h"
 
 namespace volley::cuda {
@@ -15,11 +17,21 @@ std::vector<const void*>& kernel_registry() {
 
 void Queue::launch(const void* kernel, std::string_view name, const LaunchShape& shape, void** arguments) const {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const unsigned attributes = shape.starts_early && architecture.dependent_launch() ? 1 : 0;
-  const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, stream, &overlap, attributes};
+  if (log->limit) {
+    if (log->launches >= *log->limit) return;
+    log->order.push_back(name);
+  }
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (architecture.dependent_launch() && shape.starts_early) {
+    attributes.at(count).id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes.at(count++).val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (architecture.dependent_launch() && shape.shared_percent != kAsNeeded) {
+    attributes.at(count).id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes.at(count++).val.sharedMemCarveout = shape.shared_percent;
+  }
+  const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, stream, attributes.data(), count};
   check(cudaLaunchKernelExC(&config, kernel, arguments), name);
   log->kernels.insert(name);
   ++log->launches;

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <functional>
+#include <optional>
 #include <set>
 #include <string_view>
 #include <vector>
@@ -14,16 +15,25 @@ namespace volley::cuda {
 // A Failure that names `what` unless the status is success.
 void check(cudaError_t status, std::string_view what);
 
+// How much of a multiprocessor's memory is shared memory and not L1. Where launches overlap, blocks run side by side
+// only if their kernels agree on that.
+inline constexpr int kAsNeeded = -1;
+inline constexpr int kBesideStreams = 100;
+
 struct LaunchShape {
   dim3 grid;
   dim3 block;
   size_t shared_bytes = 0;  // dynamic; with the static, up to Architecture::shared_bytes
   bool starts_early = true;
+  int shared_percent = kAsNeeded;
 };
 
 struct LaunchLog {
   std::set<std::string_view> kernels;
   int launches = 0;
+  // For a profile: the launches are listed in `order`, and those after the first `limit` are left out.
+  std::optional<int> limit;
+  std::vector<std::string_view> order;
 };
 
 // Every kernel that the program can launch, so that all are loaded before a rank is ready.

@@ -104,6 +104,8 @@ void read_residual(const Queue& queue, const ResidualRead& op, Carver scratch) {
   if (op.residual.rows == 0) return;
   if (op.shape.streams == 1) {
     launch<read_single_stream>(queue, "read_single_stream", {dim3(op.residual.rows), kThreads}, op);
+  } else if (can_read_one_row(queue.architecture, op)) {
+    read_one_row(queue, op, scratch);
   } else if (can_fuse_read(queue.architecture, op)) {
     read_fused(queue, op, scratch);
   } else {

@@ -48,6 +48,45 @@ class Router {
     return expert;
   }
 
+  // A block of kTogether threads or more, with a thread for each expert, finds a late route sooner than one warp does.
+  static constexpr int kTogether = 512;
+  __device__ bool can_find_together() const { return blockDim.x >= kTogether && shape_.experts <= kTogether; }
+
+  // For a whole block. The thread of the route's expert stores its slot, which others see after a barrier.
+  __device__ void find_together(int row, int route, int& slot) const {
+    constexpr int kWarps = kTogether / kWarp;
+    __shared__ uint4 keys[kTogether / 4];
+    __shared__ uint4 tops[kWarps / 4];
+    const int expert = threadIdx.x;
+    const bool exists = expert < shape_.experts;
+    const uint32_t key = exists ? ordered_key(logits_[row][expert]) : kNoKey;
+    const int own_slot = map_.slot(exists ? expert : -1);
+    const uint32_t top = greatest_key(key);
+    if (expert < kTogether) {
+      reinterpret_cast<uint32_t*>(keys)[expert] = key;
+      if (lane_index() == 0) reinterpret_cast<uint32_t*>(tops)[warp_index()] = top;
+    }
+    __syncthreads();
+
+    // Counting the warps that have a better key rules out all but a few experts. Their own warps rank those.
+    int better_warps = 0;
+#pragma unroll
+    for (const uint4 four : tops) better_warps += (four.x > key) + (four.y > key) + (four.z > key) + (four.w > key);
+#pragma unroll 1
+    for (uint32_t open = __ballot_sync(kAllLanes, exists && better_warps <= route); open != 0; open &= open - 1) {
+      const int lane = __ffs(open) - 1;
+      const int candidate = expert - lane_index() + lane;
+      const uint32_t bar = reinterpret_cast<const uint32_t*>(keys)[candidate];
+      int rank = 0;
+#pragma unroll
+      for (int i = 0; i < kWarps; ++i) {
+        const int other = i * kWarp + lane_index();
+        rank += reinterpret_cast<const uint32_t*>(keys)[other] > bar - (other < candidate ? 1 : 0);
+      }
+      if (sum_of_lanes(rank) == route && lane_index() == lane) slot = own_slot;
+    }
+  }
+
   // Writes the slots and weights of all routes, as choose() gave them, and counts them. Once for each row.
   __device__ void record(int row, int expert) const {
     store_routes(row, expert);
@@ -101,6 +140,16 @@ class Router {
 #pragma unroll
     for (int offset = kWarp / 2; offset > 0; offset /= 2) key = max(key, __shfl_xor_sync(kAllLanes, key, offset));
     return key;
+#endif
+  }
+
+  __device__ static int sum_of_lanes(int value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_add_sync(kAllLanes, value);
+#else
+#pragma unroll
+    for (int offset = kWarp / 2; offset > 0; offset /= 2) value += __shfl_xor_sync(kAllLanes, value, offset);
+    return value;
 #endif
   }
 

@@ -229,11 +229,82 @@ __device__ uint64_t block_total(uint64_t own) {
   return total;
 }
 
-__device__ int draw_filtered(const SampleRequest& request, const SamplingScratch& scratch, int row, float best) {
-  const SamplingSettings& settings = request.settings;
-  const auto relative = [&](float logit) { return (logit - best) / settings.temperature; };
-  const auto mass = [&](float logit) { return static_cast<uint64_t>(expf(relative(logit)) * kMassUnits); };
-  const auto key_at_ratio = [&](float ratio) { return ordered_key(best + settings.temperature * logf(ratio)); };
+// A request's logits as its filters and its draw see them.
+struct Tempered {
+  const SampleRequest& request;
+  float best;
+
+  __device__ float relative(float logit) const { return (logit - best) / request.settings.temperature; }
+  __device__ uint64_t mass(float logit) const { return static_cast<uint64_t>(expf(relative(logit)) * kMassUnits); }
+  __device__ uint64_t top_p_of(uint64_t total) const {
+    return max(static_cast<uint64_t>(ceil(static_cast<double>(total) * request.settings.top_p)), uint64_t{1});
+  }
+  __device__ uint32_t key_at_ratio(float ratio) const {
+    return ordered_key(best + request.settings.temperature * logf(ratio));
+  }
+  __device__ ScoredToken drawn(float logit, int token) const {
+    return {relative(logit) + gumbel_noise(request.settings.seed, request.position, token), token};
+  }
+};
+
+constexpr int kGroups = 64;
+
+// The k-th best token is no worse than the k-th best of some groups' best. `own_best` is that of a thread's pieces.
+__device__ uint32_t floor_by_groups(int top_k, float own_best) {
+  constexpr int kGroupLanes = kChoiceThreads / kGroups;
+  __shared__ uint32_t tops[kGroups];
+  __shared__ uint32_t floor;
+  const uint32_t top = ordered_key(warp_max<kGroupLanes>(own_best));
+  if (threadIdx.x % kGroupLanes == 0) tops[threadIdx.x / kGroupLanes] = top;
+  if (threadIdx.x == 0) floor = ~0U;
+  __syncthreads();
+  float above = 0;
+#pragma unroll
+  for (int i = 0; i < kGroups; i += kGroupLanes) above += tops[i + threadIdx.x % kGroupLanes] > top ? 1 : 0;
+  if (warp_sum<kGroupLanes>(above) < top_k && threadIdx.x % kGroupLanes == 0) atomicMin(&floor, top);
+  __syncthreads();
+  return floor;
+}
+
+// With a small top-k, few tokens are left, and each can compare itself with all others. kNoToken if too many are.
+__device__ int draw_among_few(const Tempered& logits, const SamplingScratch& scratch, int row, float own_best) {
+  constexpr int kMost = 256;
+  __shared__ ScoredToken few[kMost];
+  __shared__ uint64_t masses[kMost];
+  __shared__ int count;
+  const SamplingSettings& settings = logits.request.settings;
+  if (threadIdx.x == 0) count = 0;
+  Candidates(scratch, row, floor_by_groups(settings.top_k, own_best)).each([&](float logit, int token) {
+    if (const int place = atomicAdd(&count, 1); place < kMost) few[place] = {logit, token};
+  });
+  __syncthreads();
+  if (count > kMost) return kNoToken;
+
+  const bool exists = threadIdx.x < count;
+  const ScoredToken own = exists ? few[threadIdx.x] : no_candidate();
+  int above = 0;
+  for (int i = 0; exists && i < count; ++i) above += few[i].score > own.score ? 1 : 0;
+  bool stays = exists && above < settings.top_k;
+  if (exists) masses[threadIdx.x] = stays ? logits.mass(own.score) : 0;
+  __syncthreads();
+  if (stays && settings.top_p < 1) {
+    uint64_t total = 0;
+    uint64_t mass_above = 0;
+    for (int i = 0; i < count; ++i) {
+      total += masses[i];
+      mass_above += few[i].score > own.score ? masses[i] : 0;
+    }
+    stays = mass_above < logits.top_p_of(total);
+  }
+  stays = stays && (settings.min_p <= 0 || ordered_key(own.score) >= logits.key_at_ratio(settings.min_p));
+  return block_best(stays ? logits.drawn(own.score, own.token) : no_candidate()).token;
+}
+
+__device__ int draw_filtered(const Tempered& logits, const SamplingScratch& scratch, int row, float own_best) {
+  const SamplingSettings& settings = logits.request.settings;
+  if (settings.top_k > 0 && settings.top_k <= kGroups) {
+    if (const int token = draw_among_few(logits, scratch, row, own_best); token != kNoToken) return token;
+  }
 
   // The k-th best token is no worse than the k-th best of the pieces' best.
   const auto each_piece = [&](const auto& add) {
@@ -249,19 +320,18 @@ __device__ int draw_filtered(const SampleRequest& request, const SamplingScratch
   }
   if (settings.top_p < 1) {
     uint64_t own = 0;
-    candidates.each([&](float logit, int) { own += mass(logit); });
-    const auto needed = static_cast<uint64_t>(ceil(static_cast<double>(block_total(own)) * settings.top_p));
+    candidates.each([&](float logit, int) { own += logits.mass(logit); });
+    const auto needed = logits.top_p_of(block_total(own));
     // Tokens this unlikely weigh less together than top-p leaves out.
-    if (settings.top_k == 0) candidates.raise_floor(key_at_ratio((1 - settings.top_p) / (2 * scratch.adjusted.cols)));
-    candidates.raise_floor(select_threshold(needed > 0 ? needed : 1, [&](const auto& add) {
-      candidates.each([&](float logit, int) { add(ordered_key(logit), mass(logit)); });
+    if (settings.top_k == 0)
+      candidates.raise_floor(logits.key_at_ratio((1 - settings.top_p) / (2 * scratch.adjusted.cols)));
+    candidates.raise_floor(select_threshold(needed, [&](const auto& add) {
+      candidates.each([&](float logit, int) { add(ordered_key(logit), logits.mass(logit)); });
     }));
   }
-  if (settings.min_p > 0) candidates.raise_floor(key_at_ratio(settings.min_p));
+  if (settings.min_p > 0) candidates.raise_floor(logits.key_at_ratio(settings.min_p));
   ScoredToken drawn = no_candidate();
-  candidates.each([&](float logit, int token) {
-    drawn = better(drawn, {relative(logit) + gumbel_noise(settings.seed, request.position, token), token});
-  });
+  candidates.each([&](float logit, int token) { drawn = better(drawn, logits.drawn(logit, token)); });
   return block_best(drawn).token;
 }
 
@@ -275,6 +345,7 @@ __global__ void __launch_bounds__(kChoiceThreads) choose_token(const Sampling op
     raw = better(raw, pieces[i].raw_best);
     adjusted = better(adjusted, pieces[i].adjusted_best);
   }
+  const float own_best = adjusted.score;
   raw = block_best(raw);
   adjusted = block_best(adjusted);
   float sum = 0;
@@ -287,7 +358,7 @@ __global__ void __launch_bounds__(kChoiceThreads) choose_token(const Sampling op
   int token = request.forced == kNoToken ? adjusted.token : request.forced;
   const bool possible = sum > 0 && (request.forced != kNoToken || adjusted.score > -INFINITY);
   if (possible && draws(request) && filters(request.settings))
-    token = draw_filtered(request, scratch, row, adjusted.score);
+    token = draw_filtered({request, adjusted.score}, scratch, row, own_best);
   if (threadIdx.x != 0) return;
   op.out[row] = possible && token < op.logits.cols
                     ? Sample{token, op.logits[row][token] - raw.score - logf(sum), raw.token}

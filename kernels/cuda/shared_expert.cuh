@@ -6,7 +6,7 @@
 namespace volley::cuda {
 
 // The warps that share the inputs of the shared expert's down matrix.
-constexpr int kSharedParts = 2;
+constexpr int kSharedParts = 4;
 
 // The second half of the shared expert; `down` is empty if there is none to apply.
 struct SharedExpert {
@@ -15,13 +15,13 @@ struct SharedExpert {
 };
 
 // In a block that is (strip, row), one warp stores a part of the strip's sums and returns their factor.
-__device__ __forceinline__ float shared_term(const SharedExpert& shared, int part, float* sums) {
+__device__ __forceinline__ float shared_term(const SharedExpert& shared, int part, StripWindow& window, float* sums) {
   const int row = blockIdx.y;
   const float logit = __ldcg(shared.logit[row]);
   const int output = blockIdx.x * kWarpOutputs + kQuad * Strip::quad();
   const auto multiply = [&](const auto& weights) {
-    multiply_strip(weights, GatedOperandRow{shared.gate[row], shared.up[row], shared.down.cols}, shared.down.cols, part,
-                   kSharedParts, sums, [] {});
+    multiply_strip(weights, GatedOperandRow{shared.gate[row], shared.up[row], shared.down.cols},
+                   {part, ceil_div(strip_steps(shared.down.cols, 1), kSharedParts)}, window, sums, [] {});
   };
   if (shared.down.format.encoding == MatrixEncoding::kInt8) {
     multiply(MatrixQuad<Int8Decoder>(shared.down, output, false));

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
 #include "kernels/cuda/mma.cuh"
 #include "kernels/cuda/quads.cuh"
 
-// One warp multiplies one row of activations by a strip of 32 outputs, on tensor cores and without shared memory.
+// One warp multiplies one row of activations by a strip of 32 outputs, on tensor cores.
 // In each step a lane decodes one of four slabs of inputs for one of eight quads. The weights are the A operand, and
 // the activations are repeated across the columns of B.
 namespace volley::cuda {
@@ -18,8 +19,6 @@ struct VoltaStrip {
 
   __device__ static int quad() { return Quadpair::position(lane_index()); }
   __device__ static int slab() { return Quadpair::index(lane_index()); }
-  // The lane that has the same slab for another quad.
-  __device__ static int peer(int quad) { return quad % 4 + 4 * slab() + 16 * (quad / 4); }
 
   __device__ void add(const QuadChunk& weights, int pair, uint2 x) {
 #pragma unroll
@@ -41,7 +40,6 @@ struct TuringStrip {
 
   __device__ static int quad() { return lane_index() / kLanesPerQuad; }
   __device__ static int slab() { return lane_index() % kLanesPerQuad; }
-  __device__ static int peer(int quad) { return kLanesPerQuad * quad + slab(); }
 
   __device__ void add(const QuadChunk& weights, int pair, uint2 x) {
 #pragma unroll
@@ -57,46 +55,97 @@ struct TuringStrip {
 using Strip = std::conditional_t<kVoltaCode, VoltaStrip, TuringStrip>;
 
 // For a value that all lanes hold already. It tells the compiler that branches on it do not split the warp; otherwise
-// it guards every shuffle, and spills the weights that it decodes ahead of the guards.
+// it guards every product, and spills the weights that it decodes ahead of the guards.
 __device__ inline int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 constexpr int strip_steps(int inputs, int chunks_per_slab) {
   return ceil_div(inputs, kLanesPerQuad * chunks_per_slab * kChunkWeights);
 }
 
-// Stores in `sums` the 32 products over steps `part`, `part + parts` and so on. `weights` starts at output
-// kQuad * Strip::quad() of the strip. await_x() is called once the first weights are on their way.
+// A warp's own shared memory, for a stretch of its activations as FP16.
+struct alignas(16) StripWindow {
+  static constexpr int kMostLoads = 5;
+  template <class Row>
+  static constexpr int kLoadsOf = std::min<int>(kMostLoads, 5 * sizeof(float4) / sizeof(typename Row::Raw));
+  template <class Row>
+  static constexpr int kInputsOf = 4 * kWarp * kLoadsOf<Row>;
+
+  uint2 fours[kMostLoads * kWarp];
+
+  // From input `first` of the row; what lies past input `end` is zero or stays unread.
+  template <class Row>
+  __device__ __forceinline__ void fill(const Row& x, int first, int end) {
+    constexpr int kLoads = kLoadsOf<Row>;
+    const int own = first + 4 * lane_index();
+    __syncwarp();
+    if (x.whole()) {
+      typename Row::Raw raw[kLoads] = {};
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        if (own + 4 * kWarp * i < min(end, x.size)) raw[i] = x.fetch_whole(own + 4 * kWarp * i);
+      }
+      __syncwarp();  // keeps the loads in flight together
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        if (first + 4 * kWarp * i < end) fours[i * kWarp + lane_index()] = Row::pack(raw[i]);
+      }
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < kLoads; ++i) fours[i * kWarp + lane_index()] = Row::pack(x.fetch(own + 4 * kWarp * i));
+    }
+    __syncwarp();
+  }
+};
+
+// The consecutive steps that one of the warps of a strip takes.
+struct StripPart {
+  int index;
+  int steps;  // of each part
+};
+
+// Stores in `sums` the 32 products over a part of the inputs. `weights` starts at output kQuad * Strip::quad() of the
+// strip. await_x() is called once the first weights are on their way.
 template <class Quad, class Row, class Await>
-__device__ __forceinline__ void multiply_strip(const Quad& weights, const Row& x, int inputs, int part, int parts,
+__device__ __forceinline__ void multiply_strip(const Quad& weights, const Row& x, StripPart part, StripWindow& window,
                                                float* sums, Await await_x) {
   constexpr int kSlab = Quad::kChunks * kChunkWeights;
-  const int slabs = ceil_div(inputs, kSlab);
+  constexpr int kStepInputs = kLanesPerQuad * kSlab;
+  // Small weights are fetched a step ahead.
+  constexpr bool kAhead = sizeof(typename Quad::Raw) <= 20 * sizeof(uint32_t);
+  const uint32_t last_slab = static_cast<uint32_t>(x.size - 1) / kSlab;
   // Past the end, zeros meet a repeat of the last weights.
-  const auto fetch = [&](int first_slab) {
-    return weights.fetch(min(first_slab + Strip::slab(), slabs - 1) * Quad::kChunks);
+  const auto fetch = [&](uint32_t step) {
+    return weights.fetch(min(step * kLanesPerQuad + Strip::slab(), last_slab) * Quad::kChunks);
   };
 
   Strip strip;
-  int first_slab = part * kLanesPerQuad;
-  typename Quad::Raw raw = fetch(first_slab);
+  int step = part.index * part.steps;
+  const int end = min(step + part.steps, static_cast<int>(last_slab / kLanesPerQuad) + 1);
+  typename Quad::Raw next = fetch(step);
   await_x();
 #pragma unroll 1
-  while (true) {
-    // The lanes of a slab fetch four of its activations each.
-    const typename Row::Raw raw_x = x.fetch((first_slab + Strip::slab()) * kSlab + 4 * Strip::quad() % kSlab);
+  while (step < end) {
+    window.fill(x, step * kStepInputs, end * kStepInputs);
+    const uint4* inputs = reinterpret_cast<const uint4*>(window.fours) + Strip::slab() * (kSlab / 8);
+    const int stop = min(end, step + StripWindow::kInputsOf<Row> / kStepInputs);
+#pragma unroll 1
+    do {
+      const typename Quad::Raw raw = next;
+      ++step;
+      if (kAhead && step < end) next = fetch(step);
 #pragma unroll
-    for (int chunk = 0; chunk < Quad::kChunks; ++chunk) {
-      const QuadChunk decoded = weights.decode(raw, chunk);
-      const uint2 own = Row::pack(raw_x);
+      for (int chunk = 0; chunk < Quad::kChunks; ++chunk) {
+        const QuadChunk decoded = weights.decode(raw, chunk);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int peer = Strip::peer(4 * chunk + i);
-        strip.add(decoded, 2 * i, {__shfl_sync(kAllLanes, own.x, peer), __shfl_sync(kAllLanes, own.y, peer)});
+        for (int half = 0; half < 2; ++half) {
+          const uint4 eight = inputs[2 * chunk + half];
+          strip.add(decoded, 4 * half, {eight.x, eight.y});
+          strip.add(decoded, 4 * half + 2, {eight.z, eight.w});
+        }
       }
-    }
-    first_slab += parts * kLanesPerQuad;
-    if (first_slab >= slabs) break;
-    raw = fetch(first_slab);
+      if (!kAhead && step < end) next = fetch(step);
+      inputs += kStepInputs / 8;
+    } while (step < stop);
   }
   const float4 totals{strip.total(0), strip.total(1), strip.total(2), strip.total(3)};
   if (Strip::slab() == 0) reinterpret_cast<float4*>(sums)[Strip::quad()] = totals;

@@ -66,6 +66,8 @@ struct Mixture {
   Rows<float> out;
   const MissPath* misses = nullptr;  // in host memory, and read during the call; for up to kMaxMissRows
   RouteScript script;
+  // The matrices of the next projection, if it is known. A back end may fetch some of their weights early.
+  std::span<const Matrix> upcoming;
 };
 
 }  // namespace volley

@@ -3,12 +3,20 @@
 #include <algorithm>
 #include <array>
 #include <utility>
+#include <vector>
 
 #include "parallel/activity.h"
 #include "runtime/experts/expert_cache.h"
 
 namespace volley {
 namespace {
+
+std::vector<Matrix> input_matrices(const DeltaNetBlock& block) { return {block.qkv, block.z, block.a, block.b}; }
+
+std::vector<Matrix> input_matrices(const AttentionBlock& block) {
+  if (block.index.empty()) return {block.query, block.key, block.value};
+  return {block.query, block.key, block.value, block.index};
+}
 
 class ForwardPass {
  public:
@@ -32,7 +40,10 @@ class ForwardPass {
     } else {
       links_.receive_from_previous_stage(residual_.flat());
     }
-    for (const Layer& layer : memory_.layers) apply(layer);
+    for (size_t index = 0; index < memory_.layers.size(); ++index) {
+      expect_layer(index + 1);
+      apply(memory_.layers[index]);
+    }
     if (!memory_.head) {
       finish_write();
       links_.send_to_next_stage(residual_.flat());
@@ -67,6 +78,12 @@ class ForwardPass {
     read(layer.feed_forward_read);
     std::visit([&](const auto& block) { apply(block, layer.index); }, layer.feed_forward);
     reduce_and_write();
+  }
+
+  void expect_layer(size_t index) {
+    upcoming_.clear();
+    if (index == memory_.layers.size()) return;
+    upcoming_ = std::visit([](const auto& block) { return input_matrices(block); }, memory_.layers[index].mixer);
   }
 
   // What an MTP head continues from, after the last read: all the streams, or the only one once it is normalised.
@@ -147,7 +164,12 @@ class ForwardPass {
   void apply(const FeedForwardWeights& weights, int /*layer*/) { ops_.feed_forward(x_, weights, y_); }
 
   void apply(const MixtureBlock& block, int layer) {
-    const Mixture op{block.shape, block.weights, block.counters, x_, y_};
+    const Mixture op{.shape = block.shape,
+                     .weights = block.weights,
+                     .counters = block.counters,
+                     .x = x_,
+                     .out = y_,
+                     .upcoming = upcoming_};
     cache_ != nullptr ? cache_->mix(layer, op) : ops_.mix_experts(op);
   }
 
@@ -177,6 +199,7 @@ class ForwardPass {
   Rows<float> gains_;
   Rows<float> spare_gains_;
   ResidualWrite pending_;
+  std::vector<Matrix> upcoming_;
 };
 
 }  // namespace

@@ -98,6 +98,16 @@ TEST_P(Conformance, ProjectMixedFormats) {
   check_shapes(twin(), {{int8_per(16), 1}, {int8_per(32), 129}}, 640, kRowCounts);
 }
 
+// From Hopper on these stream through a ring, which the taller ones go round more than once.
+TEST_P(Conformance, ProjectOneRowOfWholeWarps) {
+  for (const int cols : {512, 1536, 2560, 8192}) {
+    check_shapes(twin(), {{int8_per(64), 1}}, cols, {1});
+    check_shapes(twin(), {{int8_per(0), 133}, {kF16, 1}, {int8_per(192), 7}, {kF16, 301}}, cols, {1});
+  }
+  check_shapes(twin(), {{kF16, 9001}, {int8_per(128), 5003}}, 2560, {1});
+  check_shapes(twin(), {{int8_per(64), 4999}}, 8192, {1});
+}
+
 void check_real_projections(Twin& twin, MatrixFormat format, int tp, const std::vector<int>& row_counts) {
   check_shapes(twin, {{format, 10240 / tp}, {format, 6144 / tp}, {format, 48 / tp}, {format, 48 / tp}}, 2560,
                row_counts);

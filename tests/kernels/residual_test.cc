@@ -139,6 +139,15 @@ TEST_P(Conformance, ReadOddStrides) {
   check_read(twin(), {.shape = {128, 4, 32}, .skewed = true});
 }
 
+// From Hopper on these hold their weights in registers.
+TEST_P(Conformance, ReadHyperConnectionsOfOneRow) {
+  for (const ResidualShape& shape : {ResidualShape{512, 4, 192}, {1024, 4, 256}, {3072, 4, 384}}) {
+    check_read(twin(), {shape, kF16, {1}, Pending::kPlain});
+    check_read(twin(), {shape, int8_per(48), {1}});
+    check_read(twin(), {shape, int8_per(0), {1}, Pending::kNone, false});
+  }
+}
+
 TEST_P(Conformance, ReadHyperConnectionsRealShape) {
   check_read(twin(), {{2560, 4, 320}, kF16, {1, 5, 16}});
   check_read(twin(), {{2560, 4, 320}, int8_per(64), {1, 2, 8, 37}});

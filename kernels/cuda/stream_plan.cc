@@ -1,0 +1,70 @@
+#include "kernels/cuda/stream_plan.h"
+
+#include <algorithm>
+
+#include "base/half.h"
+
+namespace volley::cuda {
+namespace {
+
+constexpr int kWarpChunks = 32;
+constexpr int kUsualThreads = 384;
+constexpr int kMostThreads = 512;
+// What a block leaves to the kernels that run beside it.
+constexpr int kSpareSharedBytes = 28 * kKiB;
+
+bool can_stream(const Matrix& matrix) {
+  const MatrixFormat format = matrix.format;
+  const bool scaled = format.encoding == MatrixEncoding::kInt8 && format.group % kShareWeights == 0;
+  return !matrix.empty() && (format.encoding == MatrixEncoding::kF16 || scaled);
+}
+
+// Gives every block the same bytes, and as few as let each block have a multiprocessor.
+void deal_rows(std::span<const Matrix> matrices, int multiprocessors, StreamPlan& plan) {
+  size_t total = 0;
+  for (const Matrix& matrix : matrices) total += matrix.code_bytes();
+  size_t block_bytes = total / multiprocessors;
+  do {
+    plan.blocks = 0;
+    for (size_t i = 0; i < matrices.size(); ++i) {
+      const Matrix& matrix = matrices[i];
+      const int rows = std::clamp(static_cast<int>(block_bytes / matrix.row_bytes()), 1, matrix.rows);
+      plan.parts[i] = {plan.blocks, rows, plan.stage_bytes() / static_cast<int>(matrix.row_bytes())};
+      plan.blocks += ceil_div(matrix.rows, rows);
+    }
+    block_bytes += matrices.front().cols;
+  } while (plan.blocks > multiprocessors);
+  for (size_t i = matrices.size(); i < kMaxProducts; ++i) plan.parts[i].first_block = plan.blocks;
+}
+
+}  // namespace
+
+std::optional<StreamPlan> plan_stream(const Architecture& architecture, std::span<const Matrix> matrices) {
+  if (!architecture.dependent_launch() || architecture.multiprocessors < kMaxProducts || matrices.empty() ||
+      matrices.size() > kMaxProducts || !std::ranges::all_of(matrices, can_stream)) {
+    return std::nullopt;
+  }
+  const int cols = matrices.front().cols;
+  StreamPlan plan{.chunks = cols / kChunkWeights};
+  if (cols % (kWarpChunks * kChunkWeights) != 0 || plan.chunks > kMostThreads) return std::nullopt;
+  plan.teams = std::max(kUsualThreads / plan.chunks, 1);
+  deal_rows(matrices, architecture.multiprocessors, plan);
+
+  int share_rows = 0;
+  int scale_rows = 0;
+  int steps = kStagesInFlight;
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    const auto [first_block, block_rows, stage_rows] = plan.parts[i];
+    share_rows = std::max(share_rows, round_up(block_rows, stage_rows));
+    if (matrices[i].scales_per_row() > 0) scale_rows = std::max(scale_rows, block_rows);
+    steps = std::max(steps, ceil_div(block_rows, stage_rows));
+  }
+  const int row_bytes = cols / kShareWeights * static_cast<int>(sizeof(float));
+  plan.scales_offset = cols * static_cast<int>(sizeof(Half)) + share_rows * row_bytes;
+  plan.ring_offset = round_up(plan.scales_offset + scale_rows * row_bytes, 128);
+  const int room = static_cast<int>(architecture.shared_bytes) - kSpareSharedBytes - plan.ring_offset;
+  plan.stages = std::min({room / plan.stage_bytes(), kMostStages, steps});
+  return plan.stages >= kStagesInFlight ? std::optional(plan) : std::nullopt;
+}
+
+}  // namespace volley::cuda
