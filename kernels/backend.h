@@ -36,6 +36,11 @@ struct Recording {
   int launches = 0;  // GPU kernels in it
 };
 
+struct LaunchTime {
+  std::string kernel;
+  double seconds = 0;  // that the work grows by with this launch; launches overlap, so it has no time of its own
+};
+
 // A device's memory and its one ordered queue of work. For one thread at a time.
 class Backend : public Operators {
  public:
@@ -61,6 +66,9 @@ class Backend : public Operators {
 
   // Records the operators and collectives that `work` calls, without running them. `work` must stay callable.
   virtual Recording record(std::function<void()> work) = 0;
+  // Runs the first launch of `work`, then the first two, and so on, which leaves nonsense in its buffers. It must use
+  // no collectives and no host. Empty on the host.
+  virtual std::vector<LaunchTime> time_launches(const std::function<void()>& /*work*/) { return {}; }
 
   // The kernels that have run, sorted, each once. A recording's count when it is replayed.
   virtual std::vector<std::string> kernels_run() const = 0;

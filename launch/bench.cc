@@ -25,8 +25,10 @@ class BenchCommand final : public Command {
       return static_cast<int64_t>(device.free_bytes - plan.ranks.front().ledger.total() - free_gpu_bytes(device.index));
     };
     std::optional<ReserveUse> reserve = watched ? std::optional(ReserveUse{outside_arena()}) : std::nullopt;
-    const BenchmarkResult result =
-        benchmark(engine, {.runs = options_.runs, .sampling = kBenchSampling, .sequences = options_.sequences});
+    const BenchmarkResult result = benchmark(engine, {.runs = options_.runs,
+                                                      .sampling = kBenchSampling,
+                                                      .sequences = options_.sequences,
+                                                      .profile = options_.profile});
     if (reserve) reserve->at_end = outside_arena();
     output.write((json_ ? bench_json : bench_table)(result, reserve, plan, options_));
   }

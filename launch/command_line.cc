@@ -263,6 +263,8 @@ void add_bench(CLI::App& app, Options& options) {
   command.add_option("--runs", bench.runs, "Report the median of this many. Default: 5")
       ->check(CLI::Range(1, 1000).description(""));
   command.add_option("--sequences", bench.sequences, "Different prompts that are decoded together. Default: 1");
+  command.add_flag("--profile", bench.profile,
+                   "Also give the time and bandwidth of each class of kernels in a decode step");
   command.add_option("--shard", bench.shard, "Time the part of one of this many tensor ranks alone")->needs(synthetic);
   add_choice<std::optional<Locality>>(
       command, "--locality", options.cache.locality,
@@ -298,7 +300,7 @@ void check_calibration_flags(const CLI::App& bench) {
   for (const char* flag :
        {"--experts",      "--shard", "--plan",         "--tp",    "--pp",          "--context", "--chunk",
         "--expert-slots", "--cold",  "--expert-store", "--trunk", "--trunk-group", "--hc",      "--kv",
-        "--awq-metadata", "--qpn8",  "--draft",        "--runs",  "--sequences",   "--trace"}) {
+        "--awq-metadata", "--qpn8",  "--draft",        "--runs",  "--sequences",   "--trace",   "--profile"}) {
     if (bench.count(flag) > 0) throw BadInput("--calibrate has settings of its own, so leave out {}", flag);
   }
 }

@@ -69,6 +69,7 @@ struct BenchOptions {
   std::optional<std::string> experts;
   int runs = 5;
   int sequences = 1;
+  bool profile = false;
   std::optional<int> shard;              // the TP degree of which one rank's part is timed
   std::optional<std::string> calibrate;  // the device file to write
 };

@@ -188,6 +188,10 @@ std::string bench_json(const BenchmarkResult& result, const std::optional<Reserv
               {"used_when_ready", reserve->when_ready},
               {"used_at_end", reserve->at_end}};
   }
+  Json profile = Json::array();
+  for (const auto& [name, launches, seconds, bytes] : result.profile) {
+    profile.push_back({{"class", name}, {"launches", launches}, {"seconds", seconds}, {"bytes", bytes}});
+  }
   return line_of({{"decode_tokens_per_second", result.decode_tokens_per_second},
                   {"prefill_tokens_per_second", result.prefill_tokens_per_second},
                   {"round_milliseconds", milliseconds(result.round)},
@@ -207,6 +211,7 @@ std::string bench_json(const BenchmarkResult& result, const std::optional<Reserv
                   {"predicted",
                    {{"decode_tokens_per_second", plan.decode_tokens_per_second()},
                     {"prefill_tokens_per_second", plan.prefill_tokens_per_second()}}},
+                  {"profile", profile},
                   {"outside_arena", memory},
                   {"shard", options.shard.value_or(1)},
                   {"synthetic", options.synthetic},
@@ -248,6 +253,10 @@ std::string bench_table(const BenchmarkResult& result, const std::optional<Reser
     table += row("distinct experts",
                  fmt::format("{:.1f} a layer in one step, {:.1f} in 4, {:.1f} in all", result.distinct_experts_step,
                              result.distinct_experts_4, result.distinct_experts_64));
+  }
+  for (const auto& [name, launches, seconds, bytes] : result.profile) {
+    table += row(name, fmt::format("{:.0f} us in {} launches", 1e6 * seconds, launches) +
+                           (bytes > 0 ? fmt::format(", {:.0f} GB/s", 1e-9 * bytes / seconds) : ""));
   }
   return table;
 }

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <array>
+#include <chrono>
 #include <utility>
 
 #include "base/error.h"
@@ -101,22 +104,25 @@ class CudaBackend final : public Backend {
   void wait() override { transfers_.wait(); }
 
   Recording record(std::function<void()> work) override {
-    cuda::LaunchLog earlier = std::exchange(log_, {});
-    Capture capture(queue().stream);
-    work();
-    const cuda::Graph graph = capture.finish();
-    const cuda::LaunchLog recorded = std::exchange(log_, std::move(earlier));
-
-    cudaGraphExec_t handle = nullptr;
-    check(cudaGraphInstantiate(&handle, graph.get()), "instantiating a graph");
-    const std::shared_ptr<CUgraphExec_st> executable = cuda::GraphExec(handle);
-    // The first launch would otherwise allocate.
-    check(cudaGraphUpload(handle, queue_.stream), "uploading a graph");
+    cuda::LaunchLog recorded;
+    const std::shared_ptr<CUgraphExec_st> executable = make_graph(work, recorded);
     const auto replay = [this, executable, recorded] {
       check(cudaGraphLaunch(executable.get(), queue().stream), "launching a graph");
       log_.kernels.insert(recorded.kernels.begin(), recorded.kernels.end());
     };
     return {replay, recorded.launches};
+  }
+
+  std::vector<LaunchTime> time_launches(const std::function<void()>& work) override {
+    std::vector<LaunchTime> times;
+    double before = 0;
+    for (int count = 1;; ++count) {
+      cuda::LaunchLog part{.limit = count};
+      const cuda::GraphExec graph = make_graph(work, part);
+      if (part.launches < count) return times;
+      const double seconds = time_graph(graph.get());
+      times.push_back({std::string(part.order.back()), seconds - std::exchange(before, seconds)});
+    }
   }
 
   std::vector<std::string> kernels_run() const override { return {log_.kernels.begin(), log_.kernels.end()}; }
@@ -169,6 +175,35 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  cuda::GraphExec make_graph(const std::function<void()>& work, cuda::LaunchLog& log) {
+    std::swap(log_, log);
+    Capture capture(queue().stream);
+    work();
+    const cuda::Graph graph = capture.finish();
+    std::swap(log_, log);
+
+    cudaGraphExec_t handle = nullptr;
+    check(cudaGraphInstantiate(&handle, graph.get()), "instantiating a graph");
+    cuda::GraphExec executable(handle);
+    // The first launch would otherwise allocate.
+    check(cudaGraphUpload(handle, queue_.stream), "uploading a graph");
+    return executable;
+  }
+
+  // The median of a few runs, in seconds.
+  double time_graph(cudaGraphExec_t graph) {
+    std::array<double, 5> times{};
+    wait();
+    for (double& time : times) {
+      const auto start = std::chrono::steady_clock::now();
+      check(cudaGraphLaunch(graph, queue_.stream), "launching a graph");
+      wait();
+      time = Seconds(std::chrono::steady_clock::now() - start).count();
+    }
+    std::ranges::sort(times);
+    return times[times.size() / 2];
+  }
+
   // The current device belongs to the calling thread, and a loader's threads have not chosen one.
   void select() const { check(cudaSetDevice(device_.index), "selecting a GPU"); }
 

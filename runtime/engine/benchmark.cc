@@ -98,6 +98,15 @@ std::pair<double, double> hits_and_routes(Engine& engine) {
   return {static_cast<double>(hits), static_cast<double>(hits + misses)};
 }
 
+void check_profile(const Plan& plan, const BenchmarkOptions& options) {
+  const RankPlan& first = plan.ranks.front();
+  if (plan.ranks.size() > 1 || !first.device.spec.gpu()) {
+    throw BadInput("--profile needs one rank on a GPU; --shard times the part of one of several");
+  }
+  if (!plan.all_experts_resident() || first.shard.cold) throw BadInput("--profile needs every expert resident");
+  if (options.sequences > 1 || plan.drafts() > 0) throw BadInput("--profile needs one sequence and no drafts");
+}
+
 double median(std::vector<double> values) {
   std::ranges::sort(values);
   return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
@@ -114,6 +123,7 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
   if (const int most = engine.plan().limits().sequences; options.sequences < 1 || options.sequences > most) {
     throw BadInput("a benchmark of {} sequences was asked for, and the plan runs 1 to {}", options.sequences, most);
   }
+  if (options.profile) check_profile(engine.plan(), options);
   count_experts(engine, options, result);
 
   std::vector<double> prefill;
@@ -146,6 +156,7 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
     result.launches_per_token += reports[rank].decode_launches;
   }
   result.floor_tokens_per_second = 1 / engine.decode_floor(context).count();
+  if (options.profile) result.profile = engine.profile();
   return result;
 }
 

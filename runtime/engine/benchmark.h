@@ -11,6 +11,7 @@ struct BenchmarkOptions {
   int runs = 5;
   SamplingSettings sampling;
   int sequences = 1;
+  bool profile = false;
 };
 
 // Speeds are medians over the runs, and count all sequences together.
@@ -22,10 +23,11 @@ struct BenchmarkResult {
   Seconds round{};                     // from one decode step of a sequence to its next
   DraftCounts drafts;                  // of all runs
   double decode_hit_rate = 1;
-  int launches_per_token = 0;        // on the first rank of each stage, summed
-  double distinct_experts_step = 0;  // a layer, in one decode step
-  double distinct_experts_4 = 0;     // in four
-  double distinct_experts_64 = 0;    // in all of a run
+  int launches_per_token = 0;         // on the first rank of each stage, summed
+  double distinct_experts_step = 0;   // a layer, in one decode step
+  double distinct_experts_4 = 0;      // in four
+  double distinct_experts_64 = 0;     // in all of a run
+  std::vector<ClassProfile> profile;  // of the last step, if asked for
 };
 
 // Each run prefills different random tokens for every sequence, then decodes the kDecodeTokens that fill the context.

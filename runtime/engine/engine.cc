@@ -179,6 +179,8 @@ Seconds Engine::decode_floor(int context) {
   return total;
 }
 
+std::vector<ClassProfile> Engine::profile() { return stage_->profile(); }
+
 void Engine::start_trace() {
   broadcast(wire::encode(Command::kStartTrace));
   stage_->start_trace();

@@ -12,6 +12,7 @@
 #include "planner/plan.h"
 #include "runtime/checkpoint/weight_source.h"
 #include "runtime/engine/distribution.h"
+#include "runtime/engine/profile.h"
 #include "runtime/engine/rank_report.h"
 #include "runtime/engine/self_test.h"
 #include "runtime/engine/step.h"
@@ -62,6 +63,8 @@ class Engine {
   std::vector<SelfTestResult> self_test();
   // The time that a decode step would take if every rank did nothing but read its bytes, at its measured bandwidth.
   Seconds decode_floor(int context);
+  // As Stage::profile, for a job of one rank with all its experts resident.
+  std::vector<ClassProfile> profile();
   // Times every step from now on, which has each host wait for its device.
   void start_trace();
   // Ends that, and returns the steps of each stage's first rank.

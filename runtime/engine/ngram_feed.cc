@@ -59,8 +59,9 @@ void NgramFeed::upload(const Step& step, Backend& backend) {
     auto next = pieces.begin();
     for (int first = 0; first < rows; first += kBatchRows) {
       const Rows<float> batch{values.data(), std::min(kBatchRows, rows - first), width, width};
-      const std::span<const Piece> inside(
-          next, std::find_if(next, pieces.end(), [&](const Piece& each) { return each.rows.end() > first + batch.rows; }));
+      const std::span<const Piece> inside(next, std::find_if(next, pieces.end(), [&](const Piece& each) {
+                                            return each.rows.end() > first + batch.rows;
+                                          }));
       pool_.run(static_cast<int>(inside.size()), kValueWork * batch.rows * width, [&](int index) {
         const Piece& piece = inside[index];
         lookup.table->look_up(piece.preceding(), piece.own(), batch.slice(piece.rows.first - first, piece.rows.count));

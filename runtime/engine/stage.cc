@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "parallel/activity.h"
+#include "planner/work.h"
 #include "runtime/model/forward.h"
 
 namespace volley {
@@ -199,6 +200,13 @@ RankReport Stage::report() {
     report.expert_misses += misses;
   }
   return report;
+}
+
+std::vector<ClassProfile> Stage::profile() {
+  const StepLimits& limits = plan_.shard.limits;
+  const std::vector<LaunchTime> launches = backend_->time_launches(
+      [&] { forward(memory_, *backend_, *links_, nullptr, device_batch(memory_.activations, 1, limits.context), 1); });
+  return profile_by_class(launches, count_work(memory_, limits));
 }
 
 Seconds Stage::decode_floor(int context) {

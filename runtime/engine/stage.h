@@ -12,6 +12,7 @@
 #include "runtime/engine/distribution.h"
 #include "runtime/engine/drafter.h"
 #include "runtime/engine/ngram_feed.h"
+#include "runtime/engine/profile.h"
 #include "runtime/engine/rank_report.h"
 #include "runtime/engine/rollback.h"
 #include "runtime/engine/self_test.h"
@@ -46,6 +47,8 @@ class Stage {
   RankReport report();
   SelfTestResult self_test() { return test_stage(memory_, *backend_); }
   Seconds decode_floor(int context);
+  // Of the latest step, which was one row. It spoils the state of that row's sequence.
+  std::vector<ClassProfile> profile();
   void start_trace() { links_->start(); }
   std::vector<StepSpan> take_trace() { return links_->take(); }
 

@@ -12,9 +12,9 @@ namespace {
 TEST(NgramFeed, GivesEachRowWhatOneLookUpOfItsWholeSequenceGives) {
   const RecordedModel recorded("qwen4_exp");
   const ModelSpec& model = recorded.weights->model();
-  const int layer = static_cast<int>(
-      std::ranges::find_if(model.layers, [](const LayerSpec& each) { return each.ngram_index >= 0; }) -
-      model.layers.begin());
+  const int layer =
+      static_cast<int>(std::ranges::find_if(model.layers, [](const LayerSpec& each) { return each.ngram_index >= 0; }) -
+                       model.layers.begin());
   const int width = model.ngram.embedding;
   const std::unique_ptr<NgramTable> table = recorded.weights->ngram_table(layer);
 
