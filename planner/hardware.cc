@@ -9,6 +9,9 @@ namespace {
 // The latencies are those of NCCL's own cost model, with PCIe's raised to what four V100s behind a switch measure.
 constexpr double kNcclCall = 6.6e-6;
 constexpr Link kNvlink{0.6e-6, 100e9, "NVLink"};
+// Published for a one-shot sum of 5 KiB over four V100s. Over PCIe many cards have no direct access, so it is not counted on.
+constexpr double kPeerSum = 2.8e-6;
+constexpr int kMostPeers = 8;
 constexpr double kPcieLatency = 1.6e-6;
 constexpr double kPcie3Bandwidth = 13.1e9;
 // Fast networks have RDMA, and the others go through the kernel's sockets.
@@ -65,6 +68,12 @@ double all_reduce_seconds(const Link& link, int ranks, double count, double byte
   if (ranks == 1) return 0;
   const double ring_steps = 2 * (ranks - 1);
   return count * (kNcclCall + ring_steps * link.latency) + ring_steps / ranks * bytes / link.bandwidth;
+}
+
+double short_sum_seconds(const Link& link, int ranks, double count, double bytes) {
+  if (ranks == 1 || ranks > kMostPeers || link.name != kNvlink.name)
+    return all_reduce_seconds(link, ranks, count, bytes);
+  return count * kPeerSum + (ranks - 1) * bytes / link.bandwidth;
 }
 
 double transfer_seconds(const Link& link, double count, double bytes) {

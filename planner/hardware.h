@@ -86,6 +86,8 @@ Link stage_link(const RankDevice& from, const RankDevice& to);
 
 // Of `count` collectives or transfers of `bytes` in all.
 double all_reduce_seconds(const Link& link, int ranks, double count, double bytes);
+// The sums of a decode step, which may go through peer memory.
+double short_sum_seconds(const Link& link, int ranks, double count, double bytes);
 double transfer_seconds(const Link& link, double count, double bytes);
 
 }  // namespace volley

@@ -180,7 +180,7 @@ GroupPrices::GroupPrices(const ModelPrices& prices, std::span<const RankDevice> 
     }
     const double count = layer == 0 ? 3 : 2;
     const double bytes = sizeof(float) * (2.0 + (layer == 0 ? model.residual.streams : 0)) * model.residual.hidden;
-    times.decode[Part::kCollectives] = all_reduce_seconds(link, tp, count, bytes);
+    times.decode[Part::kCollectives] = short_sum_seconds(link, tp, count, bytes);
     times.prefill[Part::kCollectives] =
         all_reduce_seconds(link, tp, count * prefill_chunks(limits), bytes * limits.context);
     if (layer == prices.layer_count() - 1) {

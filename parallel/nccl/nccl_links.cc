@@ -25,12 +25,10 @@ std::string current_gpu() { return host_name() + "/" + current_gpu_address(); }
 
 void disable_peer_access() { setenv("NCCL_P2P_DISABLE", "1", 1); }
 
-// Returns the broken links.
-std::vector<PeerLink> probe_peers(World& world, AllReduce all_reduce) {
-  if (!declines_peer_access(world, all_reduce)) return find_broken_links(world, *open_gpu_window(world.size()));
-  // Also on ranks that lack the variable, since their links go untried.
-  disable_peer_access();
-  return {};
+bool ranks_share_a_gpu(const std::vector<Message>& gpus) {
+  std::set<std::string> distinct;
+  for (const Message& gpu : gpus) distinct.insert(to_text(gpu));
+  return distinct.size() < gpus.size();
 }
 
 void avoid_broken_links(World& world, const std::vector<Message>& gpus, std::span<const PeerLink> broken) {
@@ -44,21 +42,18 @@ void avoid_broken_links(World& world, const std::vector<Message>& gpus, std::spa
 }
 
 // NCCL takes these settings only from the environment. Where the user has made one, that stands.
-void configure_nccl(World& world, std::span<const PeerLink> broken) {
+void configure_nccl(World& world, const std::vector<Message>& gpus, std::span<const PeerLink> broken) {
   const auto prefer = [](const char* name, const char* value) { setenv(name, value, 0); };
   // Otherwise it allocates on the first use of each algorithm, and registers buffers while a graph is captured.
   prefer("NCCL_RUNTIME_CONNECT", "0");
   prefer("NCCL_GRAPH_REGISTER", "0");
 
-  const std::vector<Message> gpus = world.all_gather(to_message(current_gpu()));
   avoid_broken_links(world, gpus, broken);
   if (std::ranges::count(gpus, gpus[world.rank()]) > 1) {
     // It refuses two ranks on one GPU unless they seem to be on different hosts.
     setenv("NCCL_HOSTID", fmt::format("volley-rank-{}", world.rank()).c_str(), 1);
   }
-  std::set<std::string> distinct;
-  for (const Message& gpu : gpus) distinct.insert(to_text(gpu));
-  if (distinct.size() < gpus.size() && world.local_size() == world.size()) {
+  if (ranks_share_a_gpu(gpus) && world.local_size() == world.size()) {
     prefer("NCCL_SOCKET_IFNAME", "lo");
     prefer("NCCL_IB_DISABLE", "1");
   }
@@ -128,12 +123,19 @@ class NcclLinks final : public Links {
  public:
   NcclLinks(World& world, Grid grid, Backend& backend, AllReduce all_reduce)
       : grid_(grid), stream_(backend.cuda_stream()) {
-    const std::vector<PeerLink> broken = probe_peers(world, all_reduce);
-    configure_nccl(world, broken);
-    if (grid.tp > 1 && all_reduce == AllReduce::kPeer) {
+    const std::vector<Message> gpus = world.all_gather(to_message(current_gpu()));
+    const bool declined = declines_peer_access(world, all_reduce);
+    // Also on ranks that lack the variable, since their links go untried.
+    if (declined) disable_peer_access();
+    const std::vector<PeerLink> broken =
+        declined ? std::vector<PeerLink>() : find_broken_links(world, *open_gpu_window(world.size()));
+    configure_nccl(world, gpus, broken);
+    // Ranks that take turns on one GPU would spend them polling.
+    const bool worth_trying = all_reduce == AllReduce::kAuto && !declined && !ranks_share_a_gpu(gpus);
+    if (grid.tp > 1 && (worth_trying || all_reduce == AllReduce::kPeer)) {
       // Sooner than the back end's own deadline, which cannot name the rank.
       const std::string& obstacle = peers_.emplace(world, grid, backend, broken, 0.9 * world.timeout()).obstacle();
-      if (!obstacle.empty()) throw BadInput("--allreduce peer: {}", obstacle);
+      if (!obstacle.empty() && all_reduce == AllReduce::kPeer) throw BadInput("--allreduce peer: {}", obstacle);
     }
     const int rank = world.rank();
     if (grid.tp > 1) stage_.emplace(world, Group{grid.rank_of(grid.stage(rank), 0), 1, grid.tp});
