@@ -28,7 +28,7 @@ DeviceSpec unlisted_gpu(const Catalogue& catalogue, const GpuInfo& gpu, const Gp
                   .fp32_flops = (gpu.compute_capability <= 80 ? 128 : 256) * cycles,
                   .pcie = pcie_generation(facts.pci_address).value_or(3),
                   .nvlink = facts.nvlink_peers != 0,
-                  .constants = catalogue.borrowed_constants()};
+                  .constants = catalogue.borrowed_constants(gpu.compute_capability)};
   std::ranges::replace(spec.name, ' ', '-');
   return spec;
 }

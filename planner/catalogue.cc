@@ -7,6 +7,7 @@
 #include <regex>
 
 #include "base/error.h"
+#include "kernels/architecture.h"
 #include "planner/built_in_files.h"
 
 namespace volley {
@@ -31,7 +32,15 @@ ByCost read_constants(const TomlValue& table) {
   return constants;
 }
 
-DeviceSpec read_device(const TomlValue& table, const ByCost& borrowed) {
+// An H100 reads some weights while earlier kernels run, so that they seem free. A slower card cannot hide them.
+ByCost no_faster_than_memory(ByCost constants) {
+  for (const Cost cost : kAllCosts) {
+    if (info(cost).unit == Unit::kBytes) constants[cost] = std::max(constants[cost], 1.0);
+  }
+  return constants;
+}
+
+DeviceSpec read_device(const TomlValue& table) {
   constexpr std::array<std::string_view, 11> kKeys{"name",    "reported_as",    "compute_capability", "memory",
                                                    "context", "bandwidth_gb_s", "tensor_tflops",      "fp32_tflops",
                                                    "pcie",    "nvlink",         "constants"};
@@ -44,8 +53,7 @@ DeviceSpec read_device(const TomlValue& table, const ByCost& borrowed) {
       .bandwidth = 1e9 * table.at("bandwidth_gb_s").number(1e-3, 1e6),
       .tensor_flops = 1e12 * table.at("tensor_tflops").number(1e-3, 1e6),
       .fp32_flops = 1e12 * table.at("fp32_tflops").number(1e-3, 1e6),
-      .pcie = table.at("pcie").integer(1, 7),
-      .constants = borrowed};
+      .pcie = table.at("pcie").integer(1, 7)};
   if (const TomlValue* name = table.find("reported_as")) device.reported_as = name->text();
   if (const TomlValue* nvlink = table.find("nvlink")) device.nvlink = nvlink->boolean();
   if (const TomlValue* constants = table.find("constants")) {
@@ -60,15 +68,18 @@ DeviceSpec read_device(const TomlValue& table, const ByCost& borrowed) {
 Catalogue::Catalogue() : devices_(1) {
   for (const auto& [name, text] : kBuiltInFiles) {
     if (name.starts_with("devices/")) add(text, fmt::format("configs/{}", name));
+    if (name == "constants/before-hopper.toml") {
+      before_hopper_ = no_faster_than_memory(read_constants(TomlValue::parse(text, fmt::format("configs/{}", name))));
+    }
   }
-  borrowed_ = named(kReferenceDevice).constants;
-  // An H100 reads some weights while earlier kernels run, so that they seem free. A slower card cannot hide them.
-  for (const Cost cost : kAllCosts) {
-    if (info(cost).unit == Unit::kBytes) borrowed_[cost] = std::max(borrowed_[cost], 1.0);
-  }
+  from_hopper_on_ = no_faster_than_memory(named(kReferenceDevice).constants);
   for (DeviceSpec& device : devices_) {
-    if (device.gpu() && !device.measured) device.constants = borrowed_;
+    if (device.gpu() && !device.measured) device.constants = borrowed_constants(device.compute_capability);
   }
+}
+
+const ByCost& Catalogue::borrowed_constants(int compute_capability) const {
+  return Architecture{.code = compute_capability}.dependent_launch() ? from_hopper_on_ : before_hopper_;
 }
 
 void Catalogue::add(std::string_view text, const std::string& file) {
@@ -76,7 +87,8 @@ void Catalogue::add(std::string_view text, const std::string& file) {
   check_file_version(root);
   root.allow_keys(std::array<std::string_view, 2>{"version", "device"});
   for (const TomlValue& table : root.at("device").list()) {
-    const DeviceSpec device = read_device(table, borrowed_);
+    DeviceSpec device = read_device(table);
+    if (!device.measured) device.constants = borrowed_constants(device.compute_capability);
     std::erase_if(devices_, [&](const DeviceSpec& known) { return known.name == device.name; });
     devices_.insert(devices_.begin(), device);
   }

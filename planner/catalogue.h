@@ -22,11 +22,12 @@ class Catalogue {
   // The kind that a driver calls `name`, with about that much memory; null if there is none.
   const DeviceSpec* reported(std::string_view name, size_t memory_bytes) const;
   // What a GPU without constants of its own is given.
-  const ByCost& borrowed_constants() const { return borrowed_; }
+  const ByCost& borrowed_constants(int compute_capability) const;
 
  private:
   std::vector<DeviceSpec> devices_;
-  ByCost borrowed_ = starting_constants();
+  ByCost before_hopper_ = starting_constants();
+  ByCost from_hopper_on_ = starting_constants();
 };
 
 inline constexpr std::string_view kReferenceDevice = "h100-sxm5-80gb";

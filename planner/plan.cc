@@ -124,7 +124,7 @@ bool head_costs_too_much(const Plan& with, const Plan& without) {
   return !with.fits() || without.all_experts_resident() || 10 * total_slots(with) < 9 * total_slots(without);
 }
 
-// Absent experts cross the bus once for each chunk, and the buffers of a longer chunk cost slots.
+// Each chunk reads all experts, absent ones over the bus, but the buffers of a longer chunk cost slots.
 Plan with_best_chunk(const ModelSpec& model, Settings settings, std::span<const RankDevice> devices,
                      std::span<const StagePlacement> stages) {
   const auto usual_request = [](const Plan& plan) {
@@ -133,12 +133,15 @@ Plan with_best_chunk(const ModelSpec& model, Settings settings, std::span<const 
            kAnswerTokens * plan.predicted.decode.total();
   };
   Plan best = place_stages(model, settings, devices, stages);
-  if (settings.chunk || !best.fits() || best.all_experts_resident()) return best;
-  const int longest = std::min(best.limits().context, kLongestChosenChunk);
+  const bool resident = best.all_experts_resident();
+  if (settings.chunk || !best.fits() || (resident && !devices.front().spec.gpu())) return best;
+  const int longest = std::min(best.limits().context, resident ? kLongestResidentChunk : kLongestChosenChunk);
+  const double least_gain = resident ? 0.01 : 0;
   for (int chunk = 2 * best.limits().rows; chunk <= longest; chunk *= 2) {
     settings.chunk = chunk;
     Plan longer = place_stages(model, settings, devices, stages);
-    if (longer.fits() && usual_request(longer) < usual_request(best)) best = std::move(longer);
+    if (!longer.fits() || (resident && !longer.all_experts_resident())) continue;
+    if (usual_request(longer) < (1 - least_gain) * usual_request(best)) best = std::move(longer);
   }
   return best;
 }
@@ -234,7 +237,7 @@ Plan search_plan(const ModelSpec& model, const Settings& settings, std::span<con
   if (!may_try_qpn8(model, settings, chosen)) return plan;
   Settings with_qpn8 = settings;
   with_qpn8.weights.qpn8 = true;
-  Plan doubled = place_stages(model, with_qpn8, chosen, stages);
+  Plan doubled = with_best_chunk(model, with_qpn8, chosen, stages);
   return doubled.fits() && doubled.all_experts_resident() ? doubled : plan;
 }
 

@@ -20,18 +20,18 @@ MOVEMENT_BOUND = 16 * MIB
 SPARE_BOUND = 256 * MIB
 
 SETTINGS = [
-    "--experts awq --trunk int8 --context 2048",
+    "--experts awq --trunk int8 --context 2048 --chunk 512",
     "--experts awq --trunk int8 --context 8192",
     "--experts awq --trunk int8 --context 32768 --chunk 2048",
     "--experts awq --context 8192",
-    "--experts awq --hc int8 --context 4096",
+    "--experts awq --hc int8 --context 4096 --chunk 512",
     "--experts awq --trunk int8 --trunk-group 0 --context 4096 --chunk 1024",
     "--experts q2_0 --trunk int8 --context 4096",
     "--experts nvfp4 --trunk int8 --context 4096",
     "--experts q4_k --trunk int8 --context 4096",
     "--experts awq --trunk int8 --context 8192 --shard 4",
     "--experts awq --context 8192 --shard 4",
-    "--experts fp8 --context 4096 --shard 4",
+    "--experts fp8 --context 4096 --chunk 512 --shard 4",
 ]
 
 

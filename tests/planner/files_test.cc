@@ -90,8 +90,11 @@ TEST(DeviceFile, ExtendsTheCatalogueAndSurvivesBeingWritten) {
   for (const Cost cost : kAllCosts) {
     const double measured = catalogue.named(kReferenceDevice).constants[cost];
     const bool past_the_data_sheet = info(cost).unit == Unit::kBytes && measured < 1;
-    EXPECT_EQ(catalogue.named("t4").constants[cost], past_the_data_sheet ? 1 : measured) << info(cost).name;
+    EXPECT_EQ(catalogue.named("h100-pcie-80gb").constants[cost], past_the_data_sheet ? 1 : measured) << info(cost).name;
+    EXPECT_GE(catalogue.named("t4").constants[cost], info(cost).unit == Unit::kBytes ? 1 : 0) << info(cost).name;
   }
+  EXPECT_EQ(catalogue.named("t4").constants, catalogue.named("a100-sxm4-80gb").constants);
+  EXPECT_GT(catalogue.named("t4").constants[Cost::kLaunch], catalogue.named(kReferenceDevice).constants[Cost::kLaunch]);
   EXPECT_EQ(catalogue.reported("Tesla V100-SXM2-32GB", 32'510 * kMiB)->name, "v100-sxm2-32gb");
   EXPECT_EQ(catalogue.reported("NVIDIA GeForce RTX 4060 Ti", 8 * kGiB), nullptr);
 
