@@ -23,17 +23,17 @@ template <class Bank>
 constexpr bool kAwq = std::is_same_v<Bank, AwqExperts>;
 
 // Where launches overlap, the blocks of a kernel go to whichever multiprocessors have room when it is released, and
-// small ones pile up there. So they are wide instead: one to a multiprocessor.
+// small ones pile up there. So they are wide instead, one to a multiprocessor, if their weights leave the registers.
 template <class Bank>
-constexpr bool has_wide_blocks(int architecture_code) {
-  return architecture_code == 90 && !std::is_same_v<Bank, DenseExperts<F32Decoder>> &&
-         !std::is_same_v<Bank, PackedExperts<4>>;
+constexpr bool has_wide_blocks(int architecture_code, ExpertMatrix matrix) {
+  const bool fits = matrix == ExpertMatrix::kGateUp || !std::is_same_v<Bank, PackedExperts<4>>;
+  return architecture_code == 90 && fits && !std::is_same_v<Bank, DenseExperts<F32Decoder>>;
 }
 #ifdef __CUDA_ARCH__
-template <class Bank>
-constexpr bool kWide = has_wide_blocks<Bank>(__CUDA_ARCH__ / 10);
+template <class Bank, ExpertMatrix kMatrix>
+constexpr bool kWide = has_wide_blocks<Bank>(__CUDA_ARCH__ / 10, kMatrix);
 #else
-template <class Bank>
+template <class Bank, ExpertMatrix kMatrix>
 constexpr bool kWide = false;
 #endif
 
@@ -105,7 +105,7 @@ struct GateUp {
 };
 
 template <class Bank, class Element, class Routing>
-__global__ void __launch_bounds__((kWide<Bank> ? kWideGateUpWarps : kNarrowWarps) * kWarp, 1)
+__global__ void __launch_bounds__((kWide<Bank, ExpertMatrix::kGateUp> ? kWideGateUpWarps : kNarrowWarps) * kWarp, 1)
     gate_up_kernel(GateUp<Bank, Element> op, Routing routing) {
   constexpr int kQuads = kWarpOutputs / kQuad;
   __shared__ float4 parts[kWideGateUpWarps][kQuads];
@@ -190,7 +190,7 @@ __device__ __forceinline__ float routed_term(const Down<Bank, Element>& op, int 
 }
 
 template <class Bank, class Element>
-__global__ void __launch_bounds__((kWide<Bank> ? kWideDownWarps : kNarrowWarps) * kWarp, 1)
+__global__ void __launch_bounds__((kWide<Bank, ExpertMatrix::kDown> ? kWideDownWarps : kNarrowWarps) * kWarp, 1)
     down_kernel(const __grid_constant__ Down<Bank, Element> op) {
   constexpr bool kMixture = std::is_same_v<Element, float>;
   __shared__ __align__(16) float terms[kWideDownWarps][kWarpOutputs];
@@ -255,7 +255,7 @@ void launch_gate_up(const Queue& queue, GateUp<Bank, Element> op, const Routing&
   int block_strips = 1;
   int most_parts =
       std::clamp(architecture.multiprocessors * kWarpsPerMultiprocessor / (strips * top_k), 4, kMostNarrowParts);
-  if (has_wide_blocks<Bank>(architecture.code)) {
+  if (has_wide_blocks<Bank>(architecture.code, ExpertMatrix::kGateUp)) {
     block_strips = std::min(ceil_div(strips * top_k, architecture.multiprocessors), kMostBlockStrips);
     most_parts = kWideGateUpWarps / block_strips;
   }
@@ -270,7 +270,7 @@ void launch_gate_up(const Queue& queue, GateUp<Bank, Element> op, const Routing&
 
 template <class Bank, class Element>
 void launch_down(const Queue& queue, Down<Bank, Element> op) {
-  const bool wide = has_wide_blocks<Bank>(queue.architecture.code);
+  const bool wide = has_wide_blocks<Bank>(queue.architecture.code, ExpertMatrix::kDown);
   const bool halves = wide && 2 * op.routes.top_k + kSharedParts <= kWideDownWarps &&
                       strip_steps(op.bank.inputs(), Bank::kStripChunks) > 1;
   op.parts = halves ? 2 : 1;
