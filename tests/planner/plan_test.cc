@@ -139,14 +139,22 @@ TEST(Plan, KeepsExpertsOnDiskOnlyWhereRamIsShort) {
   EXPECT_LT(scarce.decode_tokens_per_second(), ample.decode_tokens_per_second() / 2);
 }
 
-TEST(Plan, LengthensTheChunkOnlyWhereExpertsCrossTheBus) {
+TEST(Plan, LengthensTheChunkMostWhereExpertsCrossTheBus) {
   const auto chunk = [](const char* gpus, const Settings& settings) {
     return make_plan(real_model(), settings, parse_gpus(gpus, {})).limits().rows;
   };
-  EXPECT_EQ(chunk("h200", {}), 512);
+  EXPECT_EQ(chunk("h200", {}), 4096);
   EXPECT_EQ(chunk("t4", {}), 8192);
   EXPECT_EQ(chunk("t4", {.context = 1500}), 1024);
   EXPECT_EQ(chunk("t4", {.chunk = 100}), 100);
+}
+
+TEST(Plan, GivesUpNoResidentExpertForALongerChunk) {
+  std::vector<RankDevice> devices = parse_gpus("h200", {});
+  devices[0].limit_bytes = make_plan(real_model(), {.chunk = 1024, .drafts = 0}, devices).ranks[0].ledger.total();
+  const Plan plan = make_plan(real_model(), {.drafts = 0}, devices);
+  EXPECT_EQ(plan.limits().rows, 1024);
+  EXPECT_TRUE(plan.all_experts_resident());
 }
 
 ModelSpec model_with(std::string_view experts) {
