@@ -14,7 +14,7 @@ namespace volley::cuda {
 // fetched. The simple decoders fit in twice as many warps.
 struct LeanBlock {
   static constexpr int kWarps = 16;
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ == 900
   static constexpr int kFetchRegisters = 30;
 #else
   static constexpr int kFetchRegisters = 25;

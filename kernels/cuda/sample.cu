@@ -335,7 +335,7 @@ __device__ int draw_filtered(const Tempered& logits, const SamplingScratch& scra
   return block_best(drawn).token;
 }
 
-__global__ void __launch_bounds__(kChoiceThreads) choose_token(const Sampling op, const SamplingScratch scratch) {
+__global__ void __launch_bounds__(kChoiceThreads, 1) choose_token(const Sampling op, const SamplingScratch scratch) {
   enter_kernel();
   const int row = blockIdx.x;
   const std::span<const LogitPiece> pieces = scratch.pieces.row(row);
