@@ -27,7 +27,8 @@ TEST(Profile, TellsTheHeadFromOtherProductsAndCountsOnlyDecodeBytes) {
 
 TEST_P(EngineTest, AProfileHasEveryLaunchOfAStepOnAGpu) {
   const RecordedModel model("qwen4_exp");
-  run_job(*model.weights, {.context = 128}, [](Engine& engine) {
+  const RankDevice device{.host = "host", .free_bytes = kGiB, .spec = {.compute_capability = on_gpu() ? 70 : 0}};
+  run_plan(*model.weights, make_plan(model.weights->model(), {.context = 128}, {&device, 1}), [](Engine& engine) {
     const BenchmarkOptions options{.runs = 1, .profile = true};
     if (!on_gpu()) {
       EXPECT_THAT(message_of<BadInput>([&] { benchmark(engine, options); }), testing::HasSubstr("one rank on a GPU"));
