@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <exception>
 #include <mutex>
 #include <numeric>
-#include <thread>
 #include <tuple>
 
 #include "base/error.h"
+#include "base/shared_tasks.h"
 
 namespace volley {
 namespace {
@@ -62,17 +61,19 @@ class StageLoader {
       total += piece.extent.bytes;
       largest = std::max(largest, piece.staged_bytes);
     }
+    std::atomic<size_t> done = 0;
     const auto report = [&] {
-      if (progress) progress(kTask, done_bytes_, total);
+      if (progress) progress(kTask, done, total);
     };
     report();
-    {
-      const int affordable = static_cast<int>(kStagingBudget / (largest + kReadBytes));
-      std::vector<std::jthread> helpers(std::max(std::min(threads, affordable) - 1, 0));
-      for (std::jthread& helper : helpers) helper = std::jthread([&] { work(largest, [] {}); });
-      work(largest, report);
-    }
-    if (error_) std::rethrow_exception(error_);
+    const int affordable = static_cast<int>(kStagingBudget / (largest + kReadBytes));
+    std::vector<Staging> stagings(std::max(std::min(threads, affordable), 1));
+    share_tasks(pieces_.size(), static_cast<int>(stagings.size()), [&](size_t index, int thread) {
+      stagings[thread].codes.reserve(largest);
+      pieces_[index].load(stagings[thread]);
+      done += pieces_[index].extent.bytes;
+      if (thread == 0) report();
+    });
     report();
   }
 
@@ -114,6 +115,8 @@ class StageLoader {
     staging.codes.assign(target.code_bytes(), std::byte{0});
     staging.floats.resize(target.scale_count());
     const Matrix staged{target.format, target.rows, target.cols, staging.codes.data(), staging.floats.data()};
+    // A cut that would split a packed format's chunks leaves plain weights.
+    const MatrixFormat whole = load.whole.packed() ? target.format : load.whole;
     int held = 0;
     for (const Range rows : sources) {
       if (target.format.packed()) {
@@ -122,7 +125,7 @@ class StageLoader {
         });
       } else {
         reader_.read_rows(load.tensor, rows, staging.read, [&](int row, std::span<const float> weights) {
-          pack_row(weights, load.whole, load.tensor.columns, staged, held + row);
+          pack_row(weights, whole, load.tensor.columns, staged, held + row);
         });
       }
       held += rows.count;
@@ -159,30 +162,10 @@ class StageLoader {
     backend_.upload(std::span(values), target);
   }
 
-  // Takes pieces until none is left or a thread has failed.
-  void work(size_t staged_bytes, const std::function<void()>& after_piece) {
-    try {
-      Staging staging;
-      staging.codes.reserve(staged_bytes);
-      for (size_t index = next_piece_++; index < pieces_.size(); index = next_piece_++) {
-        pieces_[index].load(staging);
-        done_bytes_ += pieces_[index].extent.bytes;
-        after_piece();
-      }
-    } catch (...) {
-      next_piece_ = pieces_.size();
-      const std::scoped_lock lock(mutex_);
-      if (!error_) error_ = std::current_exception();
-    }
-  }
-
   const WeightReader& reader_;
   Backend& backend_;
   std::vector<Piece> pieces_;
-  std::atomic<size_t> next_piece_ = 0;
-  std::atomic<size_t> done_bytes_ = 0;
-  std::mutex mutex_;  // for the back end and the error
-  std::exception_ptr error_;
+  std::mutex mutex_;  // for the back end
 };
 
 }  // namespace

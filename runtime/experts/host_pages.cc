@@ -8,11 +8,10 @@
 #include <cerrno>
 #include <cstdlib>
 #include <system_error>
-#include <thread>
-#include <vector>
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "base/shared_tasks.h"
 #include "runtime/checkpoint/input_file.h"
 
 namespace volley {
@@ -56,14 +55,10 @@ void HostPages::pin(Backend& backend, int threads) {
   const std::span<std::byte> all = bytes();
   // The driver would fault them in on one thread.
   const size_t share = round_up(all.size() / threads + 1, kHugePage);
-  std::vector<std::jthread> helpers;
-  for (size_t first = share; first < all.size(); first += share) {
-    helpers.emplace_back([part = all.subspan(first, std::min(share, all.size() - first))] {
-      for (size_t at = 0; at < part.size(); at += kPage) part[at] = {};
-    });
-  }
-  for (size_t at = 0; at < std::min(share, all.size()); at += kPage) all[at] = {};
-  helpers.clear();
+  share_tasks(ceil_div(all.size(), share), threads, [&](size_t part, int /*thread*/) {
+    const size_t end = std::min((part + 1) * share, all.size());
+    for (size_t at = part * share; at < end; at += kPage) all[at] = {};
+  });
   mapping_ = backend.map_host(all);
 }
 

@@ -1,13 +1,17 @@
 #include <gmock/gmock.h>
 
 #include <array>
+#include <atomic>
 #include <cmath>
+#include <thread>
+#include <vector>
 
 #include "base/bytes.h"
 #include "base/carver.h"
 #include "base/deadline.h"
 #include "base/file.h"
 #include "base/half.h"
+#include "base/shared_tasks.h"
 #include "tests/support/errors.h"
 #include "tests/support/temporary_folder.h"
 
@@ -56,6 +60,27 @@ TEST(Carver, CountsWhatItWouldCutAndStopsAtTheEnd) {
 TEST(Deadline, NamesWhatNeverCame) {
   const auto wait = [] { wait_until([] { return false; }, Seconds(0.01), "rank 3"); };
   EXPECT_THAT(message_of<Failure>(wait), HasSubstr("waiting for rank 3"));
+}
+
+TEST(SharedTasks, RunEachOnceWithTheCallerAsThreadZero) {
+  const std::thread::id caller = std::this_thread::get_id();
+  std::vector<std::atomic<int>> runs(1000);
+  share_tasks(runs.size(), 4, [&](size_t task, int thread) {
+    EXPECT_LT(thread, 4);
+    EXPECT_EQ(thread == 0, std::this_thread::get_id() == caller);
+    ++runs[task];
+  });
+  for (const std::atomic<int>& count : runs) EXPECT_EQ(count, 1);
+}
+
+TEST(SharedTasks, StopAtAnErrorOfAnyThread) {
+  for (const int failing : {0, 1}) {
+    const auto fail = [&](size_t /*task*/, int thread) {
+      if (thread == failing) throw Failure("thread {}", thread);
+    };
+    // Without the stop, the other thread would never end.
+    EXPECT_EQ(message_of<Failure>([&] { share_tasks(SIZE_MAX / 2, 2, fail); }), "thread " + std::to_string(failing));
+  }
 }
 
 TEST(File, NamesWhatCannotBeRead) {

@@ -7,15 +7,11 @@
 #include <atomic>
 #include <cerrno>
 #include <cstdlib>
-#include <exception>
-#include <mutex>
-#include <optional>
 #include <system_error>
-#include <thread>
-#include <utility>
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "base/shared_tasks.h"
 #include "runtime/checkpoint/input_file.h"
 
 namespace volley::synth {
@@ -84,85 +80,53 @@ class Made {
   std::vector<fs::path> paths_;
 };
 
-// Hands the tensors to threads a few rows at a time, in the order of the files.
-class TensorWriter {
- public:
-  TensorWriter(const std::vector<File>& files, fs::path folder) : files_(files), folder_(std::move(folder)) {
-    for (const File& file : files) {
-      for (const Tensor& tensor : file.tensors) total_ += tensor.bytes();
-    }
-  }
-
-  void run(int threads, const Progress& progress) {
-    const auto report = [&] {
-      if (progress) progress(kTask, done_, total_);
-    };
-    report();
-    {
-      std::vector<std::jthread> helpers(threads - 1);
-      for (std::jthread& helper : helpers) helper = std::jthread([&] { work([] {}); });
-      work(report);
-    }
-    if (error_) std::rethrow_exception(error_);
-    report();
-  }
-
- private:
-  struct Piece {
-    const File* file;
-    const Tensor* tensor;
-    int64_t first_row;
-    size_t bytes;
-    uint64_t offset;
-  };
-
-  std::optional<Piece> take() {
-    const std::lock_guard lock(mutex_);
-    for (; file_ < files_.size() && tensor_ == files_[file_].tensors.size(); ++file_) tensor_ = start_ = 0;
-    if (error_ || file_ == files_.size()) return std::nullopt;
-    const File& file = files_[file_];
-    const Tensor& tensor = file.tensors[tensor_];
-    const int64_t rows = std::clamp<int64_t>(kPieceBytes / tensor.row_bytes, 1, tensor.rows - row_);
-    const Piece piece{&file, &tensor, row_, rows * tensor.row_bytes,
-                      file.header.size() + start_ + row_ * tensor.row_bytes};
-    row_ += rows;
-    if (row_ == tensor.rows) {
-      row_ = 0;
-      ++tensor_;
-      start_ += round_up(tensor.bytes(), file.alignment);
-    }
-    return piece;
-  }
-
-  void work(const std::function<void()>& report) {
-    try {
-      std::vector<std::byte> buffer;
-      while (const std::optional<Piece> piece = take()) {
-        buffer.resize(std::max(buffer.size(), piece->bytes));
-        const std::span bytes = std::span(buffer).first(piece->bytes);
-        piece->tensor->fill(piece->first_row, bytes);
-        write_at(folder_ / piece->file->name, piece->offset, bytes);
-        done_ += piece->bytes;
-        report();
-      }
-    } catch (...) {
-      const std::lock_guard lock(mutex_);
-      if (!error_) error_ = std::current_exception();
-    }
-  }
-
-  const std::vector<File>& files_;
-  fs::path folder_;
-  size_t total_ = 0;
-  std::atomic<size_t> done_ = 0;
-
-  std::mutex mutex_;  // for the rest
-  size_t file_ = 0;
-  size_t tensor_ = 0;
-  uint64_t start_ = 0;  // of that tensor, after the header
-  int64_t row_ = 0;
-  std::exception_ptr error_;
+// A few rows of a tensor, which one thread makes and writes.
+struct Piece {
+  const File* file;
+  const Tensor* tensor;
+  int64_t first_row;
+  size_t bytes;
+  uint64_t offset;
 };
+
+std::vector<Piece> cut_into_pieces(const std::vector<File>& files) {
+  std::vector<Piece> pieces;
+  for (const File& file : files) {
+    uint64_t start = file.header.size();
+    for (const Tensor& tensor : file.tensors) {
+      const int64_t step = std::max<int64_t>(kPieceBytes / tensor.row_bytes, 1);
+      for (int64_t row = 0; row < tensor.rows; row += step) {
+        pieces.push_back({&file, &tensor, row, std::min(step, tensor.rows - row) * tensor.row_bytes,
+                          start + row * tensor.row_bytes});
+      }
+      start += round_up(tensor.bytes(), file.alignment);
+    }
+  }
+  return pieces;
+}
+
+void write_tensors(const std::vector<File>& files, const fs::path& folder, int threads, const Progress& progress) {
+  const std::vector<Piece> pieces = cut_into_pieces(files);
+  size_t total = 0;
+  for (const Piece& piece : pieces) total += piece.bytes;
+  std::atomic<size_t> done = 0;
+  const auto report = [&] {
+    if (progress) progress(kTask, done, total);
+  };
+  report();
+  std::vector<std::vector<std::byte>> buffers(threads);
+  share_tasks(pieces.size(), threads, [&](size_t index, int thread) {
+    const Piece& piece = pieces[index];
+    std::vector<std::byte>& buffer = buffers[thread];
+    buffer.resize(std::max(buffer.size(), piece.bytes));
+    const std::span bytes = std::span(buffer).first(piece.bytes);
+    piece.tensor->fill(piece.first_row, bytes);
+    write_at(folder / piece.file->name, piece.offset, bytes);
+    done += piece.bytes;
+    if (thread == 0) report();
+  });
+  report();
+}
 
 uint64_t bytes_of(const std::vector<File>& files) {
   uint64_t total = 0;
@@ -200,7 +164,7 @@ void write_files(const std::vector<File>& files, const fs::path& folder, int thr
     made.new_file(partial / file.name, file.bytes());
     write_at(partial / file.name, 0, std::as_bytes(std::span(file.header)));
   }
-  TensorWriter(files, partial).run(threads, progress);
+  write_tensors(files, partial, threads, progress);
   flush(files, partial, progress);
   for (const File& file : files) {
     // Takes the name first: a rename replaces whatever has it, and the kind that refuses is not on every file system.
