@@ -84,9 +84,14 @@ constexpr std::array kFamilies{
 };
 
 Family read_family(const ConfigSection& root) {
-  std::string_view name = root.choice("model_type", {"qwen4_exp", "qwen4_exp_text", "qwen3_5", "qwen3_5_text",
-                                                     "qwen3_5_moe", "qwen3_5_moe_text", "qwen3", "llama"});
+  // Hybrid families also come without their vision tower, under a name of that part.
   constexpr std::string_view kTextOnly = "_text";
+  std::vector<std::string> names;
+  for (const Family& family : kFamilies) {
+    names.emplace_back(family.name);
+    if (family.hybrid) names.emplace_back(family.name).append(kTextOnly);
+  }
+  std::string_view name = root.choice("model_type", {names.begin(), names.end()});
   if (name.ends_with(kTextOnly)) name.remove_suffix(kTextOnly.size());
   return *std::ranges::find(kFamilies, name, &Family::name);
 }

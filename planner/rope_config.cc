@@ -92,19 +92,25 @@ void scale_as_yarn(const ConfigSection& rope, double theta, double original_cont
 
 }  // namespace
 
+RopeConfig::RopeConfig(const ConfigSection& text)
+    : section(text.section(text.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling")),
+      theta((section.has("rope_theta") ? section : text).number("rope_theta", 2, 1e20, 10000)),
+      type_field(section.has("rope_type") ? "rope_type" : "type"),
+      type(section.choice(type_field, {"default", "linear", "llama3", "yarn"}, "default")) {
+  if (section.has("full_attention")) {
+    section.refuse("full_attention", "sets RoPE by layer type, which Volley does not run");
+  }
+}
+
 void read_rope_config(const ConfigSection& text, double rotated_part, ModelSpec& model) {
-  const ConfigSection rope = text.section(text.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
-  if (rope.has("full_attention")) rope.refuse("full_attention", "sets RoPE by layer type, which Volley does not run");
+  const auto [rope, theta, type_field, type] = RopeConfig(text);
   const int width = read_rotated_width(rope, text, rotated_part, model);
-  const double theta = (rope.has("rope_theta") ? rope : text).number("rope_theta", 2, 1e20, 10000);
   for (int pair = 0; pair < width / 2; ++pair) {
     model.rope.frequencies.push_back(1 / positions_per_radian(theta, pair, width));
   }
 
   constexpr std::string_view kOriginal = "original_max_position_embeddings";
   const double original = (text.has(kOriginal) ? text : rope).number(kOriginal, 1, kMaxPositions, model.max_context);
-  const std::string_view type =
-      rope.choice(rope.has("rope_type") ? "rope_type" : "type", {"default", "linear", "llama3", "yarn"}, "default");
   if (type == "linear") {
     const auto factor = static_cast<float>(read_factor(rope, "factor"));
     for (float& frequency : model.rope.frequencies) frequency /= factor;

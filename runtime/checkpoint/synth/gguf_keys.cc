@@ -67,9 +67,7 @@ class Describer {
   }
 
   void add_rope() {
-    const ConfigSection rope =
-        config_.section(config_.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
-    const double theta = (rope.has("rope_theta") ? rope : config_).number("rope_theta", 0, kAnyNumber, 10000);
+    const auto [rope, theta, type_field, type] = RopeConfig(config_);
     const auto pairs = static_cast<int32_t>(model_.rope.frequencies.size());
     add_size("rope.dimension_count", int64_t{2} * pairs);
     add_number("rope.freq_base", theta);
@@ -77,10 +75,8 @@ class Describer {
     if (model_.attention.gated) {
       keys_.add_list<int32_t>(own("rope.dimension_sections"), kI32, {(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0});
     }
-    const std::string_view field = rope.has("rope_type") ? "rope_type" : "type";
-    const std::string_view type = rope.choice(field, {"default", "linear", "llama3", "yarn"}, "default");
     if (type == "llama3") {
-      if (model_.family != "llama") rope.refuse(field, "is llama3, which GGUF states only for llama");
+      if (model_.family != "llama") rope.refuse(type_field, "is llama3, which GGUF states only for llama");
       for (int pair = 0; pair < pairs; ++pair) {
         divisors_.push_back(static_cast<float>(std::pow(theta, -1.0 * pair / pairs) / model_.rope.frequencies[pair]));
       }

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "base/error.h"
-#include "planner/config_section.h"
+#include "planner/quantization_config.h"
 #include "runtime/checkpoint/synth/gguf_files.h"
 #include "runtime/checkpoint/synth/safetensors_files.h"
 #include "runtime/checkpoint/synth/vocabulary.h"
@@ -41,13 +41,8 @@ StoredExpertFormats formats_named(const char* flag, const std::string& name, int
 }
 
 std::string configured_experts(const Recipe& recipe) {
-  const ConfigSection root(recipe.config, recipe.config_name);
-  const ConfigSection holder = root.has("quantization_config") ? root : root.section("text_config");
-  const ConfigSection quantization = holder.section("quantization_config");
-  if (quantization.empty()) return "bf16";
-  const std::string_view method = quantization.choice("quant_method", {"awq", "fp8", "modelopt", "compressed-tensors"});
-  if (method == "modelopt") return "nvfp4";
-  return method == "compressed-tensors" ? "int4" : std::string(method);
+  const QuantizationConfig quantization = read_quantization_config({recipe.config, recipe.config_name});
+  return std::string(info(quantization.format.value_or(StoredFormat{StoredType::kBf16}).type).name);
 }
 
 void choose_formats(const SynthSettings& settings, Recipe& recipe) {

@@ -103,6 +103,25 @@ TEST(Synth, GivesEachFormatWeightsOfTheSameSize) {
   }
 }
 
+TEST(Synth, TakesTheExpertTypeFromTheConfig) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"{}", "BF16"},
+      {R"({"quant_method": "awq"})", "AWQ"},
+      {R"({"quant_method": "modelopt", "quant_algo": "FP8"})", "FP8"},
+      {R"({"quant_algo": "NVFP4"})", "NVFP4"},
+      {R"({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 8}}}})", "int8"},
+      {R"({"quant_method": "compressed-tensors",
+           "config_groups": {"a": {"weights": {"type": "float", "num_bits": 4}}}})",
+       "NVFP4"},
+  };
+  for (const auto& [quantization, type] : cases) {
+    json config = json::parse(small_config());
+    config["quantization_config"] = json::parse(quantization);
+    const TemporaryFolder folder;
+    EXPECT_THAT(synth({.out = folder.path()}, config.dump()).experts, testing::StartsWith(type)) << quantization;
+  }
+}
+
 class SynthRun : public EngineTest {
  protected:
   static std::vector<float> logprobs(const SynthSettings& settings, const std::string& config) {
