@@ -13,6 +13,13 @@ namespace {
 // A request waits for another to read their common prefix if that spares it this many tokens.
 constexpr int kLeastSharedTokens = 2 * kPageTokens;
 
+void check_tokens(const char* what, std::span<const int32_t> tokens, int vocabulary) {
+  for (const int32_t token : tokens) {
+    if (token < 0 || token >= vocabulary)
+      throw BadInput("{} has token {}, outside 0 to {}", what, token, vocabulary - 1);
+  }
+}
+
 SequenceMemory memory_for(const Engine& engine, const SchedulerOptions& options) {
   const StageShard& shard = engine.plan().ranks.front().shard;
   if (options.max_queue < 0) throw BadInput("the queue holds {} requests, and must hold 0 or more", options.max_queue);
@@ -46,12 +53,8 @@ void Batcher::check(const Request& request) const {
     throw BadInput("the prompt has {} tokens, which leaves no room in a context of {}", request.prompt.size(),
                    limits_.context);
   }
-  const int vocabulary = engine_.model().vocabulary;
-  for (const int32_t token : request.prompt) {
-    if (token < 0 || token >= vocabulary) {
-      throw BadInput("the prompt has token {}, outside 0 to {}", token, vocabulary - 1);
-    }
-  }
+  check_tokens("the prompt", request.prompt, engine_.model().vocabulary);
+  check_tokens("the answer so far", request.answered, engine_.model().vocabulary);
   if (request.max_tokens < 0) throw BadInput("the token limit is {}, and must be 0 or more", request.max_tokens);
   if (std::ssize(request.answered) >
       std::min<int64_t>(request.max_tokens, limits_.context - std::ssize(request.prompt))) {

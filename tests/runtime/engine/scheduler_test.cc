@@ -85,6 +85,7 @@ TEST_P(EngineTest, TheQueueHasALimitAndDrains) {
     EXPECT_THAT(refusal({}), HasSubstr("no tokens"));
     EXPECT_THAT(refusal({.prompt = Tokens(64)}), HasSubstr("context of 64"));
     EXPECT_THAT(refusal({.prompt = {203}}), HasSubstr("token 203"));
+    EXPECT_THAT(refusal({.prompt = {1}, .max_tokens = 5, .answered = {203}}), HasSubstr("so far has token 203"));
     EXPECT_THAT(refusal({.prompt = {1}, .sampling = {.top_p = 2}}), HasSubstr("top-p"));
     EXPECT_THAT(refusal({.prompt = {1}, .max_tokens = -1}), HasSubstr("limit is -1"));
     EXPECT_THAT(refusal({.prompt = {1}, .alternatives = 21}), HasSubstr("21 alternatives"));
