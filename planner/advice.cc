@@ -17,7 +17,6 @@ namespace {
 constexpr int kSmallestUsefulChunk = 32;
 constexpr int kSmallestUsefulContext = 512;
 constexpr int kLongChunk = 4096;
-constexpr double kNoticeableGain = 0.03;
 
 // The question with some of its answers changed.
 struct Variant {
@@ -173,11 +172,14 @@ Refusal explain_refusal(const Question& question, const Plan& nearest) {
   return refusal;
 }
 
-std::vector<Suggestion> suggest(const Question& question, const Plan& plan) {
-  const auto speed = [&](const Plan& of) {
-    const bool latency = question.settings.objective == Objective::kLatency;
-    return 1 / (latency ? of.predicted.decode.total() : of.predicted.slowest_stage);
+double decode_gain(Objective objective, const Plan& plan, const Plan& changed) {
+  const auto seconds = [&](const Prediction& predicted) {
+    return objective == Objective::kLatency ? predicted.decode.total() : predicted.slowest_stage;
   };
+  return seconds(plan.predicted) / seconds(changed.predicted) - 1;
+}
+
+std::vector<Suggestion> suggest(const Question& question, const Plan& plan) {
   std::vector<Suggestion> suggestions;
   const auto consider = [&](bool lossy, const Change& change) {
     Variant variant(question);
@@ -185,7 +187,7 @@ std::vector<Suggestion> suggest(const Question& question, const Plan& plan) {
     const std::string flags = flags_of(question, variant);
     const std::optional<Plan> other = flags.empty() ? std::nullopt : attempt(question, variant);
     if (!other) return;
-    const Suggestion found{flags, lossy, speed(*other) / speed(plan) - 1,
+    const Suggestion found{flags, lossy, decode_gain(question.settings.objective, plan, *other),
                            other->prefill_tokens_per_second() / plan.prefill_tokens_per_second() - 1};
     if (std::max(found.decode_gain, found.prefill_gain) >= kNoticeableGain) suggestions.push_back(found);
   };

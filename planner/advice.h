@@ -25,6 +25,11 @@ struct Refusal {
 // `nearest` is what search_plan gave.
 Refusal explain_refusal(const Question& question, const Plan& nearest);
 
+inline constexpr double kNoticeableGain = 0.03;
+
+// How much faster `changed` decodes than `plan`, by the objective's measure: 0.1 is a tenth.
+double decode_gain(Objective objective, const Plan& plan, const Plan& changed);
+
 struct Suggestion {
   std::string flags;
   bool lossy = false;

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "planner/held_formats.h"
 #include "planner/plan.h"
 #include "planner/precisions.h"
 #include "planner/prices.h"
@@ -71,7 +72,7 @@ void check_settings(const ModelSpec& model, const Settings& settings) {
     throw BadInput("--expert-slots was given, but this model has no routed experts");
   }
   const WeightSettings& weights = settings.weights;
-  if (weights.qpn8 && std::ranges::none_of(model.layers, &ExpertFormat::q2_0, &LayerSpec::experts)) {
+  if (weights.qpn8 && !can_use_qpn8(model)) {
     throw BadInput("--qpn8 on is for Q2_0 experts, and this model has none");
   }
   check_range("--awq-metadata", weights.awq_metadata_bytes, 3, 4);

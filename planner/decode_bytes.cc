@@ -1,3 +1,4 @@
+#include "kernels/scratch/attention.h"
 #include "planner/stage_memory.h"
 
 namespace volley {
@@ -27,9 +28,8 @@ size_t moved(const DeltaNetBlock& block, int /*length*/) {
 
 size_t moved(const AttentionBlock& block, int length) {
   const IndexerShape& indexer = block.shape.indexer;
-  const bool selects = indexer.heads > 0 && length >= indexer.budget + indexer.ratio;
-  const size_t visible = selects ? indexer.budget + length % indexer.ratio : length;
-  const size_t scored_blocks = selects ? length / indexer.ratio : 0;
+  const size_t visible = visible_tokens(indexer, length);
+  const size_t scored_blocks = competing_blocks(indexer, length);
   return block.query.bytes() + block.key.bytes() + block.value.bytes() + block.index.bytes() + block.out.bytes() +
          2 * visible * block.shape.kv_heads * block.cache.keys.format.vector_bytes() +
          sizeof(Half) * scored_blocks * indexer.dim + moved(block.cache.index_keys);

@@ -9,7 +9,8 @@ namespace {
 // The latencies are those of NCCL's own cost model, with PCIe's raised to what four V100s behind a switch measure.
 constexpr double kNcclCall = 6.6e-6;
 constexpr Link kNvlink{0.6e-6, 100e9, "NVLink"};
-// Published for a one-shot sum of 5 KiB over four V100s. Over PCIe many cards have no direct access, so it is not counted on.
+// Published for a one-shot sum of 5 KiB over four V100s. Many cards have no direct access over PCIe, so only NVLink
+// counts on it.
 constexpr double kPeerSum = 2.8e-6;
 constexpr int kMostPeers = 8;
 constexpr double kPcieLatency = 1.6e-6;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "planner/advice.h"
 #include "planner/hit_rate.h"
 
 namespace volley {
@@ -10,7 +11,6 @@ namespace {
 
 // Fewer say more about one text than about the model.
 constexpr uint64_t kLeastTokens = 1024;
-constexpr double kNoticeableGain = 0.03;
 
 }  // namespace
 
@@ -34,11 +34,8 @@ std::optional<BetterCut> find_better_cut(const ModelSpec& model, Settings settin
     devices.push_back(rank.device);
     if (rank.shard.tp_rank == 0) stages.push_back({rank.shard.layers});
   }
-  const auto seconds = [&](const Plan& of) {
-    return settings.objective == Objective::kLatency ? of.predicted.decode.total() : of.predicted.slowest_stage;
-  };
   const Plan best = search_plan(model, settings, devices, DeviceChoice::kAllInOrder);
-  BetterCut cut{.decode_gain = seconds(place_stages(model, settings, devices, stages)) / seconds(best) - 1};
+  BetterCut cut{.decode_gain = decode_gain(settings.objective, place_stages(model, settings, devices, stages), best)};
   if (!best.fits() || cut.decode_gain < kNoticeableGain) return std::nullopt;
   for (size_t rank = 0; rank < best.ranks.size(); rank += best.tp) cut.stages.push_back(best.ranks[rank].shard.layers);
   return cut;

@@ -11,7 +11,8 @@ void require_plain_matrix(const ModelSpec& model, const StageMemory& memory, Ten
   const TensorSpec* example = nullptr;
   for (const MatrixLoad& load : memory.matrices) {
     if (load.tensor.kind != kind) continue;
-    if (load.target.format.encoding == MatrixEncoding::kInt8) return;
+    const auto stored = model.stored.find(load.tensor.name);
+    if (stored == model.stored.end() || !stored->second.quantized()) return;
     if (example == nullptr) example = &load.tensor;
   }
   if (example == nullptr) return;

@@ -1,9 +1,10 @@
 #include "planner/stage_memory.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "base/bytes.h"
+#include "planner/expert_homes.h"
+#include "planner/held_formats.h"
 #include "planner/rank_shapes.h"
 #include "planner/temporaries.h"
 #include "planner/weight_carver.h"
@@ -13,12 +14,6 @@ namespace {
 
 // The hyper-connections before a block also give the gains of its write; those before the head stay native.
 enum class ReadFor : uint8_t { kBlock, kHead };
-
-struct ExpertHome {
-  ExpertPool pool;
-  Range slots;
-  std::span<int32_t> table;
-};
 
 class StageBuilder {
  public:
@@ -37,7 +32,7 @@ class StageBuilder {
     memory_.residual = model_.residual;
     memory_.rope_frequencies = arena_[LedgerItem::kTrunk].take<float>(model_.rope.frequencies.size());
     memory_.rope = {memory_.rope_frequencies, model_.rope.amplitude};
-    if (model_.mixture.experts > 0) carve_pools();
+    if (model_.mixture.experts > 0) homes_ = carve_expert_homes(model_, shard_, arena_, memory_);
     if (shard_.layers.contains(0)) memory_.embedding = embedding();
     for (int index = shard_.layers.first; index < shard_.layers.end(); ++index) memory_.layers.push_back(layer(index));
     if (shard_.layers.contains(static_cast<int>(model_.layers.size()) - 1)) {
@@ -90,7 +85,7 @@ class StageBuilder {
   }
 
   KvVectors kv_vectors(const AttentionShape& shape) {
-    const KvFormat format{shard_.weights.kv == Precision::kInt8 ? KvEncoding::kInt8 : KvEncoding::kF16, shape.head_dim};
+    const KvFormat format = held_kv_format(shard_.weights, shape.head_dim);
     const size_t per_page = static_cast<size_t>(shape.kv_heads) * kPageTokens;
     const KvVectors vectors = carve_kv_vectors(format, shard_.kv_pages * per_page, arena_[LedgerItem::kKvCache]);
     note_paged(vectors.elements, per_page * format.element_bytes());
@@ -120,7 +115,8 @@ class StageBuilder {
     }
     result.feed_forward_read = read("post_attention_layernorm.", "mlp_hyper_connection.", ReadFor::kBlock);
     if (model_.mixture.experts > 0) {
-      result.feed_forward = mixture(index, drafts ? draft_home() : homes_[index - shard_.layers.first]);
+      const ExpertHome home = drafts ? carve_draft_home(model_, shard_, arena_) : homes_[index - shard_.layers.first];
+      result.feed_forward = mixture(index, home);
     } else {
       result.feed_forward = feed_forward("mlp.", shapes_.feed_forward_width);
     }
@@ -221,57 +217,6 @@ class StageBuilder {
     return {.gate = trunk(module + "gate_proj.weight", channels, hidden_),
             .up = trunk(module + "up_proj.weight", channels, hidden_),
             .down = trunk(module + "down_proj.weight", hidden_, channels)};
-  }
-
-  ExpertLayout expert_layout(int index) const {
-    ExpertFormat stored = model_.layer(index).experts;
-    if (stored.encoding == ExpertEncoding::kAwq) stored.metadata_bytes = shard_.weights.awq_metadata_bytes;
-    stored.qpn8 = shard_.weights.qpn8 && stored.q2_0();
-    return expert_shard_layout(stored, hidden_.whole, model_.mixture.width, shard_.tp);
-  }
-
-  void carve_pools() {
-    std::vector<ExpertPool>& pools = memory_.pools;
-    std::vector<std::pair<size_t, Range>> places;
-    for (int index = shard_.layers.first; index < shard_.layers.end(); ++index) {
-      const ExpertLayout layout = expert_layout(index);
-      const auto same_layout = [&](const ExpertPool& pool) { return pool.layout.format == layout.format; };
-      const size_t pool = std::ranges::find_if(pools, same_layout) - pools.begin();
-      if (pool == pools.size()) pools.push_back({.layout = layout});
-      const int all = shard_.layers.count * model_.mixture.experts;
-      const int slots = share_of_slots(std::min(all, shard_.expert_slots.value_or(all)), shard_.layers.count,
-                                       index - shard_.layers.first);
-      places.emplace_back(pool, Range{pools[pool].slots, slots});
-      pools[pool].slots += slots;
-    }
-    if (shard_.caches(model_.mixture.experts)) add_cache();
-    for (ExpertPool& pool : pools) {
-      pool.base = arena_[LedgerItem::kExpertSlots].take<std::byte>(pool.slots * pool.layout.slot_bytes()).data();
-    }
-    // The tables lie together, so that one upload replaces them all.
-    for (const auto& [pool, slots] : places) homes_.push_back({pools[pool], slots, slot_table()});
-    if (std::optional<CacheMemory>& cache = memory_.cache) {
-      const int experts = model_.mixture.experts;
-      const auto stride = static_cast<int64_t>(round_up(size_t{1} * experts, Carver::kAlignment / sizeof(int32_t)));
-      cache->tables = {homes_.front().table.data(), shard_.layers.count, experts, stride};
-    }
-  }
-
-  void add_cache() {
-    std::vector<size_t> slot_bytes;
-    slot_bytes.reserve(memory_.pools.size());
-    for (const ExpertPool& pool : memory_.pools) slot_bytes.push_back(pool.layout.slot_bytes());
-    const CacheMemory& cache = memory_.cache.emplace(
-        carve_cache_memory(model_.mixture, shard_.limits.rows, slot_bytes, arena_[LedgerItem::kExpertTables]));
-    for (size_t pool = 0; pool < slot_bytes.size(); ++pool) memory_.pools[pool].slots += cache.transits[pool].slots;
-  }
-
-  std::span<int32_t> slot_table() { return arena_[LedgerItem::kExpertTables].take<int32_t>(model_.mixture.experts); }
-
-  ExpertHome draft_home() {
-    ExpertPool pool{.layout = expert_layout(model_.draft_index()), .slots = model_.mixture.experts};
-    pool.base = arena_[LedgerItem::kDraftExperts].take<std::byte>(pool.slots * pool.layout.slot_bytes()).data();
-    return {pool, {0, pool.slots}, slot_table()};
   }
 
   MixtureBlock mixture(int index, const ExpertHome& home) {

@@ -2,12 +2,9 @@
 
 #include <utility>
 
+#include "planner/held_formats.h"
+
 namespace volley {
-namespace {
-
-constexpr int kHyperConnectionGroup = 32;
-
-}  // namespace
 
 void WeightCarver::enter(int layer, std::string prefix) {
   layer_ = layer;
@@ -15,16 +12,7 @@ void WeightCarver::enter(int layer, std::string prefix) {
 }
 
 MatrixFormat WeightCarver::format(const std::string& name, TensorClass kind, int cols) const {
-  MatrixFormat native{model_.native};
-  if (const auto stored = model_.stored.find(prefix_ + name); stored != model_.stored.end()) {
-    native = resident_format(stored->second, cols);
-    if (stored->second.quantized()) return native;
-  }
-  if (kind == TensorClass::kHyperConnection && settings_.hyper_connections) {
-    return *settings_.hyper_connections == Precision::kInt8 ? int8_format(kHyperConnectionGroup) : native;
-  }
-  const bool follows_trunk = kind == TensorClass::kTrunk || kind == TensorClass::kHyperConnection;
-  return follows_trunk && settings_.trunk == Precision::kInt8 ? int8_format(settings_.trunk_group) : native;
+  return held_matrix_format(model_, settings_, prefix_ + name, kind, cols);
 }
 
 Matrix WeightCarver::matrix(const std::string& name, TensorClass kind, const AxisCut& rows, const AxisCut& columns,
@@ -35,7 +23,7 @@ Matrix WeightCarver::matrix(const std::string& name, TensorClass kind, const Axi
   const MatrixFormat held = cols == columns.whole ? whole : column_slice_format(whole, cols);
   const LedgerItem scales = item == LedgerItem::kHyperConnections ? item : LedgerItem::kScaleTables;
   const Matrix target = carve_matrix(held, tensor.held_rows(), cols, arena_[item], arena_[scales]);
-  memory_.matrices.push_back({std::move(tensor), whole.packed() ? held : whole, target});
+  memory_.matrices.push_back({std::move(tensor), whole, target});
   return target;
 }
 

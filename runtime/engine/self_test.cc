@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "kernels/scratch/workspace.h"
+#include "planner/held_formats.h"
 
 namespace volley {
 namespace {
@@ -116,10 +117,9 @@ SelfTestResult test_matrices(std::span<const MatrixLoad> matrices, Backend& back
   SelfTestResult result;
   for (const MatrixLoad& load : matrices) {
     if (load.target.empty()) continue;
-    const MatrixEncoding encoding = load.target.format.encoding;
     result.worst_error = std::max(result.worst_error, test_matrix(load, backend, buffers));
     result.matrices += 1;
-    result.quantized += encoding == MatrixEncoding::kF16 || encoding == MatrixEncoding::kF32 ? 0 : 1;
+    result.quantized += is_quantized(load.target.format) ? 1 : 0;
   }
   backend.use_workspace(workspace);
   return result;

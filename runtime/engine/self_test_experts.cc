@@ -27,7 +27,7 @@ std::vector<float> apply_expert(Backend& backend, const ExpertPool& pool, int32_
   Rows<float> inputs;
   std::span<std::byte> workspace;
   const auto lay_out = [&](Carver& carver) {
-    op.weights.router = carve_matrix({MatrixEncoding::kF16}, 1, hidden, carver, carver);
+    op.weights.router = carve_matrix(MatrixFormat{}, 1, hidden, carver, carver);
     op.weights.slots = carver.take<int32_t>(1);
     op.x = inputs = carver.take_rows<float>(rows, hidden);
     op.out = carver.take_rows<float>(rows, hidden);

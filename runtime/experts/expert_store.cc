@@ -1,13 +1,14 @@
 #include "runtime/experts/expert_store.h"
 
+#include "planner/held_formats.h"
+
 namespace volley {
 
 ExpertStore::ExpertStore(std::span<ExpertLoad> loads, Backend& backend, const Options& options,
                          const Progress& progress) {
   size_t total = 0;
   for (ExpertLoad& load : loads) {
-    ExpertPool experts{.layout = load.pool.layout, .slots = static_cast<int>(load.slots.size())};
-    experts.layout.format.qpn8 = false;
+    ExpertPool experts{.layout = without_second_copy(load.pool.layout), .slots = static_cast<int>(load.slots.size())};
     const size_t bytes = experts.slots * experts.layout.slot_bytes();
     HostPages pages = options.folder ? HostPages(bytes, *options.folder) : HostPages(bytes);
     experts.base = pages.bytes().data();

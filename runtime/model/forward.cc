@@ -42,7 +42,7 @@ class ForwardPass {
     }
     for (size_t index = 0; index < memory_.layers.size(); ++index) {
       expect_layer(index + 1);
-      apply(memory_.layers[index]);
+      run_layer(memory_.layers[index]);
     }
     if (!memory_.head) {
       finish_write();
@@ -54,21 +54,7 @@ class ForwardPass {
     }
   }
 
-  void run_draft(const Head& head, const DraftHead& draft, DraftPass pass) {
-    join_inputs(draft);
-    if (pass == DraftPass::kFillCache) {
-      read(draft.layer.mixer_read);
-      attend(std::get<AttentionBlock>(draft.layer.mixer));
-      return;
-    }
-    apply(draft.layer);
-    read(draft.read);
-    if (memory_.residual.streams == 1) ops_.gather_rows(hidden(), head.output_rows.first(batch_.size()), residual_);
-    choose_tokens(head, batch_.size(), {});
-  }
-
- private:
-  void apply(const Layer& layer) {
+  void run_layer(const Layer& layer) {
     note_operation("the mixer", layer.index);
     if (layer.ngram) inject(*layer.ngram);
     read(layer.mixer_read);
@@ -80,6 +66,20 @@ class ForwardPass {
     reduce_and_write();
   }
 
+  void run_draft(const Head& head, const DraftHead& draft, DraftPass pass) {
+    join_inputs(draft);
+    if (pass == DraftPass::kFillCache) {
+      read(draft.layer.mixer_read);
+      attend(std::get<AttentionBlock>(draft.layer.mixer));
+      return;
+    }
+    run_layer(draft.layer);
+    read(draft.read);
+    if (memory_.residual.streams == 1) ops_.gather_rows(hidden(), head.output_rows.first(batch_.size()), residual_);
+    choose_tokens(head, batch_.size(), {});
+  }
+
+ private:
   void expect_layer(size_t index) {
     upcoming_.clear();
     if (index == memory_.layers.size()) return;

@@ -3,9 +3,13 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <map>
 #include <regex>
+#include <set>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace volley {
@@ -25,21 +29,92 @@ const std::vector<std::string> kFolders{"base/",
                                         "rpc/",
                                         "launch/"};
 
-TEST(Folders, IncludeOnlyThoseBeforeThem) {
-  const std::string prefix = "#include \"";
-  int includes = 0;
-  for (auto folder = kFolders.begin(); folder != kFolders.end(); ++folder) {
-    for (const std::filesystem::path& file : std::filesystem::recursive_directory_iterator(*folder)) {
+bool is_source(const std::filesystem::path& file) {
+  static const std::set<std::string> kEndings{".h", ".cc", ".cuh", ".cu"};
+  return kEndings.contains(file.extension());
+}
+
+// Calls `visit` with each line of the product's sources.
+void for_each_line(const std::function<void(const std::string& file, const std::string& line)>& visit) {
+  for (const std::string& folder : kFolders) {
+    for (const std::filesystem::path& file : std::filesystem::recursive_directory_iterator(folder)) {
+      if (!is_source(file)) continue;
       std::ifstream text(file);
-      for (std::string line; std::getline(text, line);) {
-        if (!line.starts_with(prefix)) continue;
-        ++includes;
-        const auto names = [&](const std::string& allowed) { return line.starts_with(prefix + allowed); };
-        EXPECT_TRUE(std::any_of(kFolders.begin(), folder + 1, names)) << file << ": " << line;
-      }
+      for (std::string line; std::getline(text, line);) visit(file, line);
     }
   }
+}
+
+bool starts_with_any(std::string_view text, std::span<const std::string> starts) {
+  return std::ranges::any_of(starts, [&](const std::string& start) { return text.starts_with(start); });
+}
+
+// The path in a line `#include "path"` or `#include <path>`, with its closing mark; else nothing.
+std::string_view included(std::string_view line, char opening) {
+  const std::string start = std::string("#include ") + opening;
+  return line.starts_with(start) ? line.substr(start.size()) : "";
+}
+
+TEST(Folders, AreAllListed) {
+  for (const auto& entry : std::filesystem::directory_iterator("runtime")) {
+    if (!entry.is_directory()) continue;
+    EXPECT_THAT(kFolders, testing::Contains(entry.path().string() + "/"));
+  }
+}
+
+TEST(Folders, IncludeOnlyThoseBeforeThem) {
+  int includes = 0;
+  for_each_line([&](const std::string& file, const std::string& line) {
+    EXPECT_FALSE(starts_with_any(included(line, '<'), kFolders)) << file << ": " << line;
+    if (included(line, '"').empty()) return;
+    ++includes;
+    const auto own =
+        std::ranges::find_if(kFolders, [&](const std::string& folder) { return file.starts_with(folder); });
+    EXPECT_TRUE(starts_with_any(included(line, '"'), {kFolders.begin(), own + 1})) << file << ": " << line;
+  });
   EXPECT_GT(includes, 100);
+}
+
+TEST(Folders, KnowNothingOfWhatIsNotTheirJob) {
+  const std::vector<std::string> devices{"kernels/cuda/", "kernels/cpu/", "kernels/backend.h",
+                                         "cuda",          "nccl.h",       "mpi.h"};
+  const std::map<std::string, std::vector<std::string>> strangers{
+      {"kernels/", {"mpi.h", "nccl.h", "base/file.h", "fstream", "filesystem", "nlohmann/"}},
+      {"planner/", devices},
+      {"parallel/", {"planner/"}},
+      {"runtime/", {"kernels/cuda/", "cuda", "nccl.h", "mpi.h", "hwy/", "httplib.h", "grpcpp/", "CLI/"}},
+      {"rpc/", {"kernels/cuda/", "cuda", "CLI/"}}};
+  for_each_line([&](const std::string& file, const std::string& line) {
+    const auto found = strangers.find(file.substr(0, file.find('/') + 1));
+    if (found == strangers.end()) return;
+    for (const char opening : {'"', '<'}) {
+      EXPECT_FALSE(starts_with_any(included(line, opening), found->second)) << file << ": " << line;
+    }
+  });
+}
+
+// Elsewhere a format is data. A user's flag may still carry its name.
+TEST(Formats, AreToldApartOnlyInTheirRooms) {
+  const std::vector<std::string> rooms{"kernels/",
+                                       "runtime/checkpoint/",
+                                       "planner/model_spec.",  // this and the next read a config.json
+                                       "planner/quantization_config.",
+                                       "planner/held_formats.",
+                                       "planner/work.cc"};  // each family of kernels has its price
+  const std::vector<std::string> marks{"MatrixEncoding", "ExpertEncoding", "KvEncoding",    "StoredType",
+                                       "ScaleType",      "CodeType",       "int8_format(",  "q2_0()",
+                                       "::q2_0",         "format.qpn8",    "format.packed", "whole.packed",
+                                       "kernels/ops/q2", "kernels/ops/awq"};
+  std::set<std::string> seen;
+  for_each_line([&](const std::string& file, const std::string& line) {
+    for (const std::string& mark : marks) {
+      if (line.find(mark) == std::string::npos) continue;
+      seen.insert(mark);
+      EXPECT_TRUE(starts_with_any(file, rooms)) << file << ": " << line;
+    }
+  });
+  // A mark that has been renamed would hold nothing.
+  EXPECT_THAT(seen, testing::UnorderedElementsAreArray(marks));
 }
 
 // The types that a source defines outside anonymous namespaces, with their namespaces.
@@ -64,13 +139,12 @@ std::vector<std::string> linked_types(const std::filesystem::path& file) {
 
 // The linker silently gives two types of one name the same inline functions, such as those of their vectors.
 TEST(Folders, DefineNoTypeTwice) {
-  const std::regex source(R"(\.(h|cc|cuh|cu))");
   std::vector<std::string> folders = kFolders;
   folders.emplace_back("tests/");
   std::map<std::string, std::filesystem::path> homes;
   for (const std::string& folder : folders) {
     for (const std::filesystem::path& file : std::filesystem::recursive_directory_iterator(folder)) {
-      if (!std::regex_match(file.extension().string(), source)) continue;
+      if (!is_source(file)) continue;
       for (const std::string& type : linked_types(file)) {
         const auto [home, is_new] = homes.emplace(type, file);
         EXPECT_TRUE(is_new) << type << " is in " << home->second << " and " << file;
