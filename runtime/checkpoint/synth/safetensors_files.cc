@@ -1,10 +1,10 @@
 #include "runtime/checkpoint/synth/safetensors_files.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <functional>
+#include <nlohmann/json.hpp>
 #include <numeric>
 #include <utility>
 
@@ -17,6 +17,8 @@
 
 namespace volley::synth {
 namespace {
+
+using nlohmann::json;
 
 // The list is held in memory. The published checkpoints have at most 300,000.
 constexpr size_t kMaxTensors = 1'000'000;
@@ -128,30 +130,30 @@ uint64_t element_bytes(const Tensor& tensor) {
 }
 
 std::string header_of(const std::vector<Tensor>& tensors) {
-  std::string json = R"({"__metadata__":{"format":"pt"})";
+  json entries = {{"__metadata__", {{"format", "pt"}}}};
   uint64_t offset = 0;
   for (const Tensor& tensor : tensors) {
-    json += fmt::format(R"(,"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", tensor.name, tensor.type,
-                        fmt::join(tensor.shape, ","), offset, offset + tensor.bytes());
-    offset += tensor.bytes();
+    const uint64_t end = offset + tensor.bytes();
+    entries[tensor.name] = {{"dtype", tensor.type}, {"shape", tensor.shape}, {"data_offsets", {offset, end}}};
+    offset = end;
   }
-  json += '}';
-  const uint64_t length = round_up(json.size(), sizeof(uint64_t));
-  json.resize(length, ' ');
-  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + json;
+  std::string text = entries.dump();
+  const uint64_t length = round_up(text.size(), sizeof(uint64_t));
+  text.resize(length, ' ');
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + text;
 }
 
 std::string index_of(const std::vector<File>& shards) {
-  std::string json = R"({"weight_map": {)";
+  json index;
   uint64_t total = 0;
   for (const File& shard : shards) {
     for (const Tensor& tensor : shard.tensors) {
-      json += fmt::format("{}\n  \"{}\": \"{}\"", total == 0 ? "" : ",", tensor.name, shard.name);
+      index["weight_map"][tensor.name] = shard.name;
       total += tensor.bytes();
     }
   }
-  json += fmt::format("\n}}, \"metadata\": {{\"total_size\": {}}}}}\n", total);
-  return json;
+  index["metadata"]["total_size"] = total;
+  return index.dump(2) + "\n";
 }
 
 }  // namespace
