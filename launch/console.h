@@ -1,9 +1,12 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <string>
 #include <string_view>
+#include <thread>
 
+#include "base/deadline.h"
 #include "base/progress.h"
 #include "launch/descriptors.h"
 
@@ -50,5 +53,21 @@ class ProgressDisplay {
   Clock::time_point last_shown_;
   bool unfinished_ = false;  // the task has been shown, but not its end
 };
+
+// For a wait that has no bytes to count. While it lives, a long silence on standard error gets a line.
+class WaitDisplay {
+ public:
+  using Words = std::function<std::string()>;
+
+  // `words` says what is going on. Another thread calls it.
+  explicit WaitDisplay(Words words, Seconds silence = Seconds{10});
+  explicit WaitDisplay(std::string words) : WaitDisplay([words = std::move(words)] { return words; }) {}
+
+ private:
+  std::jthread thread_;
+};
+
+// How far this rank is through `tokens`, by the steps of `rows` that it begins from now on.
+WaitDisplay::Words prefill_words(std::string_view task, size_t tokens, size_t rows);
 
 }  // namespace volley

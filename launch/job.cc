@@ -76,6 +76,9 @@ void notice_unused_head(const ModelSpec& model) {
 }
 
 std::unique_ptr<Engine> start_engine(World& world, const Job& job, const CacheOptions& cache) {
+  std::optional<WaitDisplay> wait;
+  // The driver may compile kernels first, and connecting the ranks and recording graphs count no bytes.
+  if (world.rank() == 0) wait.emplace("preparing the devices");
   OwnDevice device = open_device(world, job.options);
   Plan plan = plan_together(world, job, device.of_all_ranks);
   if (world.rank() == 0) {

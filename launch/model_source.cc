@@ -25,8 +25,9 @@ fs::file_type type_of(const fs::path& path) {
 template <class Fetch>
 auto from_hub(const std::string& id, const Fetch& fetch) {
   ProgressDisplay progress;
+  const WaitDisplay wait("waiting for the files of " + id);
   try {
-    return fetch(id, progress.callback());
+    return fetch(id, progress.callback(), notice);
   } catch (const BadInput& error) {
     throw BadInput("--model {}: there is no such folder, and as a Hugging Face id: {}", id, error.what());
   } catch (const Failure& error) {

@@ -50,6 +50,7 @@ std::vector<ProbeResult> run_probes(const Options& options, const std::vector<Ra
     if (std::ranges::none_of(probes, tries_it)) probes.emplace_back(options, device, gpu_trial);
   }
   const auto ended = [](Probe& probe) { return probe.child.status().has_value(); };
+  const WaitDisplay wait("trying the devices");
   holds_within([&] { return cancelled() || std::ranges::all_of(probes, ended); }, time);
   std::vector<ProbeResult> results;
   for (Probe& probe : probes) {

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <iostream>
 
@@ -62,7 +63,7 @@ class RunCommand final : public Command {
     explain_sampling();
     Batcher batcher(engine, {.prefix_cache = !run_.prompt});
     if (run_.prompt) {
-      const RunAnswer result = answer(batcher, first_prompt_, output);
+      const RunAnswer result = answer(engine, batcher, first_prompt_, output);
       if (json_) output.write(run_json(result, generate_.sampling.seed, engine.plan(), engine.reports()));
     } else {
       chat(engine, batcher, output);
@@ -92,7 +93,7 @@ class RunCommand final : public Command {
       conversation_.add_question(std::move(*question));
       const std::vector<int32_t> prompt = conversation_.prompt(*template_, *tokenizer_);
       check_length("the chat", prompt.size() + 1, engine.plan().limits().context, engine.model());
-      conversation_.add_answer(answer(batcher, prompt, output).text);
+      conversation_.add_answer(answer(engine, batcher, prompt, output).text);
     }
   }
 
@@ -102,7 +103,8 @@ class RunCommand final : public Command {
     return {common_length(prompt, conversation_.history(*template_, *tokenizer_))};
   }
 
-  RunAnswer answer(Batcher& batcher, const std::vector<int32_t>& prompt, const Output& output) const {
+  RunAnswer answer(const Engine& engine, Batcher& batcher, const std::vector<int32_t>& prompt,
+                   const Output& output) const {
     const Request request{.prompt = prompt,
                           .boundaries = last_boundary(prompt),
                           .sampling = generate_.sampling,
@@ -114,8 +116,15 @@ class RunCommand final : public Command {
       if (!json_) output.write(text);
     };
     TextDecoder decoder;
-    result.generation =
-        generate(batcher, request, [&](int32_t token) { emit(decoder.push(tokenizer_->bytes_of(token))); });
+    std::atomic<size_t> tokens = 0;
+    std::optional<WaitDisplay> wait(prefill_words("reading the prompt", prompt.size(), engine.plan().limits().rows));
+    result.generation = generate(batcher, request, [&](int32_t token) {
+      if (tokens++ == 0) {
+        wait.reset();
+        if (json_) wait.emplace([&] { return fmt::format("answering: {} tokens", tokens.load()); });
+      }
+      emit(decoder.push(tokenizer_->bytes_of(token)));
+    });
     emit(decoder.finish());
     if (!json_) output.write("\n");
     notice(answer_summary(result));

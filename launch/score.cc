@@ -49,9 +49,14 @@ class ScoreCommand final : public Command {
   std::optional<int> context() const override { return static_cast<int>(report_.tokens.size()); }
 
   void drive(Engine& engine, const Output& output) override {
-    if (options_.self_test) report_.self_tests = engine.self_test();
+    if (options_.self_test) {
+      const WaitDisplay checking("checking the matrices");
+      report_.self_tests = engine.self_test();
+    }
+    std::optional<WaitDisplay> wait(prefill_words("scoring", report_.tokens.size(), engine.plan().limits().rows));
     const std::vector<Distribution>& reference = report_.reference.distributions;
     report_.scores = score(engine, report_.tokens, {options_.save_reference || options_.reference, reference});
+    wait.reset();
     if (options_.reference) report_.divergence = compare(reference, report_.scores.distributions);
     if (options_.save_reference) {
       write_reference(*options_.save_reference, report_.tokens, engine.model().vocabulary, report_.scores);

@@ -29,7 +29,7 @@ std::filesystem::path locate_config(const std::filesystem::path& model) {
   const bool local =
       exists(model, ignored) || model.extension() == ".json" || is_directory(model.parent_path(), ignored);
   if (local || !is_hub_id(model)) return model;
-  return fetch_config_from_hub(model, {});
+  return fetch_config_from_hub(model, {}, notice);
 }
 
 int default_threads() {

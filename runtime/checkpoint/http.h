@@ -16,6 +16,8 @@ namespace volley {
 class TransientFailure : public Failure {
  public:
   using Failure::Failure;
+
+  Seconds asked_pause{};  // by the server
 };
 
 struct HttpSettings {

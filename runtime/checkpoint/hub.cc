@@ -123,12 +123,13 @@ Names small_files(const std::string& repository, const HubListing& listing) {
 
 class Fetch {
  public:
-  Fetch(const HubSettings& settings, const HubId& id, const Progress& progress)
+  Fetch(const HubSettings& settings, const HubId& id, const Progress& progress, const HubNotice& notice)
       : settings_(settings),
         id_(id),
         cache_(settings.cache, id.repository),
-        remote_(settings, id.repository),
-        progress_(progress) {}
+        remote_(settings, id.repository, notice),
+        progress_(progress),
+        notice_(notice) {}
 
   fs::path fetch() {
     const Latest found = latest();
@@ -167,8 +168,7 @@ class Fetch {
       return remote_.list(id_.revision, cached ? 1 : HubRemote::kAttempts);
     } catch (const Error& error) {
       if (!cached) throw;
-      fmt::print(stderr, "volley: using the cached copy of {}, which may be out of date: {}\n", id_.repository,
-                 error.what());
+      notice_(fmt::format("using the cached copy of {}, which may be out of date: {}", id_.repository, error.what()));
       return *cached;
     }
   }
@@ -179,7 +179,7 @@ class Fetch {
     read_model_spec(snapshot / "config.json");
     const Names weights = weight_files(snapshot);
     require(listing, weights);
-    const HubFiles files(settings_, id_.repository, listing.commit, snapshot, weights, progress_);
+    const HubFiles files(remote_, listing.commit, snapshot, weights, progress_);
     return open_safetensors(snapshot / "config.json", files)->model();
   }
 
@@ -188,7 +188,7 @@ class Fetch {
     Names remote = shards_of(gguf);
     require(listing, remote);
     std::erase_if(remote, [&](const std::string& name) { return exists(snapshot / name); });
-    const HubFiles files(settings_, id_.repository, listing.commit, snapshot, remote, progress_);
+    const HubFiles files(remote_, listing.commit, snapshot, remote, progress_);
     return open_gguf(Gguf(files, gguf))->model();
   }
 
@@ -222,16 +222,31 @@ class Fetch {
       if (exists(cache_.snapshot(listing.commit) / name)) continue;
       total += missing.emplace_back(remote_.describe(listing.commit, name)).size;
     }
+    warn_if_short_of_room(missing);
     uint64_t done = 0;
     for (const HubFile& file : missing) {
       const FileProgress report = [&](uint64_t bytes) {
         if (progress_) progress_(task, done + std::min(bytes, file.size), total);
       };
-      cache_.add(listing.commit, file, report,
-                 [&](const fs::path& partial) { remote_.download(listing.commit, file, partial, report); });
+      cache_.add(listing.commit, file, report, [&](const fs::path& path) {
+        const uint64_t earlier = size_on_disk(path);
+        PartialFile partial(path, [&](uint64_t bytes) {
+          if (progress_) progress_("checking an earlier download", bytes, earlier);
+        });
+        remote_.download(listing.commit, file, partial, report);
+      });
       report(file.size);
       done += file.size;
     }
+  }
+
+  // No refusal, since some network file systems report no room at all.
+  void warn_if_short_of_room(const std::vector<HubFile>& files) const {
+    uint64_t needed = 0;
+    for (const HubFile& file : files) needed += file.size - cache_.bytes_held(file);
+    if (needed == 0 || needed <= cache_.bytes_free()) return;
+    notice_(fmt::format("the download needs {} more, and {} has {} free; HF_HOME can name another disk",
+                        format_bytes(needed), settings_.cache.string(), format_bytes(cache_.bytes_free())));
   }
 
   const HubSettings& settings_;
@@ -239,14 +254,15 @@ class Fetch {
   HubCache cache_;
   HubRemote remote_;
   const Progress& progress_;
+  const HubNotice& notice_;
 };
 
 template <class Result>
-Result run_fetch(const std::string& id, const Progress& progress, Result (Fetch::*task)()) {
+Result run_fetch(const std::string& id, const Progress& progress, const HubNotice& notice, Result (Fetch::*task)()) {
   if (!is_hub_id(id)) throw BadInput("'{}' is not a Hugging Face id; write owner/name or owner/name@revision", id);
   const HubSettings settings = read_hub_settings();
   try {
-    return (Fetch(settings, split_id(id), progress).*task)();
+    return (Fetch(settings, split_id(id), progress, notice).*task)();
   } catch (const fs::filesystem_error& error) {
     throw Failure("cannot use {} in the Hugging Face cache: {}", error.path1().string(), error.code().message());
   }
@@ -261,16 +277,16 @@ bool is_hub_id(const std::string& text) {
          is_inner_path(revision) && revision[0] != '.' && quantization != "";
 }
 
-fs::path fetch_from_hub(const std::string& id, const Progress& progress) {
-  return run_fetch(id, progress, &Fetch::fetch);
+fs::path fetch_from_hub(const std::string& id, const Progress& progress, const HubNotice& notice) {
+  return run_fetch(id, progress, notice, &Fetch::fetch);
 }
 
-fs::path fetch_config_from_hub(const std::string& id, const Progress& progress) {
-  return run_fetch(id, progress, &Fetch::fetch_config);
+fs::path fetch_config_from_hub(const std::string& id, const Progress& progress, const HubNotice& notice) {
+  return run_fetch(id, progress, notice, &Fetch::fetch_config);
 }
 
-ModelSpec describe_from_hub(const std::string& id, const Progress& progress) {
-  return run_fetch(id, progress, &Fetch::describe);
+ModelSpec describe_from_hub(const std::string& id, const Progress& progress, const HubNotice& notice) {
+  return run_fetch(id, progress, notice, &Fetch::describe);
 }
 
 }  // namespace volley

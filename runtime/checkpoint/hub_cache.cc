@@ -2,20 +2,16 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
-#include <openssl/evp.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <cstring>
 #include <fstream>
 #include <memory>
 #include <thread>
-#include <vector>
 
 #include "base/bytes.h"
 #include "base/deadline.h"
@@ -29,8 +25,9 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kCommitDigits = 40;
-constexpr size_t kSha256Bytes = 32;
+constexpr size_t kSha256Digits = 64;
 constexpr Seconds kLockInterval{0.1};
+constexpr const char* kPartial = ".incomplete";
 
 bool is_hex(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
@@ -81,6 +78,8 @@ std::string folder_name(std::string repository) {
 
 bool is_commit(std::string_view text) { return is_hex(text, kCommitDigits); }
 
+bool is_sha256(std::string_view text) { return is_hex(text, kSha256Digits); }
+
 HubCache::HubCache(const fs::path& root, const std::string& repository)
     : folder_(root / folder_name(repository)), locks_(root / ".locks" / folder_name(repository)) {}
 
@@ -103,6 +102,16 @@ void HubCache::set_commit(const std::string& revision, const std::string& commit
   rename(draft, ref);
 }
 
+uint64_t HubCache::bytes_held(const HubFile& file) const {
+  const fs::path blob = folder_ / "blobs" / file.tag;
+  return std::min(std::max(size_on_disk(blob), size_on_disk(blob.string() + kPartial)), file.size);
+}
+
+uint64_t HubCache::bytes_free() const {
+  create_directories(folder_);
+  return space(folder_).available;
+}
+
 void HubCache::add(const std::string& commit, const HubFile& file, const FileProgress& progress,
                    const std::function<void(const fs::path& partial)>& complete) const {
   const fs::path blob = folder_ / "blobs" / file.tag;
@@ -110,7 +119,7 @@ void HubCache::add(const std::string& commit, const HubFile& file, const FilePro
   for (const fs::path& folder : {locks_, blob.parent_path(), link.parent_path()}) create_directories(folder);
   const auto lock = lock_blob(locks_ / (file.tag + ".lock"), blob, progress);
   if (!exists(blob) || file_size(blob) != file.size) {
-    const fs::path partial = blob.string() + ".incomplete";
+    const fs::path partial = blob.string() + kPartial;
     complete(partial);
     rename(partial, blob);
   }
@@ -123,24 +132,6 @@ uint64_t size_on_disk(const fs::path& path) {
   std::error_code error;
   const uint64_t size = file_size(path, error);
   return error ? 0 : size;
-}
-
-bool matches_tag(const fs::path& path, const std::string& tag) {
-  if (!is_hex(tag, 2 * kSha256Bytes)) return true;
-  const InputFile file(path);
-  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> state(EVP_MD_CTX_new(), EVP_MD_CTX_free);
-  bool working = state && EVP_DigestInit(state.get(), EVP_sha256()) == 1;
-  std::vector<std::byte> block;
-  for (uint64_t offset = 0; working && offset < file.size(); offset += block.size()) {
-    block.resize(std::min<uint64_t>(kMiB, file.size() - offset));
-    file.read(offset, block);
-    working = EVP_DigestUpdate(state.get(), block.data(), block.size()) == 1;
-  }
-  std::array<unsigned char, kSha256Bytes> digest{};
-  if (!working || EVP_DigestFinal(state.get(), digest.data(), nullptr) != 1) {
-    throw Failure("OpenSSL cannot compute the SHA-256 of {}", path.string());
-  }
-  return fmt::format("{:02x}", fmt::join(digest, "")) == tag;
 }
 
 }  // namespace volley

@@ -20,6 +20,8 @@ struct HubFile {
 using FileProgress = std::function<void(uint64_t bytes)>;
 
 bool is_commit(std::string_view text);
+// The tag of a large file is its SHA-256.
+bool is_sha256(std::string_view text);
 
 // One repository in huggingface_hub's cache, under the same locks. Names and tags must be safe as paths.
 class HubCache {
@@ -29,6 +31,9 @@ class HubCache {
   std::filesystem::path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
   std::optional<std::string> commit_of(const std::string& revision) const;
   void set_commit(const std::string& revision, const std::string& commit) const;
+  // Of the file, whole or partial.
+  uint64_t bytes_held(const HubFile& file) const;
+  uint64_t bytes_free() const;
 
   // Links the file into the snapshot. Unless the contents are there already, or another process brings them meanwhile,
   // `complete` must first finish the partial file that it is given.
@@ -42,8 +47,5 @@ class HubCache {
 
 // Of the file, or 0 if there is none.
 uint64_t size_on_disk(const std::filesystem::path& path);
-
-// Whether the file has the SHA-256 that a large file's tag is. The tags of small files are not checked.
-bool matches_tag(const std::filesystem::path& path, const std::string& tag);
 
 }  // namespace volley

@@ -58,25 +58,23 @@ class RemoteFile final : public ByteSource {
 
 }  // namespace
 
-HubFiles::HubFiles(const HubSettings& settings, const std::string& repository, const std::string& commit,
-                   const std::filesystem::path& snapshot, const std::set<std::string>& remote, const Progress& progress)
-    : repository_(repository),
-      commit_(commit),
-      local_(snapshot),
-      remote_(std::make_unique<HubRemote>(settings, repository)) {
+HubFiles::HubFiles(const HubRemote& server, const std::string& commit, const std::filesystem::path& snapshot,
+                   const std::set<std::string>& remote, const Progress& progress)
+    : commit_(commit), local_(snapshot), remote_(std::make_unique<HubRemote>(server.another_connection())) {
   const std::vector<std::string> names(remote.begin(), remote.end());
   std::atomic<size_t> next = 0;
   std::mutex mutex;
   size_t done = 0;
   const auto work = [&] {
-    HubRemote connection(settings, repository);
+    HubRemote connection = server.another_connection();
     for (size_t index = next++; index < names.size(); index = next++) {
       HubRange start = fetch_start(connection, commit, names[index]);
       const std::scoped_lock lock(mutex);
       done += start.bytes.size();
       starts_[names[index]] = std::move(start);
       // The total is not known before the end, so the headers so far stand for the rest.
-      if (progress) progress("reading the headers of " + repository, done, done * names.size() / starts_.size());
+      if (progress)
+        progress("reading the headers of " + server.repository(), done, done * names.size() / starts_.size());
     }
   };
   std::vector<std::future<void>> workers(std::min(kConnections, names.size()));
@@ -89,7 +87,7 @@ std::unique_ptr<ByteSource> HubFiles::open(std::string_view file) const {
   if (found == starts_.end()) return local_.open(file);
   const std::string& name = found->first;
   return std::make_unique<RemoteFile>(
-      repository_ + "/" + name, found->second,
+      remote_->repository() + "/" + name, found->second,
       [this, &name](uint64_t offset, size_t count) { return remote_->read(commit_, name, offset, count).bytes; });
 }
 

@@ -16,16 +16,15 @@ namespace volley {
 class HubFiles final : public FileSet {
  public:
   // Fetches the headers of the safetensors files `remote`, several at once. All other files come from `snapshot`.
-  HubFiles(const HubSettings& settings, const std::string& repository, const std::string& commit,
-           const std::filesystem::path& snapshot, const std::set<std::string>& remote, const Progress& progress);
+  HubFiles(const HubRemote& server, const std::string& commit, const std::filesystem::path& snapshot,
+           const std::set<std::string>& remote, const Progress& progress);
 
-  std::string name() const override { return repository_; }
+  std::string name() const override { return remote_->repository(); }
   bool has(std::string_view file) const override { return starts_.contains(file) || local_.has(file); }
   // The result refers to this object.
   std::unique_ptr<ByteSource> open(std::string_view file) const override;
 
  private:
-  std::string repository_;
   std::string commit_;
   Folder local_;
   std::unique_ptr<HubRemote> remote_;

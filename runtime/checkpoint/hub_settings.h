@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <string>
 
+#include "base/bytes.h"
 #include "runtime/checkpoint/http.h"
 
 namespace volley {
@@ -14,6 +15,7 @@ struct HubSettings {
   Seconds metadata_timeout{};
   Seconds download_timeout{};
   HttpSettings http;
+  uint64_t largest_request = 4 * kGiB;  // the hub's store may refuse a reply of over 50 GB
 };
 
 // From the environment variables and the token file that huggingface_hub uses. BadInput names a malformed one.

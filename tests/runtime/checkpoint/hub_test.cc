@@ -4,9 +4,11 @@
 #include <gmock/gmock.h>
 
 #include <future>
+#include <mutex>
 #include <optional>
 
 #include "base/file.h"
+#include "runtime/checkpoint/hub_remote.h"
 #include "runtime/checkpoint/weight_source.h"
 #include "tests/runtime/checkpoint/mock_hub.h"
 #include "tests/support/errors.h"
@@ -55,9 +57,9 @@ class HubTest : public testing::Test {
     setenv(name.c_str(), value.c_str(), 1);
   }
 
-  static fs::path fetch(const std::string& id = kId) { return fetch_from_hub(id, {}); }
+  fs::path fetch(const std::string& id = kId) { return fetch_from_hub(id, {}, notice); }
   template <class Kind = BadInput>
-  static std::string refusal(const std::string& id = kId) {
+  std::string refusal(const std::string& id = kId) {
     return message_of<Kind>([&] { fetch(id); });
   }
 
@@ -74,15 +76,21 @@ class HubTest : public testing::Test {
   MockHub::Files files = files_of("llama");
   const std::string weights = files[kWeights];
   const std::string commit = hub.publish("main", files);
+  std::string notices;
+  const HubNotice notice = [this](std::string_view text) {
+    const std::scoped_lock lock(mutex_);
+    notices += fmt::format("{}\n", text);
+  };
 
  private:
+  std::mutex mutex_;
   std::map<std::string, std::optional<std::string>> saved_;
 };
 
 TEST_F(HubTest, FillsTheStandardCacheWithOnlyWhatVolleyReads) {
   std::pair<size_t, size_t> last;
   const fs::path snapshot =
-      fetch_from_hub(kId, [&](std::string_view, size_t done, size_t total) { last = {done, total}; });
+      fetch_from_hub(kId, [&](std::string_view, size_t done, size_t total) { last = {done, total}; }, notice);
   EXPECT_EQ(last, std::pair(weights.size(), weights.size()));
   EXPECT_EQ(snapshot, cached() / "snapshots" / commit);
   EXPECT_EQ(read_file(cached() / "refs/main", kKiB), commit);
@@ -94,6 +102,7 @@ TEST_F(HubTest, FillsTheStandardCacheWithOnlyWhatVolleyReads) {
   hub.take_requests();
   EXPECT_EQ(fetch(), snapshot);
   EXPECT_EQ(hub.take_requests().size(), 1U);
+  EXPECT_EQ(notices, "");
 }
 
 TEST_F(HubTest, FetchesEveryShardOfAnIndex) {
@@ -112,6 +121,61 @@ TEST_F(HubTest, OutlastsABusyServerThatDropsConnections) {
   hub.set_faults({.busy_replies = 1, .cut_after = weights.size() / 9});
   EXPECT_TRUE(has_weights(fetch()));
   EXPECT_EQ(hub.take_stored_bytes_sent(), weights.size());
+}
+
+TEST_F(HubTest, TakesInPiecesAFileThatTheStoreWillNotSendWhole) {
+  HubSettings settings = read_hub_settings();
+  EXPECT_LT(settings.largest_request, 50'000'000'000U);
+  settings.largest_request = weights.size() / 3 - 1;
+  HubRemote remote(settings, kId, notice);
+  for (const MockHub::Faults& faults :
+       {MockHub::Faults{.largest_reply = settings.largest_request}, {.cut_after = 50'000}, {.ignores_ranges = true}}) {
+    hub.set_faults(faults);
+    const fs::path path = home.write("partial", weights.substr(0, 1));
+    PartialFile partial(path, [](uint64_t) {});
+    remote.download(commit, remote.describe(commit, kWeights), partial, [](uint64_t) {});
+    EXPECT_TRUE(read_file(path, kMiB) == weights);
+  }
+}
+
+TEST_F(HubTest, WaitsForAsLongAsTheServerAsksAndSaysSo) {
+  hub.set_faults({.status = 429, .headers = {{"RateLimit", R"("api";r=0;t=1)"}}, .refusals = 1});
+  const fs::path snapshot = fetch();
+  EXPECT_THAT(notices, AllOf(HasSubstr("429"), HasSubstr("HF_TOKEN"), testing::EndsWith("trying again in 1 s\n")));
+
+  remove(snapshot / kWeights);
+  hub.take_requests();
+  hub.set_faults({.status = 503, .headers = {{"Retry-After", "3600"}}});
+  EXPECT_THAT(refusal<Failure>(), HasSubstr("a pause of 3600 s"));
+  EXPECT_EQ(hub.take_requests().size(), 1U);
+}
+
+TEST_F(HubTest, ReportsWhileItChecksAnEarlierDownload) {
+  leave_partial(weights.substr(0, 1000));
+  std::map<std::string, size_t> done_by_task;
+  fetch_from_hub(
+      kId, [&](std::string_view task, size_t done, size_t) { done_by_task[std::string(task)] = done; }, notice);
+  EXPECT_EQ(done_by_task["checking an earlier download"], 1000U);
+}
+
+TEST_F(HubTest, WarnsOfADiskThatIsTooSmallBeforeTheWeightsComeDown) {
+  hub.set_faults({.largest_reply = 0, .size = std::to_string(uint64_t{1} << 60)});
+  EXPECT_THAT(refusal<Failure>(), HasSubstr("400"));
+  EXPECT_THAT(notices, AllOf(HasSubstr("the download needs"), HasSubstr(home.path().string())));
+}
+
+TEST_F(HubTest, ReadsEveryPageOfARepositoryWithManyFiles) {
+  for (size_t index = 0; index < 2 * MockHub::kPage; ++index) files[fmt::format("a{}", index)] = "";
+  hub.publish("main", files);
+  EXPECT_TRUE(has_weights(fetch()));
+}
+
+TEST_F(HubTest, FollowsARenamedRepositoryWithItsToken) {
+  set("HF_TOKEN", "given");
+  EXPECT_TRUE(has_weights(fetch(MockHub::kFormerName)));
+  for (const MockHub::Request& request : hub.take_requests()) {
+    EXPECT_EQ(request.authorization, request.to_store ? "" : "Bearer given");
+  }
 }
 
 TEST_F(HubTest, StartsAgainWhereItCannotContinue) {
@@ -134,7 +198,7 @@ TEST_F(HubTest, KeepsNothingThatFailsItsChecksum) {
 
 TEST_F(HubTest, RanksThatStartTogetherDownloadOnce) {
   std::vector<std::future<fs::path>> ranks(3);
-  for (auto& rank : ranks) rank = std::async(std::launch::async, [] { return fetch(); });
+  for (auto& rank : ranks) rank = std::async(std::launch::async, [&] { return fetch(); });
   for (auto& rank : ranks) EXPECT_TRUE(has_weights(rank.get()));
   EXPECT_EQ(hub.take_stored_bytes_sent(), weights.size());
 }
@@ -166,6 +230,9 @@ TEST_F(HubTest, ExplainsRefusals) {
   EXPECT_THAT(refusal(), HasSubstr("forbidden"));
   hub.set_faults({.status = 403, .error_code = "GatedRepo"});
   EXPECT_THAT(refusal(), HasSubstr("accept its terms at " + hub.endpoint() + "/" + kId));
+  set("HF_TOKEN", "stale");
+  hub.set_faults({.status = 401, .headers = {{"X-Error-Message", "Invalid credentials: it has expired"}}});
+  EXPECT_THAT(refusal(), AllOf(HasSubstr("refuses your token"), HasSubstr("it has expired"), Not(HasSubstr("stale"))));
 }
 
 TEST_F(HubTest, RefusesAModelBeforeItsWeightsComeDown) {
@@ -190,11 +257,12 @@ TEST_F(HubTest, WorksFromTheCacheOfflineOrWhenTheHubIsDown) {
   const fs::path snapshot = fetch();
   hub.set_faults({.status = 503});
   EXPECT_EQ(fetch(), snapshot);
+  EXPECT_THAT(notices, HasSubstr("using the cached copy"));
   hub.take_requests();
   set("HF_HUB_OFFLINE", "True");
   EXPECT_EQ(fetch(), snapshot);
   EXPECT_EQ(fetch(id_with("@" + commit)), snapshot);
-  EXPECT_EQ(describe_from_hub(kId, {}).family, "llama");
+  EXPECT_EQ(describe_from_hub(kId, {}, notice).family, "llama");
   remove(blob());
   EXPECT_THAT(refusal(), HasSubstr("no complete copy"));
   EXPECT_TRUE(hub.take_requests().empty());
@@ -250,7 +318,7 @@ TEST_F(HubTest, HonoursTheVariablesAndNamesABadOne) {
 TEST_F(HubTest, DescribesAModelFromItsHeadersAlone) {
   for (const std::string name : {"qwen4_exp_awq", "compressed_experts", "modelopt_nvfp4"}) {
     hub.publish("main", files_of(name));
-    const ModelSpec remote = describe_from_hub(kId, {});
+    const ModelSpec remote = describe_from_hub(kId, {}, notice);
     const ModelSpec local = open_checkpoint("tests/data/models/" + name)->model();
     EXPECT_EQ(remote.prefix, local.prefix);
     EXPECT_TRUE(remote.stored == local.stored) << name;
@@ -261,7 +329,7 @@ TEST_F(HubTest, DescribesAModelFromItsHeadersAlone) {
 }
 
 TEST_F(HubTest, DescribingNeedsRangesAndWholeFiles) {
-  const auto describe = [] { describe_from_hub(kId, {}); };
+  const auto describe = [&] { describe_from_hub(kId, {}, notice); };
   hub.set_faults({.ignores_ranges = true});
   EXPECT_THAT(message_of<Failure>(describe), HasSubstr("when asked for the bytes from 0"));
   hub.set_faults({});
@@ -287,7 +355,7 @@ TEST_F(GgufHubTest, FetchesOnlyTheChosenQuantization) {
   const fs::path snapshot = cached() / "snapshots" / hub.publish("main", ggufs);
   EXPECT_THAT(refusal(), AllOf(HasSubstr("several GGUF models"), HasSubstr("names: UD-Q2_0, F16")));
   EXPECT_THAT(refusal(id_with(":Q8_0")), AllOf(HasSubstr("no GGUF models named Q8_0"), HasSubstr("UD-Q2_0, F16")));
-  EXPECT_EQ(describe_from_hub(id_with(":F16"), {}).family, "llama");
+  EXPECT_EQ(describe_from_hub(id_with(":F16"), {}, notice).family, "llama");
   const fs::path first = fetch(id_with(":q2_0@main"));
   EXPECT_EQ(first, snapshot / "UD-Q2_0/m-UD-Q2_0-00001-of-00003.gguf");
   EXPECT_EQ(open_checkpoint(first)->model().family, "qwen4_exp");

@@ -6,6 +6,7 @@
 #include <openssl/sha.h>
 
 #include <array>
+#include <cstring>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -64,7 +65,14 @@ struct MockHub::State {
     requests.push_back({false, request.get_header_value("Authorization"), request.get_header_value("Range")});
     const std::string listing = fmt::format("/api/models/{}/revision/", kRepository);
     const std::string file = fmt::format("/{}/resolve/", kRepository);
-    if (faults.status != 0) return refuse(reply, faults.status, faults.error_code);
+    if (faults.status != 0 && faults.refusals-- > 0) {
+      reply.headers.insert(faults.headers.begin(), faults.headers.end());
+      return refuse(reply, faults.status, faults.error_code);
+    }
+    if (const size_t at = request.path.find(kFormerName); at != std::string::npos) {
+      return reply.set_redirect(std::string(request.path).replace(at, std::strlen(kFormerName), kRepository), 307);
+    }
+    if (request.path.starts_with(fmt::format("/api/models/{}/tree/", kRepository))) return list_page(request, reply);
     if (request.path.starts_with(listing)) return list(request.path.substr(listing.size()), reply);
     if (!request.path.starts_with(file)) return refuse(reply, 401, "RepoNotFound");
     resolve(request.path.substr(file.size(), kCommitDigits), request.path.substr(file.size() + kCommitDigits + 1),
@@ -77,9 +85,24 @@ struct MockHub::State {
     std::vector<std::string> siblings;
     for (const auto& [name, content] : commits[commit])
       siblings.push_back(fmt::format(R"({{"rfilename": {:?}}})", name));
+    siblings.resize(std::min(siblings.size(), kPage + 1));
     reply.set_content(fmt::format(R"({{"sha": {:?}, "siblings": [{}]}})",
                                   faults.commit.empty() ? commit : faults.commit, fmt::join(siblings, ", ")),
                       "application/json");
+  }
+
+  void list_page(const httplib::Request& request, httplib::Response& reply) {
+    const Files& files = commits.at(request.path.substr(request.path.size() - kCommitDigits));
+    std::vector<std::string> entries;
+    auto file = files.lower_bound(request.get_param_value("cursor"));
+    for (; file != files.end() && entries.size() < kPage; ++file) {
+      entries.push_back(fmt::format(R"({{"type": "file", "path": {:?}}})", file->first));
+    }
+    // As a mirror's does, the link names another host.
+    if (file != files.end()) {
+      reply.set_header("Link", fmt::format(R"(<{}{}?cursor={}>; rel="next")", store.url(), request.path, file->first));
+    }
+    reply.set_content(fmt::format("[{}]", fmt::join(entries, ", ")), "application/json");
   }
 
   void resolve(const std::string& commit, const std::string& name, httplib::Response& reply) {
@@ -94,7 +117,7 @@ struct MockHub::State {
     }
     stored["/" + hash] = content;
     reply.set_header("X-Linked-ETag", tag);
-    reply.set_header("X-Linked-Size", std::to_string(content.size()));
+    reply.set_header("X-Linked-Size", faults.size.empty() ? std::to_string(content.size()) : faults.size);
     reply.set_redirect(store.url() + "/" + hash);
   }
 
@@ -103,6 +126,9 @@ struct MockHub::State {
     requests.push_back({true, request.get_header_value("Authorization"), request.get_header_value("Range")});
     if (faults.busy_replies-- > 0) return refuse(reply, 503, "Busy");
     std::string content = stored.at(request.path);
+    const bool bounded = !request.ranges.empty() && request.ranges[0].second >= 0;
+    const size_t asked = bounded ? request.ranges[0].second + 1 - request.ranges[0].first : content.size();
+    if (asked > faults.largest_reply) return refuse(reply, 400, "");
     if (faults.corrupts) content.back() ^= 1;
     if (faults.ignores_ranges) {
       reply.status = 200;

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <climits>
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <string>
@@ -14,16 +16,23 @@ class MockHub {
  public:
   using Files = std::map<std::string, std::string>;
   static constexpr const char* kRepository = "owner/model";
+  static constexpr const char* kFormerName = "owner/former";
+  // Its summary lists one file more at most, and a page of its tree this many.
+  static constexpr size_t kPage = 1000;
 
   struct Faults {
-    int status = 0;  // for every request to the hub, with the next as its X-Error-Code
+    int status = 0;  // for requests to the hub, with the next two in its headers
     std::string error_code;
-    int busy_replies = 0;  // from the store, before it works
-    size_t cut_after = 0;  // the store closes each connection after this many bytes
+    std::map<std::string, std::string> headers;
+    int refusals = INT_MAX;           // with that status, before it works
+    int busy_replies = 0;             // from the store, before it works
+    size_t cut_after = 0;             // the store closes each connection after this many bytes
+    size_t largest_reply = SIZE_MAX;  // the store refuses to send more
     bool ignores_ranges = false;
     bool corrupts = false;
     std::string tag;     // in place of every file's
     std::string commit;  // in place of the listing's
+    std::string size;    // in place of each large file's
   };
 
   struct Request {
