@@ -58,7 +58,8 @@ void read_streaming(const Json& body, ResponseShape& shape) {
   if (!options.is_object()) throw ApiError(400, "stream_options must be an object").about("stream_options");
   shape.stream_usage = flag_field(options, "include_usage").value_or(false);
   for (const auto& [name, value] : options.items()) {
-    if (name == "include_usage" || value.is_null() || value == false) continue;
+    // Obfuscation only pads the events.
+    if (name == "include_usage" || name == "include_obfuscation" || value.is_null() || value == false) continue;
     throw ApiError(400, "{} is not supported in stream_options", excerpt(name)).about("stream_options");
   }
 }

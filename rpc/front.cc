@@ -58,6 +58,11 @@ HttpResponse Front::respond(const HttpRequest& request) {
     response = route(request);
   } catch (const std::exception& error) {
     response = refusal(as_api_error(error));
+    // OpenAI's clients send a request twice more after a 500, even one that has been bringing the job down.
+    const JobState state = around_.job.state();
+    if (response.status == 500 && (state == JobState::kReady || state == JobState::kRecovering)) {
+      response.headers.emplace_back("X-Should-Retry", "false");
+    }
     if (request.path != "/health") metrics_.count_error(response.status);
   }
   add_origin_headers(settings_, request, response);

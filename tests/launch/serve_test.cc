@@ -151,6 +151,21 @@ TEST_F(Serve, ListensOnLoopbackUnlessToldOtherwise) {
   EXPECT_THAT(read_file("/proc/net/tcp", 64 * kMiB), HasSubstr(fmt::format(" 0100007F:{:04X} 00000000:0000 ", port)));
 }
 
+TEST_F(Serve, TheRanksAndStatusPassByAProxyOfTheEnvironment) {
+  std::atomic<int> requests = 0;
+  HttpServer proxy("127.0.0.1", 0);
+  proxy.start([&](const HttpRequest&) { return HttpResponse{.status = 502, .body = std::to_string(++requests)}; }, {},
+              8);
+  Words variables{"/usr/bin/env", "no_proxy=", "NO_PROXY=", "no_grpc_proxy="};
+  for (const char* name : {"grpc_proxy", "https_proxy", "http_proxy", "all_proxy"}) {
+    variables.push_back(fmt::format("{}=http://127.0.0.1:{}", name, proxy.port()));
+  }
+  start({"--pp", "2"}, variables);
+  EXPECT_NE(answer(seeded(1, 5, 5)), "");
+  EXPECT_EQ(run_to_end(variables + Words{volley_binary(), "status", "--port", std::to_string(port)}).status, 0);
+  EXPECT_EQ(requests, 0);
+}
+
 TEST_F(Serve, RunsAPlanWithItsSequences) {
   const std::string file = model.folder.path() / "plan";
   Json plan = json_of(model.command("plan", {"--max-sequences", "3", "--context", "512", "--out", file}));

@@ -178,6 +178,19 @@ TEST_F(Answers, AFailureIsAnErrorAndNeverText) {
   EXPECT_TRUE(chunks[chunks.size() - 2]["choices"][0]["finish_reason"].is_null());
 }
 
+TEST_F(Answers, OnlyARequestThatFailedByItselfIsNotToBeSentAgain) {
+  job.ending.reset();
+  for (const JobState state : {JobState::kReady, JobState::kRecovering, JobState::kDraining}) {
+    job.current_state = JobState::kReady;
+    HttpExchange exchange(port(), kChat, chat());
+    exchange.advance_until([&] { return job.open == 1; });
+    job.current_state = state;
+    job.end_all(Ending::kFailed, "it failed");
+    EXPECT_EQ(exchange.finish(), 500);
+    EXPECT_EQ(exchange.head.find("X-Should-Retry: false") == std::string::npos, state == JobState::kDraining);
+  }
+}
+
 TEST_F(Answers, APlainCompletionTakesTextOrTokens) {
   script("é</think>");
   for (const char* prompt : {R"("a<|im_end|>")", R"(["a<|im_end|>"])", "[97, 256]", "[[97, 256]]"}) {

@@ -6,6 +6,8 @@
 
 #include <fstream>
 #include <future>
+#include <latch>
+#include <thread>
 
 #include "base/error.h"
 #include "rpc/control/generation.h"
@@ -145,6 +147,36 @@ TEST(Control, ARequestAndItsAnswerCrossWhole) {
   forged.secret.back() = 'x';
   EXPECT_FALSE(connect_job(forged)->generate({.prompt = {1}})->read());
   EXPECT_FALSE(connect_job(forged)->status());
+}
+
+TEST(Control, AMessageMayPassGrpcsUsualLimit) {
+  Watcher watcher(Reach::kThisHost, 0);
+  const std::string order(kLargestBody, 'a');
+  EXPECT_TRUE(fetch_order(watcher.begin_job(one_rank(), order)) == order);
+
+  ScriptedJob job;
+  const GenerationServer server(job, {.make_constraint = [](const std::string&) { return nullptr; }}, Reach::kThisHost);
+  EXPECT_TRUE(connect_job(server.address())->generate({.prompt = {1}, .constraint_source = order})->read());
+}
+
+TEST(Control, OverAThousandRequestsMayArriveAtOnce) {
+  constexpr int kRequests = 1200;
+  ScriptedJob job;
+  job.room = kRequests;
+  const GenerationServer server(job, {}, Reach::kThisHost);
+  const std::unique_ptr<RemoteJob> remote = connect_job(server.address());
+  std::latch start(kRequests);
+  std::atomic<int> placed = 0;
+  std::vector<std::jthread> clients(kRequests);
+  for (std::jthread& client : clients) {
+    client = std::jthread([&] {
+      const auto call = remote->generate({.prompt = {1}});
+      start.arrive_and_wait();
+      if (call->read() && call->read()) ++placed;
+    });
+  }
+  clients.clear();
+  EXPECT_EQ(placed, kRequests);
 }
 
 TEST(Control, AJobsFailureIsNotTheRequests) {

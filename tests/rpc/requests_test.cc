@@ -40,8 +40,9 @@ TEST_F(Requests, HarmlessFieldsAndNullsChangeNothing) {
   const std::string prompt = last_prompt();
   post(kChat,
        chat(R"({"model": "gpt-4o", "user": "me", "store": false, "metadata": {"a": "b"}, "n": 1.0, "logit_bias": {},
-      "service_tier": "auto", "prompt_cache_key": "k", "modalities": ["text"], "audio": null, "tools": null, "stop": null,
-      "max_tokens": null, "stream": false, "stream_options": {"include_usage": true, "include_obfuscation": false},
+      "service_tier": "auto", "prompt_cache_key": "k", "prompt_cache_options": {"mode": "implicit"},
+      "modalities": ["text"], "audio": null, "tools": null, "stop": null,
+      "max_tokens": null, "stream": false, "stream_options": {"include_usage": true, "include_obfuscation": true},
       "logprobs": false, "top_logprobs": 0, "response_format": {"type": "text"}, "never_heard_of": null})"));
   EXPECT_EQ(last_prompt(), prompt);
   post(kText, R"({"prompt": "a", "echo": false, "best_of": 1, "suffix": null, "logprobs": null, "max_tokens": -1})");
