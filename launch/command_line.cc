@@ -70,7 +70,7 @@ void add_placement_flags(CLI::App& command, Options& options) {
       ->check(CLI::Range(1, 1024).description(""));
   add_choice<AllReduce>(command, "--allreduce", options.all_reduce,
                         {{"nccl", AllReduce::kNccl}, {"peer", AllReduce::kPeer}, {"auto", AllReduce::kAuto}},
-                        "How tensor ranks on GPUs add up short results. Default: auto, which is NCCL");
+                        "How tensor ranks on GPUs add up short results. Default: auto, peer memory where it works");
   add_seconds(command, "--timeout", options.timeout, "Longest wait for a rank or a GPU");
   add_seconds(command, "--health-timeout", options.health_timeout,
               "Longest time for a rank to be silent, or a step to stand still");
