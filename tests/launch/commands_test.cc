@@ -140,6 +140,16 @@ TEST_P(Commands, RunDraftsByDefaultAndGivesTheSameAnswer) {
   EXPECT_EQ(drafted.at("tokens"), plain.at("tokens"));
 }
 
+TEST_P(Commands, EveryStageFillsItsOwnCache) {
+  const TinyModel model("qwen4_exp_awq", GetParam());
+  const json answer = json_of(model.command("run", {"--raw", "--max-tokens", "40", "Hello", "--pp", "2", "--cold"}));
+  ASSERT_EQ(answer.at("ranks").size(), 2);
+  for (const json& rank : answer.at("ranks")) {
+    EXPECT_GT(rank.at("expert_uploads"), 0);
+    EXPECT_GT(rank.at("expert_hits"), 0);
+  }
+}
+
 TEST(Trace, ShowsTheChunksOfAPromptOnTwoStagesAtOnce) {
   const TemporaryFolder folder;
   const std::string file = folder.path() / "trace.json";

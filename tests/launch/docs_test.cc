@@ -1,49 +1,18 @@
 #include <gmock/gmock.h>
-#include <wordexp.h>
 
 #include <filesystem>
-#include <fstream>
 #include <regex>
+#include <set>
 
+#include "base/bytes.h"
+#include "base/file.h"
 #include "launch/command_line.h"
-#include "tests/launch/process.h"
+#include "tests/launch/manual.h"
 
 namespace volley {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::vector<fs::path> pages() {
-  std::vector<fs::path> all{"README.md"};
-  all.insert(all.end(), fs::directory_iterator("docs"), {});
-  return all;
-}
-
-Words lines_of(const fs::path& page) {
-  Words lines;
-  std::ifstream text(page);
-  for (std::string line; std::getline(text, line);) {
-    if (!lines.empty() && lines.back().ends_with('\\')) {
-      lines.back().back() = ' ';
-      lines.back() += line;
-    } else {
-      lines.push_back(line);
-    }
-  }
-  return lines;
-}
-
-// Those of the volley command on a line of a code block, if it has one.
-std::optional<Words> arguments_in(const std::string& line) {
-  static const std::regex command(R"(^(?:\S*/|\$ scripts/|.* build/bin/)?volley ([a-z][^#]*))");
-  std::smatch found;
-  if (!std::regex_search(line, found, command)) return std::nullopt;
-  wordexp_t words{};
-  const std::string text = std::regex_replace(found.str(1), std::regex(R"(\$)"), "");
-  if (wordexp(text.c_str(), &words, WRDE_NOCMD) != 0) return Words{"not a command: " + line};
-  const std::unique_ptr<wordexp_t, void (*)(wordexp_t*)> owner(&words, wordfree);
-  return Words(words.we_wordv, words.we_wordv + words.we_wordc);
-}
 
 std::string anchor_of(const std::string& heading) {
   std::string anchor;
@@ -57,10 +26,8 @@ std::string anchor_of(const std::string& heading) {
 TEST(Docs, EveryCommandHasFlagsThatExist) {
   int commands = 0;
   for (const fs::path& page : pages()) {
-    bool in_code = false;
-    for (const std::string& line : lines_of(page)) {
-      if (line.starts_with("```")) in_code = !in_code;
-      const std::optional<Words> arguments = in_code ? arguments_in(line) : std::nullopt;
+    for (const std::string& line : code_lines_of(page)) {
+      const std::optional<Words> arguments = arguments_in(line);
       if (!arguments) continue;
       ++commands;
       EXPECT_NO_THROW(parse_command_line(*arguments)) << page << ": " << line;
@@ -75,6 +42,29 @@ TEST(Docs, TheReadmesPlanIsWhatThePlannerPrints) {
   ASSERT_NE(line, lines.end());
   const Outcome outcome = run_to_end(Words{volley_binary()} + arguments_in(*line).value_or(Words()));
   while (*++line != "```") EXPECT_THAT(outcome.out, testing::HasSubstr(*line + "\n"));
+}
+
+TEST(Docs, EveryPitfallNamesTestsThatExist) {
+  std::set<std::string> tests;
+  const std::regex definition(R"(TEST(?:_[FP])?\((\w+),\s*(\w+)\))");
+  for (const fs::path& file : fs::recursive_directory_iterator("tests")) {
+    if (!file.string().ends_with("_test.cc")) continue;
+    const std::string source = read_file(file, kMiB);
+    for (std::sregex_iterator found(source.begin(), source.end(), definition), end; found != end; ++found) {
+      tests.insert(found->format("$1.$2"));
+    }
+  }
+  const std::regex name(R"(`([A-Z]\w+\.[A-Z]\w+|scripts/[\w-]+)`)");
+  int rows = 0;
+  for (const std::string& line : lines_of("docs/pitfalls.md")) {
+    if (!line.starts_with("| ") || line.starts_with("| Symptom")) continue;
+    ++rows;
+    EXPECT_TRUE(std::regex_search(line, name)) << line;
+    for (std::sregex_iterator found(line.begin(), line.end(), name), end; found != end; ++found) {
+      EXPECT_TRUE(tests.contains(found->str(1)) || fs::exists(found->str(1))) << found->str(1);
+    }
+  }
+  EXPECT_GE(rows, 28);
 }
 
 TEST(Docs, EveryLinkLeadsSomewhere) {

@@ -2,10 +2,12 @@
 #include <sys/ptrace.h>
 #include <sys/wait.h>
 
+#include <array>
 #include <csignal>
 #include <list>
 #include <map>
 #include <random>
+#include <thread>
 
 #include "base/bytes.h"
 #include "base/file.h"
@@ -39,6 +41,37 @@ TEST_F(Recovery, AStreamGoesOnAfterAnyRankIsKilled) {
     EXPECT_THAT(expect_end(0),
                 AllOf(ContainsRegex(fmt::format("rank {} on [^ ]+ died", victim)), HasSubstr("recovered")));
   }
+}
+
+TEST_F(Recovery, RanksThatAreHeldUpAtRandomChangeNoBit) {
+  Json request = Json::parse(seeded(1, 200, 200));
+  request["logprobs"] = 0;
+  const auto logprobs_of = [](HttpExchange& stream) {
+    Json all = Json::array();
+    for (Json& event : stream.events()) {
+      for (const Json& logprob : event["choices"][0]["logprobs"]["token_logprobs"]) all.push_back(logprob);
+    }
+    return all;
+  };
+  start({"--pp", "1", "--chunk", "8"});
+  HttpExchange alone(port, kText, request.dump());
+  const Json expected = logprobs_of(alone);
+  ASSERT_EQ(expected.size(), 200);
+
+  start({"--pp", "2", "--chunk", "8"});
+  const std::jthread delays([ranks = std::array{rank(0), rank(1)}](const std::stop_token& stop) {
+    std::mt19937 random(1);
+    const auto some_time = [&] { return std::chrono::microseconds(random() % 3000); };
+    while (sleep_unless_stopped(stop, some_time())) {
+      const pid_t process = ranks.at(random() % 2);
+      kill(process, SIGSTOP);
+      std::this_thread::sleep_for(some_time());
+      kill(process, SIGCONT);
+    }
+  });
+  HttpExchange delayed(port, kText, request.dump());
+  EXPECT_EQ(logprobs_of(delayed), expected);
+  EXPECT_EQ(status()["restarts"], 0);
 }
 
 TEST_F(Recovery, AConstraintHoldsAcrossJobs) {

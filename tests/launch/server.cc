@@ -39,8 +39,12 @@ std::string Serve::text_of(HttpExchange& stream) {
 }
 
 void Serve::start(const Words& flags, const Words& launcher) {
+  start_as(launcher + model.command("serve", Words{"--port", "0", "--threads", "1"} + flags));
+}
+
+void Serve::start_as(const Words& command) {
   constexpr std::string_view kAddress = "http://127.0.0.1:";
-  server = std::make_unique<Process>(launcher + model.command("serve", Words{"--port", "0", "--threads", "1"} + flags));
+  server = std::make_unique<Process>(command);
   const std::string log = server->wait_for_log(std::string(kAddress));
   port = std::stoi(log.substr(log.find(kAddress) + kAddress.size()));
   note_processes();

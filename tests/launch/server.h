@@ -28,6 +28,8 @@ class Serve : public testing::Test {
   static std::string error_of(HttpExchange& stream) { return stream.events().back().at("error").at("message"); }
 
   void start(const Words& flags, const Words& launcher = {});
+  // The whole command, which asks for port 0.
+  void start_as(const Words& command);
   std::string answer(const std::string& request) const;
   Json status() const { return HttpExchange(port, "/status").json(); }
   pid_t rank(int number) const { return status()["ranks"][number]["pid"]; }
