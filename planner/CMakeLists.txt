@@ -1,5 +1,7 @@
 find_package(nlohmann_json REQUIRED)
 find_package(tomlplusplus REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 file(GLOB hardware_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/configs ${PROJECT_SOURCE_DIR}/configs/*/*.toml)
 foreach(name ${hardware_files})
@@ -11,6 +13,6 @@ configure_file(built_in_files.h.in generated/planner/built_in_files.h @ONLY)
 
 volley_library(volley_planner)
 target_include_directories(volley_planner PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
-target_link_libraries(volley_planner PUBLIC volley_kernels PRIVATE nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
+target_link_libraries(volley_planner PUBLIC volley_kernels PRIVATE nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus PkgConfig::UTF8PROC)
 # Code that runs once and is slow to optimise.
 set_source_files_properties(plan_file.cc toml_table.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")

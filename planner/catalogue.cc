@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <regex>
 
 #include "base/error.h"
 #include "kernels/architecture.h"
@@ -136,9 +135,7 @@ void check_file_version(const TomlValue& file) {
 
 size_t memory_size(const TomlValue& value) {
   std::string size = value.kind == TomlValue::Kind::kText ? lower_case(value.text()) : "";
-  // A size that was copied from a web page may hold a no-break space.
-  static const std::regex kSpace(" |\u00A0|\u202F");
-  size = std::regex_replace(size, kSpace, "");
+  std::erase(size, ' ');
   const size_t unit = size.find_first_of("kmgt");
   if (unit != std::string::npos && (size.size() == unit + 1 || size.substr(unit + 1) == "b")) {
     size = size.substr(0, unit + 1) + "ib";

@@ -24,10 +24,11 @@ std::string_view trimmed(std::string_view text) {
 // "t4" or "4 x t4".
 void add_gpus(std::string_view entry, const std::string& host, const Catalogue& catalogue,
               std::vector<RankDevice>& gpus) {
-  std::string_view name = trimmed(entry);
+  const std::string plain = lower_case(entry);
+  std::string_view name = trimmed(plain);
   int count = 1;
   if (const size_t digits = name.find_first_not_of("0123456789 "); digits > 0 && digits < name.size()) {
-    if (name[digits] == 'x' || name[digits] == 'X') {
+    if (name[digits] == 'x') {
       const std::string_view number = name.substr(0, digits);
       if (std::from_chars(number.data(), number.data() + number.size(), count).ec != std::errc()) count = 0;
       name = trimmed(name.substr(digits + 1));

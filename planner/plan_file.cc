@@ -8,12 +8,14 @@
 
 #include "base/error.h"
 #include "base/random.h"
+#include "planner/json_limits.h"
 #include "planner/prices.h"
 
 namespace volley {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using Json = nlohmann::json;
+using OrderedJson = nlohmann::ordered_json;  // for writing: it searches an object for each key that it reads
 
 constexpr int kVersion = 1;
 constexpr const char* kPlanFormat = "volley-plan";
@@ -62,7 +64,7 @@ T count_of(const Json& value, const char* key, T most = std::numeric_limits<T>::
 int count_at(const Json& object, const char* key) { return count_of<int>(object.at(key), key, 1 << 30); }
 
 // Naming every member makes a forgotten one a compile error.
-Json settings_json(const Plan& plan) {
+OrderedJson settings_json(const Plan& plan) {
   const StageShard& shard = plan.ranks.front().shard;
   const auto& [trunk, trunk_group, hyper_connections, awq_metadata, kv, qpn8] = shard.weights;
   return {{"context", shard.limits.context},
@@ -71,13 +73,13 @@ Json settings_json(const Plan& plan) {
           {"saved_states", shard.state_slots - shard.limits.sequences},
           {"trunk", name_of(trunk)},
           {"trunk_group", trunk_group},
-          {"hc", hyper_connections ? Json(name_of(*hyper_connections)) : Json()},
+          {"hc", hyper_connections ? OrderedJson(name_of(*hyper_connections)) : OrderedJson()},
           {"awq_metadata", awq_metadata},
           {"kv", name_of(kv)},
           {"qpn8", qpn8},
           {"cold", shard.cold},
           {"store_on_disk", plan.store_on_disk},
-          {"draft", plan.drafts_asked_for || shard.drafts == 0 ? Json(shard.drafts) : Json()}};
+          {"draft", plan.drafts_asked_for || shard.drafts == 0 ? OrderedJson(shard.drafts) : OrderedJson()}};
 }
 
 Settings read_settings(const Json& object) {
@@ -119,10 +121,8 @@ void read_stages(const Json& stages, SavedPlan& saved) {
 template <class Read>
 auto read_versioned(std::string_view text, const std::string& file, const char* format, const Read& read) {
   try {
-    const auto shallow = [](int depth, Json::parse_event_t /*event*/, Json& /*parsed*/) {
-      return depth < 8 ? true : throw BadInput("it is nested too deeply");
-    };
-    const Json root = Json::parse(text, shallow);
+    check_json_limits(text, /*most_levels=*/8, /*most_values=*/1'000'000);
+    const Json root = Json::parse(text);
     if (!root.is_object() || root.value("format", "") != format) throw BadInput("its format is not \"{}\"", format);
     if (const int version = count_at(root, "version"); version != kVersion) {
       throw BadInput("it has version {}, and this Volley reads {}", version, kVersion);
@@ -139,7 +139,7 @@ auto read_versioned(std::string_view text, const std::string& file, const char* 
 }  // namespace
 
 std::string plan_file_text(const ModelSpec& model, const Plan& plan) {
-  Json stages = Json::array();
+  OrderedJson stages = OrderedJson::array();
   for (const RankPlan& rank : plan.ranks) {
     if (rank.shard.tp_rank == 0) {
       stages.push_back({{"first_layer", rank.shard.layers.first},
@@ -151,12 +151,12 @@ std::string plan_file_text(const ModelSpec& model, const Plan& plan) {
                                       {"gpu", rank.device.index},
                                       {"planned_bytes", rank.ledger.total()}});
   }
-  const Json root{{"format", kPlanFormat},
-                  {"version", kVersion},
-                  {"model", {{"family", model.family}, {"fingerprint", fingerprint(model, plan.drafts())}}},
-                  {"settings", settings_json(plan)},
-                  {"stages", stages}};
-  return root.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+  const OrderedJson root{{"format", kPlanFormat},
+                         {"version", kVersion},
+                         {"model", {{"family", model.family}, {"fingerprint", fingerprint(model, plan.drafts())}}},
+                         {"settings", settings_json(plan)},
+                         {"stages", stages}};
+  return root.dump(2, ' ', false, OrderedJson::error_handler_t::replace) + '\n';
 }
 
 SavedPlan parse_plan_file(std::string_view text, const std::string& file) {
@@ -224,10 +224,10 @@ Plan restore_plan(const SavedPlan& saved, const ModelSpec& model, std::span<cons
 }
 
 std::string heat_file_text(std::span<const uint64_t> uses, int experts) {
-  Json layers = Json::array();
+  OrderedJson layers = OrderedJson::array();
   for (; !uses.empty(); uses = uses.subspan(experts))
     layers.push_back(std::vector(uses.begin(), uses.begin() + experts));
-  return Json{{"format", kHeatFormat}, {"version", kVersion}, {"uses", layers}}.dump() + '\n';
+  return OrderedJson{{"format", kHeatFormat}, {"version", kVersion}, {"uses", layers}}.dump() + '\n';
 }
 
 std::vector<uint64_t> parse_heat_file(std::string_view text, const std::string& file, const ModelSpec& model) {

@@ -2,10 +2,12 @@
 
 #include <fmt/format.h>
 #include <toml++/toml.h>
+#include <utf8proc.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
+#include <cstdlib>
+#include <memory>
 #include <numeric>
 
 #include "base/error.h"
@@ -15,15 +17,25 @@ namespace {
 
 // The library nests one call for each part of a dotted key, without a limit.
 constexpr std::ptrdiff_t kMostDotsInALine = 256;
+constexpr int kDeepest = 8;
+// Keys are compared with each other, and an unknown name with every known one.
+constexpr size_t kMostKeys = 64;
+constexpr size_t kMostElements = 1024;
+constexpr size_t kLongestText = 256;
+
+void check_limit(const TomlValue& value, std::string_view what, size_t count, size_t most, std::string_view unit) {
+  if (count > most) value.refuse(fmt::format("{} has {} {}; the limit is {}", what, count, unit, most));
+}
 
 TomlValue convert(const toml::node& node, const std::string& key, const std::string& file, int depth) {
-  constexpr int kDeepest = 8;
   using enum TomlValue::Kind;
   TomlValue value{.place = fmt::format("{}, line {}", file, node.source().begin.line), .key = key};
   if (depth > kDeepest) value.refuse("values are nested too deeply");
   if (const toml::table* table = node.as_table()) {
+    check_limit(value, "a table", table->size(), kMostKeys, "keys");
     value.kind = kTable;
     for (const auto& [name, member] : *table) {
+      check_limit(value, "a key", name.length(), kLongestText, "bytes");
       TomlValue converted = convert(member, lower_case(name.str()), file, depth + 1);
       const auto same = std::ranges::find(value.members, converted.key, &TomlValue::key);
       if (same == value.members.end()) {
@@ -31,6 +43,7 @@ TomlValue convert(const toml::node& node, const std::string& key, const std::str
       } else if (member.is_array_of_tables() && same->kind == kList) {
         // [[host]] and [[Host]] are one list, in the file's order.
         same->members.insert(same->members.end(), converted.members.begin(), converted.members.end());
+        check_limit(converted, "a list", same->members.size(), kMostElements, "entries");
         std::ranges::sort(same->members, {},
                           [](const TomlValue& one) { return std::pair(one.place.size(), one.place); });
       } else {
@@ -38,11 +51,13 @@ TomlValue convert(const toml::node& node, const std::string& key, const std::str
       }
     }
   } else if (const toml::array* array = node.as_array()) {
+    check_limit(value, "a list", array->size(), kMostElements, "entries");
     value.kind = kList;
     for (const toml::node& element : *array) value.members.push_back(convert(element, key, file, depth + 1));
   } else if (node.is_string()) {
     value.kind = kText;
     value.string_value = node.as_string()->get();
+    check_limit(value, "a text", value.string_value.size(), kLongestText, "bytes");
   } else if (node.is_boolean()) {
     value.kind = kBoolean;
     value.number_value = node.as_boolean()->get() ? 1 : 0;
@@ -138,9 +153,15 @@ const std::vector<TomlValue>& TomlValue::list() const {
 }
 
 std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return lower;
+  constexpr auto kNfkcCasefold =
+      static_cast<utf8proc_option_t>(int{UTF8PROC_STABLE} | int{UTF8PROC_COMPOSE} | int{UTF8PROC_COMPAT} |
+                                     int{UTF8PROC_CASEFOLD} | int{UTF8PROC_IGNORE});
+  utf8proc_uint8_t* folded = nullptr;
+  const auto size =
+      utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &folded, kNfkcCasefold);
+  const std::unique_ptr<void, void (*)(void*)> owner(folded, std::free);
+  if (size < 0) throw BadInput("{:?}: {}", text, utf8proc_errmsg(size));
+  return {folded, folded + size};
 }
 
 std::string_view nearest_name(std::string_view name, std::span<const std::string_view> names) {

@@ -39,6 +39,7 @@ struct TomlValue {
   void require(Kind wanted, std::string_view what) const;
 };
 
+// By Unicode's NFKC_Casefold, so that a no-break space from a web page is a space, and an invisible character is gone.
 std::string lower_case(std::string_view text);
 
 // The one of `names`, which are not none, that takes the fewest edits to reach.

@@ -3,10 +3,15 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/bytes.h"
+#include "base/error.h"
 #include "runtime/text/unicode.h"
 
 namespace volley {
 namespace {
+
+constexpr size_t kMaxTokenBytes = 512;
+constexpr size_t kMaxTotalBytes = 2 * kMiB;  // each may be a node of the trie
 
 bool touches_word(std::string_view text, TextSpan span) {
   return (span.begin > 0 && is_word_character(character_before(text, span.begin).code)) ||
@@ -29,8 +34,15 @@ size_t skip_space(std::string_view text, size_t offset) {
 
 }  // namespace
 
+void check_added_token_size(const AddedToken& token) {
+  if (token.content.size() <= kMaxTokenBytes) return;
+  throw BadInput("the added token {} has {} bytes; the limit is {}", token.id, token.content.size(), kMaxTokenBytes);
+}
+
 void AddedTokenFinder::add(AddedToken token) {
   if (token.content.empty()) return;
+  bytes_ += token.content.size();
+  if (bytes_ > kMaxTotalBytes) throw BadInput("the added tokens pass the limit of {}", format_bytes(kMaxTotalBytes));
   size_t node = 0;
   for (const unsigned char byte : token.content) {
     node = edges_.try_emplace(node * 256 + byte, edges_.size() + 1).first->second;

@@ -25,6 +25,9 @@ struct AddedToken {
   bool is_control() const { return special || (content.starts_with('<') && content.ends_with('>')); }
 };
 
+// BadInput if it is so long that looking for it at each byte of a text would be slow.
+void check_added_token_size(const AddedToken& token);
+
 // Ordinary text, and the added token that ends it, if any.
 struct TextSegment {
   TextSpan text;
@@ -34,6 +37,7 @@ struct TextSegment {
 // Finds added tokens: the leftmost first, and of those the longest.
 class AddedTokenFinder {
  public:
+  // BadInput once the tokens take too much memory.
   void add(AddedToken token);
   bool has_control_tokens() const { return has_control_tokens_; }
 
@@ -47,6 +51,7 @@ class AddedTokenFinder {
   std::unordered_map<size_t, size_t> edges_;
   std::unordered_map<size_t, AddedToken> token_of_node_;
   std::array<bool, 256> starts_token_{};
+  size_t bytes_ = 0;
   bool has_control_tokens_ = false;
 };
 

@@ -8,6 +8,7 @@
 #include "base/bytes.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "planner/json_limits.h"
 
 namespace volley {
 
@@ -18,8 +19,10 @@ inline constexpr std::array kSpecialTokenKeys = {"bos_token", "eos_token", "unk_
 // Returns read(the object in `file`), with the file's name put before any complaint about it.
 template <class Read>
 auto read_json_file(const std::filesystem::path& file, const Read& read) {
-  const std::string text = read_file(file, 256 * kMiB);
+  // Several times what the largest vocabularies take.
+  const std::string text = read_file(file, 128 * kMiB);
   try {
+    check_json_limits(text, /*most_levels=*/64, /*most_values=*/5'000'000);
     const nlohmann::json object = nlohmann::json::parse(text);
     if (!object.is_object()) throw BadInput("needed a JSON object, found {}", object.type_name());
     return read(object);

@@ -6,11 +6,14 @@
 #include <array>
 #include <string>
 
+#include "base/bytes.h"
 #include "base/error.h"
 #include "runtime/text/unicode.h"
 
 namespace volley {
 namespace {
+
+constexpr size_t kMaxSourceBytes = 16 * kKiB;
 
 std::string describe(int error) {
   std::array<PCRE2_UCHAR, 256> message{};
@@ -20,12 +23,15 @@ std::string describe(int error) {
 
 // Constructs that both dialects accept, with different meanings.
 bool is_ambiguous(std::string_view rest) {
-  const size_t after_count = rest.find_first_not_of("0123456789,", 1);
-  const bool repeated_count = rest[0] == '{' && after_count < rest.size() && rest.substr(after_count, 2) == "}+";
+  const size_t after_count = rest[0] == '{' ? rest.find_first_not_of("0123456789,", 1) : rest.size();
+  const bool repeated_count = after_count < rest.size() && rest.substr(after_count, 2) == "}+";
   return repeated_count || rest.starts_with("&&") || rest.starts_with("\\h") || rest.starts_with("\\H");
 }
 
 std::string translate(std::string_view source) {
+  if (source.size() > kMaxSourceBytes) {
+    throw BadInput("a regular expression of {} bytes is past the limit of {}", source.size(), kMaxSourceBytes);
+  }
   std::string result;
   for (std::string_view rest = source; !rest.empty();) {
     if (is_ambiguous(rest)) throw BadInput("the regular expression {} is not supported, from {} on", source, rest);
@@ -45,7 +51,10 @@ std::string translate(std::string_view source) {
 
 }  // namespace
 
-Pattern Pattern::regex(std::string_view source) { return {translate(source), PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE}; }
+Pattern Pattern::regex(std::string_view source) {
+  // \C would end a match inside a character.
+  return {translate(source), PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C};
+}
 
 Pattern Pattern::exactly(std::string_view text) { return {text, PCRE2_UTF | PCRE2_LITERAL}; }
 

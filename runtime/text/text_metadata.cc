@@ -133,7 +133,7 @@ std::unique_ptr<Tokenizer> make_tokenizer(const TextMetadata& metadata) {
     parts.frame.before = {needed_token(metadata, "bos_token", metadata.bos_token)};
   }
   if (metadata.add_eos.value_or(false)) parts.frame.after = {needed_token(metadata, "eos_token", metadata.eos_token)};
-  return assemble_tokenizer(std::move(parts));
+  return assemble_tokenizer(std::move(parts), metadata.file);
 }
 
 std::vector<int32_t> end_tokens(const TextMetadata& metadata) {

@@ -31,6 +31,7 @@ class BpeTokenizer final : public Tokenizer {
     for (AddedToken token : parts_.added_tokens) {
       set_bytes(token.id, token.content);
       if (token.special) special_.insert(token.id);
+      check_added_token_size(token);
       if (token.normalized) token.content = normalized(token.content);
       AddedTokenFinder& finder = token.normalized ? normalized_tokens_ : raw_tokens_;
       finder.add(std::move(token));
@@ -117,8 +118,12 @@ class BpeTokenizer final : public Tokenizer {
 
 }  // namespace
 
-std::unique_ptr<Tokenizer> assemble_tokenizer(TokenizerParts parts) {
-  return std::make_unique<BpeTokenizer>(std::move(parts));
+std::unique_ptr<Tokenizer> assemble_tokenizer(TokenizerParts parts, const std::string& file) {
+  try {
+    return std::make_unique<BpeTokenizer>(std::move(parts));
+  } catch (const BadInput& error) {
+    throw BadInput("{}: {}", file, error.what());
+  }
 }
 
 }  // namespace volley

@@ -13,6 +13,8 @@ using nlohmann::json;
 
 constexpr int32_t kMaxTokens = 1 << 22;
 constexpr int kMaxSequenceDepth = 8;
+constexpr size_t kMaxSteps = 32;  // each is a pass over the text
+constexpr size_t kMaxFrameTokens = 64;
 
 std::string type_of(const json& step) { return step.at("type").get<std::string>(); }
 
@@ -24,6 +26,7 @@ std::vector<const json*> steps_of(const json& step, const char* list_key, int de
   std::vector<const json*> steps;
   for (const json& child : step.at(list_key)) {
     for (const json* inner : steps_of(child, list_key, depth + 1)) steps.push_back(inner);
+    if (steps.size() > kMaxSteps) throw BadInput("there are more {} than the limit of {}", list_key, kMaxSteps);
   }
   return steps;
 }
@@ -101,6 +104,9 @@ void add_template(const json& processor, DocumentFrame& frame) {
     const auto name = item.at("SpecialToken").at("id").get<std::string>();
     for (const json& id : processor.at("special_tokens").at(name).at("ids")) {
       (sequences == 0 ? before : frame.after).push_back(token_id(id));
+    }
+    if (before.size() + frame.before.size() + frame.after.size() > kMaxFrameTokens) {
+      throw BadInput("the post-processor adds more than the limit of {} tokens", kMaxFrameTokens);
     }
   }
   if (sequences != 1) throw BadInput("TemplateProcessing must hold the text once, found it {} times", sequences);
@@ -252,7 +258,7 @@ std::unique_ptr<Tokenizer> read_tokenizer(const std::filesystem::path& file) {
     read_json_file(config, [&](const json& root) { add_configured_tokens(root, tokens); });
   }
   parts.added_tokens = tokens.take();
-  return assemble_tokenizer(std::move(parts));
+  return assemble_tokenizer(std::move(parts), file.string());
 }
 
 }  // namespace volley

@@ -24,6 +24,7 @@ struct TokenizerParts {
   DocumentFrame frame;
 };
 
-std::unique_ptr<Tokenizer> assemble_tokenizer(TokenizerParts parts);
+// BadInput names `file`.
+std::unique_ptr<Tokenizer> assemble_tokenizer(TokenizerParts parts, const std::string& file);
 
 }  // namespace volley

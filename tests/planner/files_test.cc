@@ -59,6 +59,18 @@ TEST(ClusterFile, ASizeMayHoldNoBreakSpaces) {
   }
 }
 
+TEST(ClusterFile, ANameMayBeCopiedFromAWebPage) {
+  const std::vector<RankDevice> copied = parse_cluster(
+      "network = '100\u00A0Gb/s'\n[[host]]\nname = 'node1\u200B'\nlink = 'PCIe\u00A03'\ngpus = ['2\u00A0x "
+      "RTX\u00A04090']",
+      "c.toml", {});
+  ASSERT_EQ(copied.size(), 2);
+  EXPECT_EQ(copied[1].host, "node1");
+  EXPECT_EQ(copied[1].spec.name, "rtx-4090");
+  EXPECT_EQ(copied[1].host_spec.pcie, 3);
+  EXPECT_EQ(copied[1].host_spec.network_bandwidth, 12.5e9);
+}
+
 TEST(ClusterFile, ErrorsGiveTheLineAndTheNearestName) {
   const auto error = [](std::string_view from, const std::string& to) {
     return message_of<BadInput>([&] { parse_cluster(replaced(kCluster, from, to), "c.toml", {}); });
