@@ -1,0 +1,1 @@
+volley_tests(fuzz_test LIBRARIES volley_fuzz_targets)
