@@ -62,13 +62,15 @@ packages_in() {
 
 # create_environment PREFIX FILE...
 create_environment() {
-  local prefix=$1 manager packages
+  local prefix=$1 manager packages quiet=--quiet
   [[ ! -e $prefix/.complete ]] || return 0
   manager=$(package_manager)
   mapfile -t packages < <(packages_in "${@:2}")
   say "installing ${*:2} into $prefix (once)"
   rm -rf "$prefix"
-  "$manager" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "${packages[@]}" ||
+  # It takes minutes, so a terminal gets the manager's own progress.
+  [[ ! -t 2 ]] || quiet=
+  "$manager" create --yes $quiet --prefix "$prefix" --override-channels --channel conda-forge "${packages[@]}" ||
     fail 1 "$manager could not install ${*:2}"
   touch "$prefix/.complete"
 }
