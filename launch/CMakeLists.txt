@@ -18,7 +18,7 @@ target_link_libraries(volley_launch PUBLIC volley_control volley_rpc volley_runt
 target_compile_definitions(volley_launch PRIVATE OMPI_SKIP_MPICXX)
 # Code that runs once and is slow to optimise.
 set_source_files_properties(command_line.cc conversation.cc plan_json.cc reports.cc status_command.cc supervisor.cc
-                            PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")
+                            usage_error.cc PROPERTIES COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE")
 
 add_executable(volley main.cc)
 target_link_libraries(volley PRIVATE volley_launch)

@@ -9,6 +9,7 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "launch/usage_error.h"
 #include "launch/version.h"
 
 namespace volley {
@@ -44,10 +45,18 @@ void add_seconds(CLI::App& command, const std::string& name, Seconds& target, co
       ->type_name("SECONDS");
 }
 
-std::vector<size_t> parse_sizes(const std::string& text) {
+size_t parse_size(std::string_view flag, const std::string& text) {
+  try {
+    return parse_bytes(text);
+  } catch (const BadInput& error) {
+    throw BadInput("{}: {}", flag, error.what());
+  }
+}
+
+std::vector<size_t> parse_sizes(std::string_view flag, const std::string& text) {
   std::vector<size_t> sizes;
   std::istringstream list(text + ",");
-  for (std::string size; std::getline(list, size, ',');) sizes.push_back(parse_bytes(size));
+  for (std::string size; std::getline(list, size, ',');) sizes.push_back(parse_size(flag, size));
   return sizes;
 }
 
@@ -60,7 +69,8 @@ void add_placement_flags(CLI::App& command, Options& options) {
   command.add_option("--context", options.settings.context, "Most tokens in a sequence");
   command.add_option("--chunk", options.settings.chunk, "Most tokens in one step");
   add_text(
-      command, "--device-memory", [&](const std::string& text) { options.device_memory = parse_sizes(text); },
+      command, "--device-memory",
+      [&](const std::string& text) { options.device_memory = parse_sizes("--device-memory", text); },
       "Caps each rank's memory, like 12GiB; one size for all ranks, or one for each")
       ->type_name("SIZE[,SIZE...]");
   command.add_option("--device-file", options.device_files, "Adds kinds of device, or their measured constants")
@@ -327,7 +337,7 @@ void add_synth(CLI::App& app, Options& options) {
       ->type_name("FORMAT");
   command.add_option("--ple-rows", synth.ple_rows, "Rows for each head of the PLE table. Default: the config's");
   add_text(
-      command, "--shard-size", [&](const std::string& text) { synth.shard_bytes = parse_bytes(text); },
+      command, "--shard-size", [&](const std::string& text) { synth.shard_bytes = parse_size("--shard-size", text); },
       fmt::format("The tensor bytes of each file in a folder. Default: {}", format_bytes(kDefaultShardBytes)))
       ->type_name("SIZE");
   command.add_option("--seed", synth.seed, "Default: 0");
@@ -361,18 +371,12 @@ void read_integers_as_decimal(CLI::App& command) {
   }
 }
 
-// CLI11 starts some messages with the name of the command.
-std::string usage_error(const CLI::App& app, const CLI::ParseError& error) {
-  const std::vector<CLI::App*> chosen = app.get_subcommands();
-  const std::string command = chosen.empty() ? "" : chosen.front()->get_name();
-  std::string message = error.what();
-  for (const std::string& name : {app.get_name(), command}) {
-    if (message.starts_with(name + ": ")) message.erase(0, name.size() + 2);
+// CLI11 would list beside each flag all that it excludes, which a refusal says soon enough.
+void hide_exclusions(CLI::App& command) {
+  for (CLI::Option* option : command.get_options()) {
+    if (!option->get_excludes().empty())
+      option->option_text(option->get_expected_min() > 0 ? option->get_type_name() : " ");
   }
-  if (command == "run" && error.get_name() == "ExtrasError") {
-    message += ". A prompt goes in quotes, and after -- if it starts with a dash";
-  }
-  return fmt::format("{}. See volley {}--help", message, command.empty() ? "" : command + " ");
 }
 
 // A plan with --max-sequences is one for a server.
@@ -426,7 +430,10 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
   }
   add_synth(app, options);
   add_status(app, options);
-  for (CLI::App* command : app.get_subcommands({})) read_integers_as_decimal(*command);
+  for (CLI::App* command : app.get_subcommands({})) {
+    read_integers_as_decimal(*command);
+    hide_exclusions(*command);
+  }
   app.footer("Example: volley run \"What is the capital of France?\"\nvolley COMMAND --help lists a command's flags.");
 
   try {

@@ -65,7 +65,11 @@ std::optional<std::string> local_path(const std::string& model, bool may_be_conf
   if (find_gguf(model) && (beside_a_folder || !is_hub_id(model))) {
     throw BadInput("--model {}: there is no such file", model);
   }
-  if (!is_hub_id(model)) throw BadInput("--model {}: there is no such folder", model);
+  if (!is_hub_id(model)) {
+    const bool bare_name = model.find('/') == std::string::npos;
+    throw BadInput("--model {}: there is no such folder{}", model,
+                   bare_name ? ", and a Hugging Face id is owner/name" : "");
+  }
   if (beside_a_folder && model.find_first_of("@:") == std::string::npos) {
     throw BadInput("--model {}: there is no such folder. For the Hugging Face model, write {}@main", model, model);
   }

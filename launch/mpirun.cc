@@ -51,6 +51,12 @@ void add_ranks(Words& command, const std::string& host, ptrdiff_t count, const W
 
 }  // namespace
 
+std::string mpirun_for_users() {
+  // The package's script sets the variables that its Open MPI needs.
+  return package_folder() ? std::filesystem::path(own_program()).replace_filename("mpirun").string()
+                          : std::string(kMpirunOfTheBuild);
+}
+
 Words mpirun_here(int ranks, const Words& program) {
   Words command = mpirun_with(kFlagsHere);
   add_ranks(command, "localhost", ranks, program);

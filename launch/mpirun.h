@@ -10,6 +10,9 @@
 
 namespace volley {
 
+// For a user to call. The shell would find none, or that of another MPI.
+std::string mpirun_for_users();
+
 // Commands that start `program`: that many times on this host, or once for each entry of `hosts`, in their order and
 // with the named variables of the environment. The entries of one host are neighbours.
 std::vector<std::string> mpirun_here(int ranks, const std::vector<std::string>& program);

@@ -4,15 +4,16 @@
 
 #include <algorithm>
 #include <cctype>
-#include <filesystem>
 #include <set>
 
 #include "base/error.h"
 #include "base/file.h"
+#include "launch/child.h"
 #include "launch/descriptors.h"
 #include "launch/detection.h"
 #include "launch/devices.h"
 #include "launch/model_source.h"
+#include "launch/mpirun.h"
 #include "launch/plan_reports.h"
 #include "planner/hit_rate.h"
 #include "planner/plan_file.h"
@@ -44,8 +45,8 @@ void add_launch_line(const Options& options, const ModelDescription& description
     placement = fmt::format("--hostfile {} --map-by seq", shell_word(report.hostfile_path));
   }
   report.command =
-      fmt::format("mpirun -np {} {} --bind-to none {} run --model {} --plan {}", report.plan.ranks.size(), placement,
-                  shell_word(std::filesystem::read_symlink("/proc/self/exe")),
+      fmt::format("{} -np {} {} --bind-to none {} run --model {} --plan {}", shell_word(mpirun_for_users()),
+                  report.plan.ranks.size(), placement, shell_word(own_program()),
                   description.shape_only ? "CHECKPOINT" : shell_word(options.model), shell_word(plan_file));
   for (const std::string& file : options.device_files) report.command += " --device-file " + shell_word(file);
   report.saved = options.plan.out.has_value();
@@ -75,6 +76,9 @@ int answer(const Options& options, const ModelDescription& description, const Ha
            const Output& output) {
   for (const std::optional<std::string>& file : {options.plan.out, options.plan.html}) {
     if (file) check_writable(*file);
+  }
+  if (options.model.empty() && !options.plan.experts) {
+    notice("this plan is for Qwen3.8-Flash-Next with BF16 experts; --experts awq or q2_0 needs far less memory");
   }
   const PlanReport report = make_report(options, description, hardware);
   if (options.plan.html) write_text_file(*options.plan.html, plan_html(report));

@@ -99,6 +99,8 @@ void announce(const FrontSettings& settings, const ServedModel& model, const Fro
     notice("there is no --api-key, so anyone who can reach this host can use the model");
   }
   notice(fmt::format("serving {} at {}", model.name, server_url(host, front.port())));
+  notice(fmt::format("open that in a browser, or give an OpenAI client the base URL {}/v1",
+                     server_url(host, front.port())));
 }
 
 void close_front(Front& front, Seconds patience) {

@@ -77,6 +77,11 @@ void refuse_unsupported(const Json& body, Endpoint endpoint, std::span<const std
     const bool heeded =
         among(kCommonFields, name) || (endpoint == Endpoint::kChat ? among(kChatFields, name) : name == "prompt");
     if (heeded || value.is_null() || among(kHarmlessFields, name) || among(ignored, name)) continue;
+    if (name == "prompt" || name == "messages") {
+      throw ApiError(400, "{} is not supported here, but at /v1/{}completions", name, name == "prompt" ? "" : "chat/")
+          .about(name)
+          .with_code("unsupported_parameter");
+    }
     const Json& idle = field_of(idle_values(), name);
     if (value == idle) continue;
     if (!idle.is_null()) {

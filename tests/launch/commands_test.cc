@@ -279,10 +279,31 @@ TEST(Usage, ARefusalIsOneLineAndHasItsStatus) {
   expect_refusal({volley_binary(), "run", "hi", "--device", "cpu", "--model", "./missing"}, "there is no such folder");
 }
 
+TEST(Usage, ASlipIsNamedWithWhatWasMeant) {
+  const auto expect_for = [](const Words& arguments, const std::string& message) {
+    expect_refusal(Words{volley_binary()} + arguments, message);
+  };
+  expect_for({"chat"}, "there is no command 'chat'; the commands are run, serve,");
+  expect_for({"--tp", "2", "run"}, "--tp must come after a command");
+  expect_for({"run", "--modle", "x", "hi"}, "run has no flag --modle; the nearest is --model. See volley run --help");
+  expect_for({"run", "--force: what is it?"}, "after -- if it starts with a dash");
+  expect_for({"run", "--", "one", "two"}, "A prompt goes in quotes");
+  expect_for({"score", "--txt=a"}, "score has no flag --txt; the nearest is --text");
+  expect_for({"plan", "-tp", "2"}, "the nearest is --tp");
+  expect_for({"plan", "t4"}, "no flag takes 't4'");
+  expect_for({"plan", "--context", "64k"}, "--context takes a whole number, and cannot take '64k'");
+  expect_for({"run", "--temperature", "hot"}, "--temperature takes a number, and cannot take 'hot'");
+  expect_for({"plan", "--tp"}, "--tp needs a value");
+  expect_for({"plan", "--tp", "1", "--tp", "2"}, "--tp is given more than once");
+  expect_for({"plan", "--device-memory", "12G"}, "--device-memory: '12G' is not a size");
+  expect_for({"plan", "--gpus", "t4", "--model", "SmolLM2"}, "a Hugging Face id is owner/name");
+}
+
 TEST(Usage, HelpIsAResult) {
   const Outcome outcome = run_to_end({volley_binary(), "score", "--help"});
   EXPECT_EQ(outcome.status, 0);
   EXPECT_THAT(outcome.out, HasSubstr("--save-reference"));
+  EXPECT_THAT(outcome.out, testing::Not(HasSubstr("Excludes")));
   EXPECT_EQ(outcome.err, "");
 }
 

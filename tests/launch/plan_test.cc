@@ -41,12 +41,17 @@ TEST(PlanCommand, ARefusalsSettingFits) {
   }
 }
 
+TEST(PlanCommand, SaysWhatItAssumesOfTheModel) {
+  EXPECT_THAT(run_to_end(plan_command("--gpus rtx-4090")).err, HasSubstr("with BF16 experts"));
+  EXPECT_EQ(run_to_end(plan_command("--gpus rtx-4090 --experts q2_0")).err, "");
+}
+
 TEST(PlanCommand, ItsOwnLaunchLineRunsThePlanUnchanged) {
   const TinyModel model("qwen4_exp");
   const std::string file = model.folder.path() / "plan.json";
   const auto plan = json_of(model.command("plan", {"--tp", "2", "--pp", "2", "--chunk", "9", "--json", "--out", file}));
   Words line = words_of(plan.at("command"));
-  line[0] = VOLLEY_MPIRUN;
+  EXPECT_EQ(line[0], VOLLEY_MPIRUN);
   line.insert(line.begin() + 1, "--allow-run-as-root");
   const Words ask{"--raw", "--max-tokens", "2", "--json", TinyModel::text_of(std::span(model.tokens).first(20))};
   for (const Words& command : {line, model.command("run", {"--plan", file})}) {

@@ -64,6 +64,11 @@ TEST_F(Requests, WhatIsNotSupportedIsRefusedByName) {
   }
 }
 
+TEST_F(Requests, ARequestAtTheWrongEndpointIsToldTheRightOne) {
+  EXPECT_THAT(refusal(kChat, R"({"prompt": "a"})"), AllOf(StartsWith("400"), HasSubstr(kText)));
+  EXPECT_THAT(refusal(kText, chat()), AllOf(StartsWith("400"), HasSubstr(kChat)));
+}
+
 TEST_F(Requests, AFieldCanBeIgnoredOnPurpose) {
   settings.ignored_fields = {"flavour"};
   EXPECT_EQ(refusal(kChat, chat(R"({"flavour": 1})")), "accepted");
