@@ -208,21 +208,30 @@ class Fetch {
     } else {
       read_model_spec(snapshot / "config.json");
     }
-    download(listing, gguf ? shards_of(*gguf) : weight_files(snapshot), "downloading " + id_.repository);
+    const std::vector<HubFile> weights = missing_of(listing, gguf ? shards_of(*gguf) : weight_files(snapshot));
+    announce(weights);
+    bring(listing, weights, "downloading weights");
     // Last, so that an interrupted update leaves the older snapshot in use.
     cache_.set_commit(id_.revision, listing.commit);
     return gguf ? snapshot / *gguf : snapshot;
   }
 
   void download(const HubListing& listing, const Names& names, const std::string& task) {
+    bring(listing, missing_of(listing, names), task);
+  }
+
+  std::vector<HubFile> missing_of(const HubListing& listing, const Names& names) {
     require(listing, names);
     std::vector<HubFile> missing;
-    uint64_t total = 0;
     for (const std::string& name : names) {
-      if (exists(cache_.snapshot(listing.commit) / name)) continue;
-      total += missing.emplace_back(remote_.describe(listing.commit, name)).size;
+      if (!exists(cache_.snapshot(listing.commit) / name)) missing.push_back(remote_.describe(listing.commit, name));
     }
-    warn_if_short_of_room(missing);
+    return missing;
+  }
+
+  void bring(const HubListing& listing, const std::vector<HubFile>& missing, const std::string& task) {
+    uint64_t total = 0;
+    for (const HubFile& file : missing) total += file.size;
     uint64_t done = 0;
     for (const HubFile& file : missing) {
       const FileProgress report = [&](uint64_t bytes) {
@@ -231,7 +240,7 @@ class Fetch {
       cache_.add(listing.commit, file, report, [&](const fs::path& path) {
         const uint64_t earlier = size_on_disk(path);
         PartialFile partial(path, [&](uint64_t bytes) {
-          if (progress_) progress_("checking an earlier download", bytes, earlier);
+          if (progress_) progress_("checking earlier bytes", bytes, earlier);
         });
         remote_.download(listing.commit, file, partial, report);
       });
@@ -240,13 +249,16 @@ class Fetch {
     }
   }
 
-  // No refusal, since some network file systems report no room at all.
-  void warn_if_short_of_room(const std::vector<HubFile>& files) const {
+  void announce(const std::vector<HubFile>& weights) const {
     uint64_t needed = 0;
-    for (const HubFile& file : files) needed += file.size - cache_.bytes_held(file);
-    if (needed == 0 || needed <= cache_.bytes_free()) return;
-    notice_(fmt::format("the download needs {} more, and {} has {} free; HF_HOME can name another disk",
-                        format_bytes(needed), settings_.cache.string(), format_bytes(cache_.bytes_free())));
+    for (const HubFile& file : weights) needed += file.size - cache_.bytes_held(file);
+    if (needed == 0) return;
+    notice_(
+        fmt::format("downloading {} of {} into {}", format_bytes(needed), id_.repository, settings_.cache.string()));
+    // No refusal, since some network file systems report no room at all.
+    if (const uint64_t room = cache_.bytes_free(); room < needed) {
+      notice_(fmt::format("warning: that disk has only {} free; HF_HOME can name another", format_bytes(room)));
+    }
   }
 
   const HubSettings& settings_;

@@ -102,7 +102,8 @@ TEST_F(HubTest, FillsTheStandardCacheWithOnlyWhatVolleyReads) {
   hub.take_requests();
   EXPECT_EQ(fetch(), snapshot);
   EXPECT_EQ(hub.take_requests().size(), 1U);
-  EXPECT_EQ(notices, "");
+  EXPECT_EQ(notices, fmt::format("downloading {} of {} into {}\n", format_bytes(weights.size()), kId,
+                                 cached().parent_path().string()));
 }
 
 TEST_F(HubTest, FetchesEveryShardOfAnIndex) {
@@ -141,7 +142,7 @@ TEST_F(HubTest, TakesInPiecesAFileThatTheStoreWillNotSendWhole) {
 TEST_F(HubTest, WaitsForAsLongAsTheServerAsksAndSaysSo) {
   hub.set_faults({.status = 429, .headers = {{"RateLimit", R"("api";r=0;t=1)"}}, .refusals = 1});
   const fs::path snapshot = fetch();
-  EXPECT_THAT(notices, AllOf(HasSubstr("429"), HasSubstr("HF_TOKEN"), testing::EndsWith("trying again in 1 s\n")));
+  EXPECT_THAT(notices, AllOf(HasSubstr("429"), HasSubstr("HF_TOKEN"), HasSubstr("trying again in 1 s\n")));
 
   remove(snapshot / kWeights);
   hub.take_requests();
@@ -155,13 +156,13 @@ TEST_F(HubTest, ReportsWhileItChecksAnEarlierDownload) {
   std::map<std::string, size_t> done_by_task;
   fetch_from_hub(
       kId, [&](std::string_view task, size_t done, size_t) { done_by_task[std::string(task)] = done; }, notice);
-  EXPECT_EQ(done_by_task["checking an earlier download"], 1000U);
+  EXPECT_EQ(done_by_task["checking earlier bytes"], 1000U);
 }
 
 TEST_F(HubTest, WarnsOfADiskThatIsTooSmallBeforeTheWeightsComeDown) {
   hub.set_faults({.largest_reply = 0, .size = std::to_string(uint64_t{1} << 60)});
   EXPECT_THAT(refusal<Failure>(), HasSubstr("400"));
-  EXPECT_THAT(notices, AllOf(HasSubstr("the download needs"), HasSubstr(home.path().string())));
+  EXPECT_THAT(notices, AllOf(HasSubstr("that disk has only"), HasSubstr(home.path().string())));
 }
 
 TEST_F(HubTest, ReadsEveryPageOfARepositoryWithManyFiles) {
