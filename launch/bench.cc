@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "launch/command.h"
+#include "launch/console.h"
 #include "launch/reports.h"
 #include "runtime/engine/benchmark.h"
 
@@ -25,15 +26,20 @@ class BenchCommand final : public Command {
       return static_cast<int64_t>(device.free_bytes - plan.ranks.front().ledger.total() - free_gpu_bytes(device.index));
     };
     std::optional<ReserveUse> reserve = watched ? std::optional(ReserveUse{outside_arena()}) : std::nullopt;
-    const BenchmarkResult result = benchmark(engine, {.runs = options_.runs,
-                                                      .sampling = kBenchSampling,
-                                                      .sequences = options_.sequences,
-                                                      .profile = options_.profile});
+    const BenchmarkResult result = timed_runs(engine);
     if (reserve) reserve->at_end = outside_arena();
     output.write((json_ ? bench_json : bench_table)(result, reserve, plan, options_));
   }
 
  private:
+  BenchmarkResult timed_runs(Engine& engine) const {
+    const WaitDisplay wait("timing");
+    return benchmark(engine, {.runs = options_.runs,
+                              .sampling = kBenchSampling,
+                              .sequences = options_.sequences,
+                              .profile = options_.profile});
+  }
+
   bool json_;
   BenchOptions options_;
 };

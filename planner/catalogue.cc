@@ -1,6 +1,7 @@
 #include "planner/catalogue.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -101,8 +102,8 @@ const DeviceSpec& Catalogue::named(std::string_view name) const {
   std::vector<std::string_view> names;
   names.reserve(devices_.size());
   for (const DeviceSpec& device : devices_) names.emplace_back(device.name);
-  throw BadInput("unknown device '{}'; the nearest is '{}'. --device-file adds others", name,
-                 nearest_name(wanted, names));
+  throw BadInput("unknown device '{}'; the nearest is '{}'. --device-file adds others to these: {}", name,
+                 nearest_name(wanted, names), fmt::to_string(fmt::join(names, ", ")));
 }
 
 const DeviceSpec* Catalogue::reported(std::string_view name, size_t memory_bytes) const {

@@ -78,6 +78,7 @@ TEST(ClusterFile, ErrorsGiveTheLineAndTheNearestName) {
   EXPECT_EQ(error("ram = \"64", "rma = \"64"), "c.toml, line 10: unknown key 'rma'; the nearest is 'ram'");
   EXPECT_THAT(error("rtx-4090", "rtx4090"), HasSubstr("line 12: unknown device 'rtx4090'; the nearest is 'rtx-4090'"));
   EXPECT_THAT(error("rtx-4090", "h100"), HasSubstr("the nearest is 'h100-"));
+  EXPECT_THAT(error("rtx-4090", "v100"), HasSubstr("v100-sxm2-16gb"));
   EXPECT_THAT(error("[[host]]", "[[hosts]]"), HasSubstr("line 2: unknown key 'hosts'; the nearest is 'host'"));
   EXPECT_THAT(error("pcie3", "pci3"), AllOf(HasSubstr("line 11"), HasSubstr("is 'pcie3'")));
   for (const char* size : {"128", "\"128\"", "\"lots\"", "\"-1 GB\"", "128GB"}) {
