@@ -1,7 +1,6 @@
 #include "planner/toml_table.h"
 
 #include <fmt/format.h>
-#include <toml++/toml.h>
 #include <utf8proc.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "planner/toml_library.h"
 
 namespace volley {
 namespace {

@@ -87,6 +87,9 @@ TEST(ClusterFile, ErrorsGiveTheLineAndTheNearestName) {
   for (const char* pairs : {"[[0, 3]]", "[[1, 1]]", "[0, 1]", "[[0, 0.5]]"}) {
     EXPECT_THAT(error("[[0, 1]]", pairs), HasSubstr("line 7")) << pairs;
   }
+  for (const char* letter : {"é", "я", "×", "“", "中", "、", "\uFB01"}) {
+    EXPECT_THAT(error("\"node2\"", letter + std::string("\"node2\"")), HasSubstr("line 9")) << letter;
+  }
   EXPECT_THAT(error("100 Gb/s", "fast"), HasSubstr("line 1"));
   EXPECT_THAT(error("node2", "NODE1"), HasSubstr("line 9: there is already"));
   EXPECT_THAT(error("node2", "a b"), HasSubstr("line 9"));
