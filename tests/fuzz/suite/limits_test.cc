@@ -24,6 +24,7 @@ class MemoryCap {
     size_t pages = 0;
     std::ifstream("/proc/self/statm") >> pages;
     EXPECT_EQ(getrlimit(RLIMIT_AS, &before_), 0);
+    if (VOLLEY_SANITIZED) return;  // a sanitizer pads each allocation, and holds on to freed ones
     const rlimit capped{pages * getpagesize() + bytes, before_.rlim_max};
     EXPECT_EQ(setrlimit(RLIMIT_AS, &capped), 0);
   }
