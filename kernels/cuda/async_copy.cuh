@@ -69,6 +69,13 @@ class CopyBarrier {
   uint64_t state_;
 };
 
+// Orders later calls of CopyBarrier::copy() after the accesses to shared memory that this thread has waited for.
+__device__ inline void fence_before_copies() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 // Into L2, to stay for longer than weights that are read once. The address and the size are multiples of 16.
 __device__ inline void prefetch_bulk(const void* data, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -147,12 +147,14 @@ __device__ __forceinline__ void multiply_stages(const Weights& weights, Ring& ri
 #pragma unroll
     for (int i = 0; i < Weights::kTeamRows; i += 2)
       sums[i / 2] = weights.multiply(stage, i * threads + threadIdx.x, (i + 1) * threads + threadIdx.x);
-    __syncwarp();
-    if (lane_index() == 0) ring.drained[place.stage].arrive();
 #pragma unroll
     for (int i = 0; i < Weights::kTeamRows; i += 2) {
       if (stores) shares[i * run_count] = sums[i / 2].x, shares[(i + 1) * run_count] = sums[i / 2].y;
     }
+    // Only after the stores, which need every load's value. An arrival passes loads that are still queued, and behind
+    // those of a kernel that started early they can wait for longer than the stage takes to be filled again.
+    __syncwarp();
+    if (lane_index() == 0) ring.drained[place.stage].arrive();
   }
 }
 
@@ -168,7 +170,10 @@ __device__ __forceinline__ void fill_ring(const StreamPlan& plan, std::span<cons
       ring.filled[awaited.stage].await(awaited.phase);
       awaited.advance(plan.stages);
     }
-    if (step >= plan.stages) ring.drained[place.stage].await(place.phase ^ 1);
+    if (step >= plan.stages) {
+      ring.drained[place.stage].await(place.phase ^ 1);
+      fence_before_copies();
+    }
     ring.filled[place.stage].copy(codes.data() + done, min(plan.stage_bytes(), bytes - done),
                                   memory + place.stage * plan.stage_bytes());
   }

@@ -33,5 +33,27 @@ TEST_P(EngineTest, AGreedyAnswerRepeatsBitForBitAroundTheIndexersBudget) {
   }
 }
 
+// Only at the real dimensions do the kernels of a row run long enough side by side for a race between them to show.
+class GpuTest : public EngineTest {};
+INSTANTIATE_TEST_SUITE_P(Devices, GpuTest, testing::Values("cuda"), [](const auto& run) { return run.param; });
+
+TEST_P(GpuTest, OverlappingLaunchesRepeatBitForBitAtTheRealDimensions) {
+  ModelSpec model = read_model_spec("configs/models/qwen3.8-flash-next.json");
+  model.layers.resize(4);
+  model.draft.reset();
+  set_expert_format(model, "q2_0");
+  const auto weights = generated_weights(model, 0);
+  const Tokens text = random_text(1, 200);
+  for (const Precision trunk : {Precision::kNative, Precision::kInt8}) {
+    for (const int chunk : {1, 3, 8}) {
+      run_job(*weights, {.context = 256, .chunk = chunk, .weights = {.trunk = trunk}}, [&](Engine& engine) {
+        const Scores first = score(engine, text);
+        EXPECT_EQ(score(engine, text).logprobs, first.logprobs)
+            << "in chunks of " << chunk << (trunk == Precision::kInt8 ? ", int8" : "");
+      });
+    }
+  }
+}
+
 }  // namespace
 }  // namespace volley
