@@ -11,6 +11,7 @@
 #include "base/bytes.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "planner/json_limits.h"
 
 namespace volley {
 namespace {
@@ -32,7 +33,10 @@ ConfigSection::ConfigSection(const std::filesystem::path& file)
 
 ConfigSection::ConfigSection(std::string_view text, std::string file) : file_(std::move(file)) {
   try {
+    check_json_limits(text, /*most_levels=*/64, /*most_values=*/1'000'000);
     object_ = std::make_shared<const json>(json::parse(text));
+  } catch (const BadInput& error) {
+    throw BadInput("{}: {}", file_, error.what());
   } catch (const json::exception& error) {
     throw BadInput("{} is not valid JSON: {:.300}", file_, error.what());
   }

@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "base/bytes.h"
+#include "planner/config_section.h"
 #include "tests/fuzz/targets.h"
 #include "tests/runtime/chat/test_model.h"
 #include "tests/support/errors.h"
@@ -79,6 +80,14 @@ TEST(Limits, OfClusterAndDeviceFiles) {
   }
   EXPECT_THAT(refusal_of("cluster", numbered("[[host]]\nname = 'h{}'\ngpus = ['64xt4']\n", 1000)),
               HasSubstr("at most 1024 GPUs"));
+}
+
+TEST(Limits, OfAConfig) {
+  const auto refusal = [](const std::string& text) {
+    return refusal_of([&] { const ConfigSection config(text, "config.json"); });
+  };
+  EXPECT_THAT(refusal(nested_lists(8 * kMiB)), HasSubstr("config.json: it is nested deeper than the limit of 64"));
+  EXPECT_THAT(refusal("[" + repeated("{},", 5 * kMiB) + "0]"), HasSubstr("limit of 1000000 values"));
 }
 
 TEST(Limits, OfTheJsonOfATokenizer) {
