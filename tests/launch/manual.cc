@@ -54,7 +54,7 @@ Words words_of(const std::string& text) {
 }
 
 std::optional<Words> arguments_in(const std::string& line) {
-  static const std::regex command(R"(^(?:\S*/|\$ scripts/|.* build/bin/|Example: )?volley ([a-z][^#]*))");
+  static const std::regex command(R"(^(?:\S*/|\$ scripts/|.*mpirun .* build/bin/|Example: )?volley ([a-z][^#]*))");
   std::smatch found;
   return std::regex_search(line, found, command) ? std::optional(words_of(found.str(1))) : std::nullopt;
 }
