@@ -24,6 +24,10 @@ class Text {
   void append(const Text& other) { append(other, 0, other.size()); }
   void append(const Text& other, size_t begin, size_t end);
   Text part(size_t begin, size_t end) const;
+  void shrink_to_fit() {
+    bytes_.shrink_to_fit();
+    literal_.shrink_to_fit();
+  }
 
   // Has `write` append what stands for each character, at its offset; that is literal if the character was.
   using Rewrite = std::function<void(char32_t code, size_t offset, std::string& out)>;

@@ -37,6 +37,7 @@ Value Value::unsigned_integer(uint64_t value) {
 
 Value Value::string(Text text, Kind kind) {
   spend_steps(1);
+  text.shrink_to_fit();  // the limit on text does not count the room that appending leaves
   return {kind, std::make_shared<const Text>(std::move(text))};
 }
 
