@@ -1,14 +1,13 @@
 #include "runtime/checkpoint/hub_files.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
-#include <future>
 #include <mutex>
 #include <utility>
 #include <vector>
 
 #include "base/bytes.h"
+#include "base/shared_tasks.h"
 #include "runtime/checkpoint/safetensors.h"
 
 namespace volley {
@@ -62,24 +61,18 @@ HubFiles::HubFiles(const HubRemote& server, const std::string& commit, const std
                    const std::set<std::string>& remote, const Progress& progress)
     : commit_(commit), local_(snapshot), remote_(std::make_unique<HubRemote>(server.another_connection())) {
   const std::vector<std::string> names(remote.begin(), remote.end());
-  std::atomic<size_t> next = 0;
+  std::vector<HubRemote> connections;
+  while (connections.size() < std::min(kConnections, names.size())) connections.push_back(server.another_connection());
   std::mutex mutex;
   size_t done = 0;
-  const auto work = [&] {
-    HubRemote connection = server.another_connection();
-    for (size_t index = next++; index < names.size(); index = next++) {
-      HubRange start = fetch_start(connection, commit, names[index]);
-      const std::scoped_lock lock(mutex);
-      done += start.bytes.size();
-      starts_[names[index]] = std::move(start);
-      // The total is not known before the end, so the headers so far stand for the rest.
-      if (progress)
-        progress("reading the headers of " + server.repository(), done, done * names.size() / starts_.size());
-    }
-  };
-  std::vector<std::future<void>> workers(std::min(kConnections, names.size()));
-  for (std::future<void>& worker : workers) worker = std::async(std::launch::async, work);
-  for (std::future<void>& worker : workers) worker.get();
+  share_tasks(names.size(), static_cast<int>(connections.size()), [&](size_t index, int thread) {
+    HubRange start = fetch_start(connections[thread], commit, names[index]);
+    const std::scoped_lock lock(mutex);
+    done += start.bytes.size();
+    starts_[names[index]] = std::move(start);
+    // The total is not known before the end, so the headers so far stand for the rest.
+    if (progress) progress("reading the headers of " + server.repository(), done, done * names.size() / starts_.size());
+  });
 }
 
 std::unique_ptr<ByteSource> HubFiles::open(std::string_view file) const {
