@@ -153,8 +153,7 @@ __device__ __forceinline__ void multiply_stages(const Weights& weights, Ring& ri
     }
     // Only after the stores, which need every load's value. An arrival passes loads that are still queued, and behind
     // those of a kernel that started early they can wait for longer than the stage takes to be filled again.
-    __syncwarp();
-    if (lane_index() == 0) ring.drained[place.stage].arrive();
+    ring.drained[place.stage].arrive();
   }
 }
 
@@ -254,7 +253,7 @@ __global__ void __maxnreg__(kRegisters) streamed_kernel(const __grid_constant__ 
 
   if (threadIdx.x >= threads && lane_index() < kMostStages) {
     ring.filled[lane_index()].start(1);
-    ring.drained[lane_index()].start(threads / kWarp);
+    ring.drained[lane_index()].start(threads);
   }
   __syncthreads();
   if (threadIdx.x == threads) {
