@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "kernels/gpu_facts.h"
 #include "launch/host.h"
+#include "planner/typed_names.h"
 
 namespace volley {
 namespace {
@@ -18,7 +19,7 @@ DeviceSpec unlisted_gpu(const Catalogue& catalogue, const GpuInfo& gpu, const Gp
   constexpr size_t kContextBase = 64 * kMiB;
   constexpr size_t kContextPerMultiprocessor = 3 * kMiB;
   const double cycles = facts.clock * facts.multiprocessors;
-  DeviceSpec spec{.name = lower_case(gpu.name),
+  DeviceSpec spec{.name = fold_case(gpu.name),
                   .reported_as = gpu.name,
                   .compute_capability = gpu.compute_capability,
                   .memory_bytes = gpu.total_bytes,

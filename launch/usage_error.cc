@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "planner/toml_table.h"
+#include "planner/typed_names.h"
 
 namespace volley {
 namespace {

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "kernels/architecture.h"
 #include "planner/built_in_files.h"
+#include "planner/typed_names.h"
 
 namespace volley {
 namespace {
@@ -46,7 +47,7 @@ DeviceSpec read_device(const TomlValue& table) {
                                                    "pcie",    "nvlink",         "constants"};
   table.allow_keys(kKeys);
   DeviceSpec device{
-      .name = lower_case(table.at("name").text()),
+      .name = fold_case(table.at("name").text()),
       .compute_capability = static_cast<int>(std::lround(10 * table.at("compute_capability").number(0, 99))),
       .memory_bytes = memory_size(table.at("memory")),
       .context_bytes = memory_size(table.at("context")),
@@ -95,7 +96,7 @@ void Catalogue::add(std::string_view text, const std::string& file) {
 }
 
 const DeviceSpec& Catalogue::named(std::string_view name) const {
-  std::string wanted = lower_case(name);
+  std::string wanted = fold_case(name);
   std::ranges::replace(wanted, ' ', '-');
   const auto found = std::ranges::find(devices_, wanted, &DeviceSpec::name);
   if (found != devices_.end()) return *found;
@@ -135,7 +136,7 @@ void check_file_version(const TomlValue& file) {
 }
 
 size_t memory_size(const TomlValue& value) {
-  std::string size = value.kind == TomlValue::Kind::kText ? lower_case(value.text()) : "";
+  std::string size = value.kind == TomlValue::Kind::kText ? fold_case(value.text()) : "";
   std::erase(size, ' ');
   const size_t unit = size.find_first_of("kmgt");
   if (unit != std::string::npos && (size.size() == unit + 1 || size.substr(unit + 1) == "b")) {

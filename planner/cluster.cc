@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "planner/built_in_files.h"
+#include "planner/typed_names.h"
 
 namespace volley {
 namespace {
@@ -24,7 +25,7 @@ std::string_view trimmed(std::string_view text) {
 // "t4" or "4 x t4".
 void add_gpus(std::string_view entry, const std::string& host, const Catalogue& catalogue,
               std::vector<RankDevice>& gpus) {
-  const std::string plain = lower_case(entry);
+  const std::string plain = fold_case(entry);
   std::string_view name = trimmed(plain);
   int count = 1;
   if (const size_t digits = name.find_first_not_of("0123456789 "); digits > 0 && digits < name.size()) {
@@ -71,7 +72,7 @@ void link_pairs(std::vector<RankDevice>& gpus, const TomlValue& pairs) {
 
 // Networks are sold by the bit, so letter case does not turn these into bytes.
 double network_bandwidth(const TomlValue& value) {
-  std::string text = lower_case(value.text());
+  std::string text = fold_case(value.text());
   std::erase(text, ' ');
   double number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
@@ -87,7 +88,7 @@ double network_bandwidth(const TomlValue& value) {
 
 std::string read_link(const TomlValue& value) {
   constexpr std::array<std::string_view, 4> kLinks{"nvlink", "pcie3", "pcie4", "pcie5"};
-  std::string link = lower_case(value.text());
+  std::string link = fold_case(value.text());
   std::erase(link, ' ');
   if (std::ranges::count(kLinks, link) > 0) return link;
   value.refuse(fmt::format("unknown link '{}'; the nearest of {} is '{}'", value.text(), fmt::join(kLinks, ", "),
@@ -96,7 +97,7 @@ std::string read_link(const TomlValue& value) {
 
 // It goes into a hostfile and a command line.
 std::string read_host_name(const TomlValue& value) {
-  const std::string name = lower_case(value.text());
+  const std::string name = fold_case(value.text());
   const auto plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '-' || letter == '.' || letter == '_';
   };

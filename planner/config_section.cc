@@ -11,7 +11,7 @@
 #include "base/bytes.h"
 #include "base/error.h"
 #include "base/file.h"
-#include "planner/json_limits.h"
+#include "base/json_limits.h"
 
 namespace volley {
 namespace {

@@ -7,8 +7,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_limits.h"
 #include "base/random.h"
-#include "planner/json_limits.h"
 #include "planner/prices.h"
 
 namespace volley {

@@ -40,7 +40,7 @@ T choose(const char* what, const std::string& name, std::initializer_list<std::p
 }
 
 int32_t token_id(const json& id) {
-  if (!id.is_number_integer()) throw BadInput("a token id must be a whole number, found {}", id.type_name());
+  if (!id.is_number_integer()) throw BadInput("a token id must be a whole number, found {:.40}", id.dump());
   const auto value = id.get<int64_t>();
   if (value < 0 || value >= kMaxTokens)
     throw BadInput("a token id must be from 0 to {}, found {}", kMaxTokens - 1, value);

@@ -31,7 +31,8 @@ TEST_P(EngineTest, BatchedRequestsGiveTheRecordedLogProbabilities) {
       client.finish_and_check();
       for (const Exchange* exchange : exchanges) {
         EXPECT_EQ(exchange->request.prompt + exchange->tokens, model.tokens);
-        EXPECT_LE(mean_difference(exchange->logprobs, std::span(model.logprobs).last(exchange->tokens.size())), 0.005);
+        EXPECT_LE(mean_difference(exchange->logprobs, std::span(model.logprobs).last(exchange->tokens.size())),
+                  kLossless);
       }
     });
   }

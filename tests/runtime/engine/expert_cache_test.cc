@@ -11,9 +11,6 @@
 namespace volley {
 namespace {
 
-// The most that a lossless setting may move the mean log probability.
-constexpr double kLossless = 0.005;
-
 struct CachedRun {
   std::vector<float> logprobs;
   std::vector<RankReport> ranks;

@@ -3,9 +3,6 @@
 namespace volley {
 namespace {
 
-// The most that a lossless setting may move the mean log probability.
-constexpr double kLossless = 0.005;
-
 TEST_P(EngineTest, AgreesWithLlamaCppOnItsOwnFiles) {
   for (const std::string name : {"qwen4_exp", "qwen4_exp_mixed", "qwen3_5", "qwen3_5_moe", "qwen3", "llama"}) {
     const RecordedModel model(name + "_gguf");

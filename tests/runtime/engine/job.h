@@ -13,6 +13,9 @@
 
 namespace volley {
 
+// The most that a lossless setting may move the mean log probability.
+inline constexpr double kLossless = 0.005;
+
 // A small model in tests/data/models, or at an absolute path, with what transformers made of it.
 struct RecordedModel {
   explicit RecordedModel(const std::string& name);

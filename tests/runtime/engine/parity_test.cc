@@ -8,8 +8,6 @@
 namespace volley {
 namespace {
 
-// The most that a lossless setting may move the mean log probability.
-constexpr double kLossless = 0.005;
 constexpr int kContext = 256;
 constexpr std::array kModels{"qwen4_exp", "qwen4_exp_awq", "qwen3_5", "qwen3_5_moe", "qwen3", "llama"};
 

@@ -3,9 +3,6 @@
 namespace volley {
 namespace {
 
-// The most that a lossless setting may move the mean log probability.
-constexpr double kLossless = 0.005;
-
 TEST_P(EngineTest, QuantizedSafetensorsScoreAsTheirOwnPackagesDecodeThem) {
   for (const char* name :
        {"block_fp8", "modelopt_nvfp4", "awq_everywhere", "compressed_int4", "compressed_experts", "compressed_dense"}) {

@@ -157,14 +157,14 @@ void expect_solo_logprobs(Engine& engine, const std::list<Exchange>& exchanges) 
     const auto solo = std::span(scores).last(exchange.tokens.size());
     const double difference = mean_difference(exchange.logprobs, solo);
     EXPECT_LE(difference,
-              0.005 * static_cast<double>(kLongAnswer) / static_cast<double>(std::min(solo.size(), kLongAnswer)))
+              kLossless * static_cast<double>(kLongAnswer) / static_cast<double>(std::min(solo.size(), kLongAnswer)))
         << "a prompt of " << exchange.request.prompt.size() << ", cached to " << exchange.last.cached_tokens << ":\n"
         << testing::PrintToString(exchange.logprobs) << " against\n"
         << testing::PrintToString(solo);
     std::ranges::copy(exchange.logprobs, std::back_inserter(all_got));
     std::ranges::copy(solo, std::back_inserter(all_solo));
   }
-  EXPECT_LE(mean_difference(all_got, all_solo), 0.005);
+  EXPECT_LE(mean_difference(all_got, all_solo), kLossless);
 }
 
 void expect_nothing_held(const SchedulerStats& stats, const Engine& engine) {

@@ -108,7 +108,7 @@ TEST_P(SpeculationTest, DraftsAsTheRecordedHeadDoes) {
           while (reader.left() > 0) reader.run(engine, std::min(chunk, reader.left()), {}, 3);
           EXPECT_GE(agreement(reader, model.drafts), 0.95)
               << name << ", TP " << engine.plan().tp << ", chunk " << chunk;
-          EXPECT_LE(mean_difference(reader.logprobs, model.logprobs), 0.005) << name;
+          EXPECT_LE(mean_difference(reader.logprobs, model.logprobs), kLossless) << name;
         }
         for (const RankReport& report : engine.reports()) EXPECT_EQ(report.allocated_bytes, report.planned_bytes);
       });
@@ -197,7 +197,7 @@ TEST_P(SpeculationTest, MixesWindowsWithDecodesAndChunks) {
         for (Reader* reader : active) reader->take(result);
       }
       for (const Reader& reader : readers) {
-        EXPECT_LE(mean_difference(reader.logprobs, model.logprobs), 0.005) << "slot " << reader.sequence.slot;
+        EXPECT_LE(mean_difference(reader.logprobs, model.logprobs), kLossless) << "slot " << reader.sequence.slot;
         EXPECT_GE(agreement(reader, model.drafts), 0.9) << "slot " << reader.sequence.slot;
       }
     });
@@ -218,7 +218,7 @@ TEST_P(SpeculationTest, ACopyResumesAnywhereInAWindow) {
       for (const int page : {0, 1}) step.page_copies.push_back({first.sequence.pages[page], copy.sequence.pages[page]});
       copy.run(engine, 1, {}, 3, step);
       while (copy.left() > 0) copy.run(engine, 1, {}, 3);
-      EXPECT_LE(mean_difference(copy.logprobs, std::span(model.logprobs).subspan(kStart + kept)), 0.005) << kept;
+      EXPECT_LE(mean_difference(copy.logprobs, std::span(model.logprobs).subspan(kStart + kept)), kLossless) << kept;
       EXPECT_GE(agreement(copy, model.drafts), 0.95) << kept;
     }
   });

@@ -67,7 +67,8 @@ TEST_P(EngineTest, MixesTwoDecodesAndAPrefillChunkInOneStep) {
       for (int i = 0; i < 3; ++i) {
         const size_t from = mixed[i].size() - (i == 1 ? 8 * chunk : 8);
         const auto want = std::span(alone[i]).first(mixed[i].size());
-        EXPECT_LE(mean_difference(std::span(mixed[i]).subspan(from), want.subspan(from)), 0.005) << "sequence " << i;
+        EXPECT_LE(mean_difference(std::span(mixed[i]).subspan(from), want.subspan(from)), kLossless)
+            << "sequence " << i;
       }
     });
   }
@@ -152,7 +153,7 @@ TEST_P(EngineTest, RefusesStepsPastThePlanAndGoesOn) {
     EXPECT_THAT(refusal({.tokens = model.tokens, .pages = {1}}, 1), HasSubstr("KV page 1"));
     EXPECT_THAT(message_of<BadInput>([&] { score(engine, model.tokens); }), HasSubstr("the context 40"));
     const Scores scores = score(engine, std::span(model.tokens).first(40));
-    EXPECT_LE(mean_difference(scores.logprobs, std::span(model.logprobs).first(39)), 0.005);
+    EXPECT_LE(mean_difference(scores.logprobs, std::span(model.logprobs).first(39)), kLossless);
   });
 }
 

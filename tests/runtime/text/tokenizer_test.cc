@@ -160,6 +160,7 @@ TEST(Tokenizer, NamesWhatIsWrongOrNotSupported) {
       {R"({"model": {"merges": ["a nowhere"]}})", "nowhere"},
       {R"({"model": {"merges": [["a"]]}})", "two parts"},
       {R"({"model": {"vocab": {"a": 99999999999}}})", "99999999999"},
+      {R"({"model": {"vocab": {"a": 3.0}}})", "whole number, found 3.0"},
       {R"({"model": null})", "model"},
       {R"({"normalizer": {"type": "Lowercase"}})", "Lowercase"},
       {R"({"pre_tokenizer": {"type": "Metaspace"}})", "Metaspace"},
