@@ -12,6 +12,7 @@
 #include "launch/model_source.h"
 #include "launch/plan_reports.h"
 #include "planner/catalogue.h"
+#include "planner/dense_format.h"
 #include "planner/fit.h"
 #include "planner/rank_shapes.h"
 #include "planner/work.h"
@@ -32,6 +33,7 @@ struct Trial {
   int shard;
   int context;
   int chunk;
+  const char* dense = "bf16";
 };
 
 // Each kind of work is large in some and small in others.
@@ -47,7 +49,10 @@ constexpr std::array kTrials{
     Trial{"bf16", kInt8, 24, 4, 1024, 128},
     Trial{"q2_0", kNative, 24, 1, 3072, 512},
     Trial{"fp8", kInt8, 24, 1, 3072, 1024},
-    Trial{"q4_0", kInt8, 24, 2, 3072, 512}};
+    Trial{"q4_0", kInt8, 24, 2, 3072, 512},
+    Trial{"q2_0", kNative, 24, 1, 3072, 2048, "q8_0"},
+    Trial{"awq", kNative, 24, 1, 3072, 1024, "q5_k"},
+    Trial{"awq", kNative, 24, 4, 3072, 512, "q4_0"}};
 
 struct Run {
   ModelSpec model;
@@ -58,6 +63,7 @@ struct Run {
 // With as many of the trial's layers as the device holds.
 std::optional<Run> prepare(ModelSpec model, const Trial& trial, const RankDevice& device) {
   if (model.mixture.experts > 0) set_expert_format(model, trial.experts);
+  set_dense_format(model, trial.dense);
   const std::vector<int> degrees = valid_tp_degrees(model, trial.weights);
   const auto above = std::ranges::upper_bound(degrees, trial.shard);
   if (above == degrees.begin()) return std::nullopt;
@@ -72,8 +78,8 @@ std::optional<Run> prepare(ModelSpec model, const Trial& trial, const RankDevice
     if (!plan.fits() || !plan.all_experts_resident()) continue;
     const auto precision = [](Precision of) { return of == Precision::kInt8 ? "int8" : "native"; };
     return Run{model, plan,
-               fmt::format("{} layers, shard {}, {}, trunk {}, hc {}, context {}, chunk {}", layers, shard,
-                           trial.experts, precision(trial.weights.trunk),
+               fmt::format("{} layers, shard {}, {}, dense {}, trunk {}, hc {}, context {}, chunk {}", layers, shard,
+                           trial.experts, trial.dense, precision(trial.weights.trunk),
                            precision(trial.weights.hyper_connections.value_or(trial.weights.trunk)), context,
                            *settings.chunk)};
   }

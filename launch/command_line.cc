@@ -257,6 +257,8 @@ void add_score(CLI::App& app, Options& options) {
   command.add_flag("--selftest", options.score.self_test, "First check each matrix on the device against host code");
 }
 
+constexpr const char* kDenseHelp = "A GGUF type such as q8_0 for the other large matrices. Default: the model's";
+
 void add_bench(CLI::App& app, Options& options) {
   CLI::App& command = add_command(app, options, CommandKind::kBench, "bench", "Measure decode and prefill speed");
   command.footer("Example: volley bench --synthetic --experts awq --trunk int8 --context 8192");
@@ -270,6 +272,7 @@ void add_bench(CLI::App& app, Options& options) {
                   "iq3_s. Default: the config's")
       ->type_name("FORMAT")
       ->needs(synthetic);
+  command.add_option("--dense", bench.dense, kDenseHelp)->type_name("TYPE")->needs(synthetic);
   command.add_option("--runs", bench.runs, "Report the median of this many. Default: 5")
       ->check(CLI::Range(1, 1000).description(""));
   command.add_option("--sequences", bench.sequences, "Different prompts that are decoded together. Default: 1");
@@ -283,7 +286,7 @@ void add_bench(CLI::App& app, Options& options) {
       ->needs(synthetic);
   add_trace_flag(command, options);
   add_file(command, "--calibrate", bench.calibrate,
-           "Time a dozen generated settings on one device, and write its constants for --device-file");
+           "Time generated settings on one device, and write its constants for --device-file");
 }
 
 void add_plan(CLI::App& app, Options& options) {
@@ -296,6 +299,7 @@ void add_plan(CLI::App& app, Options& options) {
   add_file(command, "--experts", plan.experts,
            "bf16, fp8, awq, nvfp4, int4, or a GGUF type such as q2_0 or q4_k. Default: the model's")
       ->type_name("FORMAT");
+  add_file(command, "--dense", plan.dense, kDenseHelp)->type_name("TYPE");
   CLI::Option* gpus =
       add_file(command, "--gpus", plan.gpus, "Like 4xv100-sxm2-32gb or rtx-4090,t4. Default: those here");
   add_file(command, "--cluster", plan.cluster, "Hosts and their GPUs")->excludes(gpus->type_name("LIST"));
@@ -308,9 +312,10 @@ void add_plan(CLI::App& app, Options& options) {
 // Calibration chooses all of these itself.
 void check_calibration_flags(const CLI::App& bench) {
   for (const char* flag :
-       {"--experts",      "--shard", "--plan",         "--tp",    "--pp",          "--context", "--chunk",
-        "--expert-slots", "--cold",  "--expert-store", "--trunk", "--trunk-group", "--hc",      "--kv",
-        "--awq-metadata", "--qpn8",  "--draft",        "--runs",  "--sequences",   "--trace",   "--profile"}) {
+       {"--experts",     "--dense",     "--shard",        "--plan",         "--tp",           "--pp",
+        "--context",     "--chunk",     "--expert-slots", "--cold",         "--expert-store", "--trunk",
+        "--trunk-group", "--hc",        "--kv",           "--awq-metadata", "--qpn8",         "--draft",
+        "--runs",        "--sequences", "--trace",        "--profile"}) {
     if (bench.count(flag) > 0) throw BadInput("--calibrate has settings of its own, so leave out {}", flag);
   }
 }

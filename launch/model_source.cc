@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "launch/built_in.h"
 #include "launch/console.h"
+#include "planner/dense_format.h"
 #include "planner/plan.h"
 #include "planner/rank_shapes.h"
 #include "runtime/checkpoint/gguf_model.h"
@@ -45,6 +46,7 @@ ModelSpec synthetic_shape(const Options& options) {
   if (type_of(config) == fs::file_type::directory) config /= "config.json";
   ModelSpec model = read_shape(config);
   if (options.bench.experts) set_expert_format(model, *options.bench.experts);
+  if (options.bench.dense) set_dense_format(model, *options.bench.dense);
   if (!options.bench.shard) return model;
   check_settings(model, {.tp = options.bench.shard, .weights = options.settings.weights});
   return shard_as_model(model, *options.bench.shard);
@@ -94,13 +96,14 @@ ModelDescription describe_model(const Options& options) {
   const std::optional<std::string> path = local_path(options.model, true);
   const std::optional<std::string>& experts = options.plan.experts;
   const bool checkpoint = !path || holds_weights(*path);
-  ModelDescription description{.shape_only = !checkpoint || experts};
+  ModelDescription description{.shape_only = !checkpoint || experts || options.plan.dense};
   if (!checkpoint) {
     description.model = read_shape(type_of(*path) == fs::file_type::directory ? *path + "/config.json" : *path);
   } else {
     description.model = path ? open_checkpoint(*path)->model() : from_hub(options.model, describe_from_hub);
   }
   if (experts) set_expert_format(description.model, *experts);
+  if (options.plan.dense) set_dense_format(description.model, *options.plan.dense);
   return description;
 }
 

@@ -18,7 +18,7 @@ struct ModelDescription {
   bool shape_only = false;  // no checkpoint has just these formats
 };
 
-// From a config or from headers, with --experts applied. No weights are read or downloaded.
+// From a config or from headers, with --experts and --dense applied. No weights are read or downloaded.
 ModelDescription describe_model(const Options& options);
 
 // options.model has been located.

@@ -67,6 +67,7 @@ struct ScoreOptions {
 struct BenchOptions {
   bool synthetic = false;
   std::optional<std::string> experts;
+  std::optional<std::string> dense;
   int runs = 5;
   int sequences = 1;
   bool profile = false;
@@ -78,6 +79,7 @@ struct PlanOptions {
   std::optional<std::string> gpus;
   std::optional<std::string> cluster;
   std::optional<std::string> experts;
+  std::optional<std::string> dense;
   std::optional<std::string> out;
   std::optional<std::string> html;
 };

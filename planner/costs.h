@@ -40,9 +40,11 @@ struct Times {
 enum class Cost : uint8_t {
   kStep,
   kLaunch,
+  kBlocksLaunch,
   kHyperBytes,
   kDenseBytes,
   kDenseUnpack,
+  kDenseBlocks,
   kHeadBytes,
   kExpertBytes,
   kExpertUnpack,
@@ -56,6 +58,7 @@ enum class Cost : uint8_t {
   kPrefillResidual,
   kPrefillDenseBytes,
   kPrefillDenseFlops,
+  kPrefillDenseBlocks,
   kPrefillExpertBytes,
   kPrefillExpertUnpack,
   kPrefillExpertBlocks,
@@ -65,7 +68,7 @@ enum class Cost : uint8_t {
   kPrefillAttentionFlops,
   kPrefillIndexFlops,
 };
-inline constexpr size_t kCosts = 26;
+inline constexpr size_t kCosts = 29;
 
 // What an amount counts. A constant for events is in microseconds; the others multiply the time at the device's peak.
 enum class Unit : uint8_t { kEvents, kBytes, kTensorFlops, kFp32Flops };

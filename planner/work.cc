@@ -16,6 +16,8 @@ double weights_of(const Matrix& matrix) { return static_cast<double>(matrix.rows
 // Weights of under 16 bits take arithmetic before they can be multiplied.
 double to_unpack(double weights, double bytes) { return bytes < sizeof(Half) * weights ? weights : 0; }
 
+double weights_in_blocks(const Matrix& matrix) { return matrix.format.packed() ? weights_of(matrix) : 0; }
+
 class WorkCounter {
  public:
   WorkCounter(const ResidualShape& residual, const StepLimits& limits)
@@ -43,14 +45,17 @@ class WorkCounter {
   // Products with one input.
   void products(std::initializer_list<Matrix> matrices, Cost decode_bytes = kDenseBytes) {
     launches(1, 1);
+    if (std::ranges::any_of(matrices, &MatrixFormat::packed, &Matrix::format)) work_[kBlocksLaunch] += 1;
     for (const Matrix& matrix : matrices) {
       if (matrix.empty()) continue;
       const auto bytes = static_cast<double>(matrix.bytes());
       launches(0, 1);
       work_[decode_bytes] += bytes;
-      if (decode_bytes == kDenseBytes) work_[kDenseUnpack] += to_unpack(weights_of(matrix), bytes);
+      if (decode_bytes == kDenseBytes)
+        work_[matrix.format.packed() ? kDenseBlocks : kDenseUnpack] += to_unpack(weights_of(matrix), bytes);
       work_[kPrefillDenseBytes] += bytes * chunks_;
       work_[kPrefillDenseFlops] += 2 * weights_of(matrix) * tokens_;
+      work_[kPrefillDenseBlocks] += 2 * weights_in_blocks(matrix) * tokens_;
     }
   }
 
@@ -125,6 +130,7 @@ class WorkCounter {
     launches(6, 0);
     work_[kStep] += 1;
     work_[kHyperBytes] += static_cast<double>(head.read.down.bytes() + head.read.up.bytes());
+    work_[kDenseBlocks] += weights_in_blocks(head.matrix);
     work_[kHeadBytes] += static_cast<double>(head.matrix.bytes());
     work_[kPrefillDenseBytes] += static_cast<double>(head.matrix.bytes());
   }

@@ -29,6 +29,8 @@ SETTINGS = [
     "--experts q2_0 --trunk int8 --context 4096",
     "--experts nvfp4 --trunk int8 --context 4096",
     "--experts q4_k --trunk int8 --context 4096",
+    "--experts q4_k --dense q8_0 --context 4096",
+    "--experts q2_0 --dense q4_k --context 4096",
     "--experts awq --trunk int8 --context 8192 --shard 4",
     "--experts awq --context 8192 --shard 4",
     "--experts fp8 --context 4096 --chunk 512 --shard 4",

@@ -33,6 +33,19 @@ struct F16Decoder {
   const uint4* row_;
 };
 
+// four_at(i) gives values 4i to 4i + 3.
+template <class FourAt>
+__device__ __forceinline__ Chunk round_chunk(FourAt four_at) {
+  Chunk result;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float4 values = four_at(i);
+    result.pairs[2 * i] = pack_operands(values.x, values.y);
+    result.pairs[2 * i + 1] = pack_operands(values.z, values.w);
+  }
+  return result;
+}
+
 struct F32Decoder {
   static constexpr int kFetchRegisters = 16;
   using Raw = Chunk;
@@ -40,15 +53,9 @@ struct F32Decoder {
   __device__ F32Decoder(const Matrix& matrix, int row)
       : row_(reinterpret_cast<const float4*>(matrix.codes + row * matrix.row_bytes())) {}
   __device__ void move_rows(const Matrix& matrix, int count) { row_ += int64_t{count} * (4 * row_chunks(matrix)); }
-  __device__ Raw fetch(int chunk) const {
-    Chunk result;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float4 values = load_weights(row_ + 4 * chunk + i);
-      result.pairs[2 * i] = pack_operands(values.x, values.y);
-      result.pairs[2 * i + 1] = pack_operands(values.z, values.w);
-    }
-    return result;
+  __device__ Raw fetch(int chunk) const { return fetch_at(row_ + 4 * chunk); }
+  __device__ static Raw fetch_at(const float4* chunk) {
+    return round_chunk([&](int i) { return load_weights(chunk + i); });
   }
   __device__ static Chunk decode(const Raw& raw) { return raw; }
 

@@ -83,8 +83,21 @@ class MatrixQuad {
   uint32_t rows_[kQuad];
 };
 
+struct GlobalBands {
+  // Through L1 if the loads share sectors.
+  template <int kWords>
+  __device__ static void load_codes(const uint4* address, uint4 (&codes)[kWords]) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) codes[i] = kWords == 1 ? load_streaming(address) : load_weights(address + i);
+  }
+  template <class T>
+  __device__ static T load(const T* address) {
+    return load_weights(address);
+  }
+};
+
 // A band, whose code records have kWords words.
-template <int kWords>
+template <int kWords, class Memory = GlobalBands>
 class PackedQuad {
  public:
   static_assert(kQuad == kBandRows);
@@ -97,17 +110,16 @@ class PackedQuad {
   };
 
   // `grid` has the code's grid_words, if it has any.
+  __device__ PackedQuad(const PackedMatrix& matrix, const std::byte* band, const uint32_t* grid)
+      : matrix_(matrix), band_(band), grid_(grid) {}
   __device__ PackedQuad(const PackedMatrix& matrix, int first_output, const uint32_t* grid)
-      : matrix_(matrix), band_(matrix.band_of(first_output)), grid_(grid) {}
+      : PackedQuad(matrix, matrix.band_of(first_output), grid) {}
   __device__ PackedQuad(const QuadMatrix& matrix, int first_output)
       : PackedQuad(matrix.packed, first_output, global_grid(matrix.packed.packing.code)) {}
 
   __device__ Raw fetch(int chunk) const {
     Raw raw{};
-    // Through L1 if the loads share sectors.
-#pragma unroll
-    for (int i = 0; i < kWords; ++i)
-      raw.codes[i] = kWords == 1 ? load_streaming(codes(chunk)) : load_weights(codes(chunk) + i);
+    Memory::load_codes(codes(chunk), raw.codes);
     load(extras(chunk), extra_stride(), raw.extras);
     load(factors(chunk), matrix_.factor_stride, raw.factors);
     load(scales(chunk), matrix_.scale_stride, raw.scales);
@@ -163,7 +175,7 @@ class PackedQuad {
   __device__ static void load(const std::byte* records, uint32_t bytes, T (&parts)[2]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (bytes > i * sizeof(T)) parts[i] = load_weights(reinterpret_cast<const T*>(records) + i);
+      if (bytes > i * sizeof(T)) parts[i] = Memory::load(reinterpret_cast<const T*>(records) + i);
     }
   }
 

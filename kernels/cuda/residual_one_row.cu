@@ -47,13 +47,22 @@ struct Read {
   int injected;  // the rows of `inject`
 };
 
-// An FP16 or int8 matrix, with what its addresses need worked out on the host.
+// Q8_0, the one packed format in which published files hold hyper-connections.
+constexpr Packing kByteBlocks{.code = CodeType::kBits8, .zero = 128};
+
+constexpr bool can_hold(MatrixFormat format) {
+  return LeanBlock::takes(format) || (format.packed() && format.packing == kByteBlocks);
+}
+
+// A matrix, with what its addresses need worked out on the host.
 struct HeldMatrix {
   const uint4* codes;
   const float* scales;
   int rows;
+  MatrixEncoding encoding;
   uint32_t row_loads;
-  uint32_t row_scales;  // 0 for FP16
+  uint32_t row_scales;
+  BandLayout band;
   GroupOfChunk group_of;
   uint32_t ones = kHalfOnes;
 
@@ -61,25 +70,47 @@ struct HeldMatrix {
       : codes(reinterpret_cast<const uint4*>(matrix.codes)),
         scales(matrix.scales),
         rows(matrix.rows),
+        encoding(matrix.format.encoding),
         row_loads(matrix.row_bytes() / sizeof(uint4)),
         row_scales(matrix.scales_per_row()),
+        band(matrix.format.band(matrix.cols)),
         group_of(matrix.format.group) {}
 };
 
-// One chunk of each of some matrix rows.
+// As int8 with an FP32 scale, which decodes to the same weights.
+__device__ __forceinline__ Int8Decoder::Raw fetch_from_band(const HeldMatrix& matrix, uint32_t row, uint32_t chunk) {
+  constexpr uint32_t kSigns = 0x80808080U;
+  const std::byte* band = reinterpret_cast<const std::byte*>(matrix.codes) + row / kBandRows * matrix.band.bytes;
+  const uint4 codes = load_weights(reinterpret_cast<const uint4*>(band) + (kBandRows * chunk + row % kBandRows));
+  const auto* scales = reinterpret_cast<const uint32_t*>(band + matrix.band.scales);
+  const __half2 pair = as_half2(load_weights(scales + (kBandRows * matrix.group_of(chunk) + row % kBandRows) / 2));
+  return {{codes.x ^ kSigns, codes.y ^ kSigns, codes.z ^ kSigns, codes.w ^ kSigns},
+          row % 2 == 0 ? __low2float(pair) : __high2float(pair)};
+}
+
+// One chunk of each of some matrix rows. Unless it is kGeneral, they are in FP16 or int8.
+template <bool kGeneral>
 class HeldWeights {
  public:
   template <class RowOf>
   __device__ __forceinline__ HeldWeights(const HeldMatrix& matrix, uint32_t chunk, RowOf row_of) {
-    if (matrix.row_scales > 0) {
-      Int8Decoder::Raw raw[kHeldChunks];
+    if (matrix.encoding == MatrixEncoding::kInt8) {
+      hold_bytes([&](int i) -> Int8Decoder::Raw {
+        return {load_streaming(matrix.codes + (row_of(i) * matrix.row_loads + chunk)),
+                load_weights(matrix.scales + (row_of(i) * matrix.row_scales + matrix.group_of(chunk)))};
+      });
+      return;
+    }
+    if (kGeneral && matrix.encoding == MatrixEncoding::kPacked) {
+      hold_bytes([&](int i) { return fetch_from_band(matrix, row_of(i), chunk); });
+      return;
+    }
+    if (kGeneral && matrix.encoding == MatrixEncoding::kF32) {
+      // Only `inject`, which has a row for each stream.
+      const auto* values = reinterpret_cast<const float4*>(matrix.codes) + 4 * chunk;
 #pragma unroll
-      for (int i = 0; i < kHeldChunks; ++i) {
-        raw[i] = {load_streaming(matrix.codes + (row_of(i) * matrix.row_loads + chunk)),
-                  load_weights(matrix.scales + (row_of(i) * matrix.row_scales + matrix.group_of(chunk)))};
-      }
-#pragma unroll
-      for (int i = 0; i < kHeldChunks; ++i) chunks_[i] = Int8Decoder::decode(raw[i]);
+      for (int i = 0; i < kHeldChunks; ++i)
+        chunks_[i] = i < kStreams ? F32Decoder::fetch_at(values + row_of(i) * matrix.row_loads) : Chunk{};
       return;
     }
 #pragma unroll
@@ -108,10 +139,20 @@ class HeldWeights {
   }
 
  private:
+  template <class Fetch>
+  __device__ __forceinline__ void hold_bytes(Fetch fetch) {
+    Int8Decoder::Raw raw[kHeldChunks];
+#pragma unroll
+    for (int i = 0; i < kHeldChunks; ++i) raw[i] = fetch(i);
+#pragma unroll
+    for (int i = 0; i < kHeldChunks; ++i) chunks_[i] = Int8Decoder::decode(raw[i]);
+  }
+
   Chunk chunks_[kHeldChunks];
 };
 
 // A block is (kHeldChunks rows of `down`, or `inject`; stream), with a thread for each chunk of the stream.
+template <bool kGeneral>
 __global__ void __maxnreg__(kDownRegisters)
     down_kernel(const Read op, const HeldMatrix down, const HeldMatrix injection) {
   if (!kOverlappingCode) __trap();
@@ -137,8 +178,8 @@ __global__ void __maxnreg__(kDownRegisters)
   const float4* norm = own_quads(op.norm + first_col);
 #pragma unroll
   for (int i = 0; i < kQuads; ++i) values[i] = __ldg(norm + i * blockDim.x);
-  const HeldWeights weights(matrix, stream * blockDim.x + threadIdx.x,
-                            [&](int i) { return first_row + min(i, rows - 1); });
+  const HeldWeights<kGeneral> weights(matrix, stream * blockDim.x + threadIdx.x,
+                                      [&](int i) { return first_row + min(i, rows - 1); });
 #pragma unroll
   for (int i = 0; i < kQuads; ++i) place(i) = values[i];
   if (threadIdx.x >= blockDim.x / kWarp && threadIdx.x < 8) reinterpret_cast<float*>(squares)[threadIdx.x] = 0;
@@ -194,6 +235,7 @@ constexpr int kUpColumns = kUpRows / kStreams;
 __device__ float mean_of_streams(float4 parts) { return sum_of_four(parts) / kStreams; }
 
 // A block has every stream of kUpColumns columns. Its row r is stream r % kStreams of column r / kStreams.
+template <bool kGeneral>
 __global__ void __maxnreg__(kUpRegisters) up_kernel(const Read op, const HeldMatrix up) {
   if (!kOverlappingCode) __trap();
   constexpr int kMostRowShares = kMostThreads / kUpTeams / kShareLanes;
@@ -210,7 +252,7 @@ __global__ void __maxnreg__(kUpRegisters) up_kernel(const Read op, const HeldMat
   const int column = column_of(threadIdx.x);
   const bool finishes = threadIdx.x < kUpRows && column < hidden;
   const float norm = op.norm[element_of(threadIdx.x)];
-  const HeldWeights weights(up, chunk, [&](int i) { return element_of(i * kUpTeams + team); });
+  const HeldWeights<kGeneral> weights(up, chunk, [&](int i) { return element_of(i * kUpTeams + team); });
   const float4* parts = made_early(reinterpret_cast<const float4*>(op.partial) + 2 * threadIdx.x);
   const float4* injected_at = made_early(reinterpret_cast<const float4*>(op.partial) + op.shape.low_rank + stream);
   const float* scale_at = made_early(op.inverse_rms + stream);
@@ -246,6 +288,24 @@ __global__ void __maxnreg__(kUpRegisters) up_kernel(const Read op, const HeldMat
   if (makes_gain) op.gains[threadIdx.x] = injection_gain(mean_of_streams(injected));
 }
 
+template <bool kGeneral>
+void launch_read(const Queue& queue, const ResidualRead& op, Carver free) {
+  const ResidualShape& shape = op.shape;
+  const FusedReadScratch scratch(free, shape, 1);
+  const Read read{shape,          op.residual.data,     op.weights.norm.data(),
+                  PlainWrite(op), scratch.partial.data, scratch.inverse_rms.data,
+                  op.out.data,    op.gains.data,        op.weights.inject.rows};
+  const dim3 down_grid(ceil_div(shape.low_rank, kHeldChunks) + (op.weights.inject.empty() ? 0 : 1), kStreams);
+  launch<down_kernel<kGeneral>>(
+      queue, "hyper_down_one_row",
+      {.grid = down_grid, .block = dim3(shape.hidden / kChunkWeights), .shared_percent = kBesideStreams}, read,
+      HeldMatrix(op.weights.down), HeldMatrix(op.weights.inject));
+  const LaunchShape up{.grid = dim3(ceil_div(shape.hidden, kUpColumns)),
+                       .block = dim3(kUpTeams * shape.low_rank / kChunkWeights),
+                       .shared_percent = kBesideStreams};
+  launch<up_kernel<kGeneral>>(queue, "hyper_up_one_row", up, read, HeldMatrix(op.weights.up));
+}
+
 }  // namespace
 
 bool can_read_one_row(const Architecture& architecture, const ResidualRead& op) {
@@ -255,26 +315,16 @@ bool can_read_one_row(const Architecture& architecture, const ResidualRead& op) 
   return architecture.dependent_launch() && op.residual.rows == 1 && shape.streams == kStreams &&
          shape.hidden % (kWarp * kChunkWeights) == 0 && shape.hidden <= kMostThreads * kChunkWeights &&
          shape.low_rank % kShareWeights == 0 && up_threads >= kUpRows && up_threads <= kMostThreads &&
-         LeanBlock::takes(weights.down.format) && LeanBlock::takes(weights.up.format) &&
-         LeanBlock::takes(weights.inject.format) && holds_fours(op.residual.data) &&
-         holds_fours(op.pending.update.data) && holds_fours(weights.norm.data());
+         can_hold(weights.down.format) && can_hold(weights.up.format) &&
+         (can_hold(weights.inject.format) || weights.inject.format.encoding == MatrixEncoding::kF32) &&
+         holds_fours(op.residual.data) && holds_fours(op.pending.update.data) && holds_fours(weights.norm.data());
 }
 
 void read_one_row(const Queue& queue, const ResidualRead& op, Carver free) {
-  const ResidualShape& shape = op.shape;
-  const FusedReadScratch scratch(free, shape, 1);
-  const Read read{shape,          op.residual.data,     op.weights.norm.data(),
-                  PlainWrite(op), scratch.partial.data, scratch.inverse_rms.data,
-                  op.out.data,    op.gains.data,        op.weights.inject.rows};
-  const dim3 down_grid(ceil_div(shape.low_rank, kHeldChunks) + (op.weights.inject.empty() ? 0 : 1), kStreams);
-  launch<down_kernel>(
-      queue, "hyper_down_one_row",
-      {.grid = down_grid, .block = dim3(shape.hidden / kChunkWeights), .shared_percent = kBesideStreams}, read,
-      HeldMatrix(op.weights.down), HeldMatrix(op.weights.inject));
-  const LaunchShape up{.grid = dim3(ceil_div(shape.hidden, kUpColumns)),
-                       .block = dim3(kUpTeams * shape.low_rank / kChunkWeights),
-                       .shared_percent = kBesideStreams};
-  launch<up_kernel>(queue, "hyper_up_one_row", up, read, HeldMatrix(op.weights.up));
+  const ResidualReadWeights& weights = op.weights;
+  const bool lean = LeanBlock::takes(weights.down.format) && LeanBlock::takes(weights.up.format) &&
+                    LeanBlock::takes(weights.inject.format);
+  lean ? launch_read<false>(queue, op, free) : launch_read<true>(queue, op, free);
 }
 
 }  // namespace volley::cuda

@@ -15,8 +15,13 @@ constexpr int kSpareSharedBytes = 28 * kKiB;
 
 bool can_stream(const Matrix& matrix) {
   const MatrixFormat format = matrix.format;
-  const bool scaled = format.encoding == MatrixEncoding::kInt8 && format.group % kShareWeights == 0;
-  return !matrix.empty() && (format.encoding == MatrixEncoding::kF16 || scaled);
+  return !matrix.empty() && (format.encoding != MatrixEncoding::kInt8 || format.group % kShareWeights == 0);
+}
+
+int stage_rows_of(const Matrix& matrix, const StreamPlan& plan) {
+  const int rows = plan.teams * team_rows(matrix.format.encoding);
+  const int bytes = rows * static_cast<int>(matrix.row_bytes());
+  return rows * std::max((kStageThreadBytes * plan.threads + bytes / 2) / bytes, 1);
 }
 
 // Gives every block the same bytes, and as few as let each block have a multiprocessor.
@@ -28,8 +33,10 @@ void deal_rows(std::span<const Matrix> matrices, int multiprocessors, StreamPlan
     plan.blocks = 0;
     for (size_t i = 0; i < matrices.size(); ++i) {
       const Matrix& matrix = matrices[i];
-      const int rows = std::clamp(static_cast<int>(block_bytes / matrix.row_bytes()), 1, matrix.rows);
-      plan.parts[i] = {plan.blocks, rows, plan.stage_bytes() / static_cast<int>(matrix.row_bytes())};
+      const int unit = matrix.format.packed() ? kBandRows : 1;
+      const int units = static_cast<int>(block_bytes / (unit * matrix.row_bytes()));
+      const int rows = unit * std::clamp(units, 1, ceil_div(matrix.rows, unit));
+      plan.parts[i] = {.first_block = plan.blocks, .block_rows = rows};
       plan.blocks += ceil_div(matrix.rows, rows);
     }
     block_bytes += matrices.front().cols;
@@ -48,23 +55,30 @@ std::optional<StreamPlan> plan_stream(const Architecture& architecture, std::spa
   StreamPlan plan{.chunks = cols / kChunkWeights};
   if (cols % (kWarpChunks * kChunkWeights) != 0 || plan.chunks > kMostThreads) return std::nullopt;
   plan.teams = std::max(kUsualThreads / plan.chunks, 1);
+  plan.threads = plan.teams * plan.chunks;
   deal_rows(matrices, architecture.multiprocessors, plan);
 
   int share_rows = 0;
   int scale_rows = 0;
   int steps = kStagesInFlight;
   for (size_t i = 0; i < matrices.size(); ++i) {
-    const auto [first_block, block_rows, stage_rows] = plan.parts[i];
-    share_rows = std::max(share_rows, round_up(block_rows, stage_rows));
-    if (matrices[i].scales_per_row() > 0) scale_rows = std::max(scale_rows, block_rows);
-    steps = std::max(steps, ceil_div(block_rows, stage_rows));
+    StreamPlan::Part& part = plan.parts[i];
+    part.stage_rows = stage_rows_of(matrices[i], plan);
+    part.stage_bytes = part.stage_rows * static_cast<int>(matrices[i].row_bytes());
+    share_rows = std::max(share_rows, round_up(part.block_rows, part.stage_rows));
+    if (matrices[i].scales_per_row() > 0) scale_rows = std::max(scale_rows, part.block_rows);
+    steps = std::max(steps, ceil_div(part.block_rows, part.stage_rows));
   }
   const int row_bytes = cols / kShareWeights * static_cast<int>(sizeof(float));
   plan.scales_offset = cols * static_cast<int>(sizeof(Half)) + share_rows * row_bytes;
   plan.ring_offset = round_up(plan.scales_offset + scale_rows * row_bytes, 128);
   const int room = static_cast<int>(architecture.shared_bytes) - kSpareSharedBytes - plan.ring_offset;
-  plan.stages = std::min({room / plan.stage_bytes(), kMostStages, steps});
-  return plan.stages >= kStagesInFlight ? std::optional(plan) : std::nullopt;
+  for (StreamPlan::Part& part : std::span(plan.parts, matrices.size())) {
+    part.stages = std::min({room / part.stage_bytes, kMostStages, steps});
+    if (part.stages < kStagesInFlight) return std::nullopt;
+    plan.ring_bytes = std::max(plan.ring_bytes, part.ring_bytes());
+  }
+  return plan;
 }
 
 }  // namespace volley::cuda

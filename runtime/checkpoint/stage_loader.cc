@@ -170,16 +170,6 @@ class StageLoader {
 
 }  // namespace
 
-StageMemory describe_tensors(const ModelSpec& model) {
-  const StageShard everything{.layers = {0, static_cast<int>(model.layers.size())},
-                              .limits = {.rows = 1, .sequences = 1, .context = 1},
-                              .state_slots = 1,
-                              .kv_pages = 1,
-                              .drafts = 1};
-  Arena counting;
-  return lay_out_stage(model, everything, counting);
-}
-
 void add_draft_head(ModelSpec& model, const std::optional<DraftSpec>& head, const std::function<void()>& find_tensors) {
   if (!head) return;
   model.draft = head;

@@ -8,9 +8,6 @@
 
 namespace volley {
 
-// Every tensor that the model needs, as the planner describes it.
-StageMemory describe_tensors(const ModelSpec& model);
-
 // Gives the model this MTP head, if any, and calls `find_tensors`. A model runs without its head, so BadInput only
 // takes the head away again and becomes the model's draft_problem.
 void add_draft_head(ModelSpec& model, const std::optional<DraftSpec>& head, const std::function<void()>& find_tensors);

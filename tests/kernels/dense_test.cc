@@ -108,6 +108,19 @@ TEST_P(Conformance, ProjectOneRowOfWholeWarps) {
   check_shapes(twin(), {{int8_per(64), 4999}}, 8192, {1});
 }
 
+TEST_P(Conformance, ProjectOneRowOfWholeWarpsInEveryFormat) {
+  const MatrixFormat bytes = resident_format({StoredType::kQ8Zero}, 512);
+  for (const MatrixFormat format : packed_formats()) {
+    check_shapes(twin(), {{format, 1}}, 512, {1});
+    check_shapes(twin(), {{format, 1301}, {kF32, 70}, {bytes, 6}, {int8_per(64), 9}}, 1536, {1});
+  }
+  for (const StoredType type : {StoredType::kIq3S, StoredType::kQ4K, StoredType::kQ8Zero}) {
+    check_shapes(twin(), {{resident_format({type}, 2560), 21001}, {kF16, 48}}, 2560, {1});
+    check_shapes(twin(), {{resident_format({type}, 6144), 2560}}, 6144, {1});
+  }
+  check_shapes(twin(), {{kF32, 3001}}, 2560, {1});
+}
+
 void check_real_projections(Twin& twin, MatrixFormat format, int tp, const std::vector<int>& row_counts) {
   check_shapes(twin, {{format, 10240 / tp}, {format, 6144 / tp}, {format, 48 / tp}, {format, 48 / tp}}, 2560,
                row_counts);

@@ -63,6 +63,7 @@ struct ReadCase {
   bool injects = true;
   bool skewed = false;
   bool replayed = false;
+  std::optional<MatrixFormat> inject_format;  // if it is not `format`
 };
 
 ResidualReadWeights make_read_weights(Twin& twin, const ReadCase& test) {
@@ -73,7 +74,8 @@ ResidualReadWeights make_read_weights(Twin& twin, const ReadCase& test) {
   if (shape.streams == 1) return weights;
   weights.down = twin.matrix("down", test.format, shape.low_rank, width, streams);
   weights.up = twin.matrix("up", test.format, width, shape.low_rank, 2);
-  if (test.injects) weights.inject = twin.matrix("inject", test.format, shape.streams, width, streams);
+  if (test.injects)
+    weights.inject = twin.matrix("inject", test.inject_format.value_or(test.format), shape.streams, width, streams);
   return weights;
 }
 
@@ -119,6 +121,16 @@ TEST_P(Conformance, ReadHyperConnectionsEveryFormat) {
 
 TEST_P(Conformance, ReadHyperConnectionsPackedFormats) {
   for (const MatrixFormat format : packed_formats()) check_read(twin(), {{144, 4, 48}, format, {1, 3, 33}});
+}
+
+TEST_P(Conformance, ReadHyperConnectionsOfOneRowAsGgufHoldsThem) {
+  const MatrixFormat bytes = resident_format({StoredType::kQ8Zero}, 512);
+  for (const ResidualShape& shape : {ResidualShape{512, 4, 192}, {2560, 4, 320}}) {
+    for (const MatrixFormat format : {bytes, kF16}) {
+      for (const MatrixFormat inject : {bytes, kF32})
+        check_read(twin(), {.shape = shape, .format = format, .row_counts = {1}, .inject_format = inject});
+    }
+  }
 }
 
 TEST_P(Conformance, ReadHyperConnectionsWithoutInjectOrWrite) {

@@ -2,6 +2,7 @@
 
 #include "planner/advice.h"
 #include "planner/cluster.h"
+#include "planner/dense_format.h"
 #include "planner/fit.h"
 #include "planner/hit_rate.h"
 #include "planner/plan_file.h"
@@ -27,6 +28,17 @@ TEST(Work, CountsTheBytesOfTheBandwidthFloor) {
     if (!for_prefill(cost) && info(cost).unit == Unit::kBytes) bytes += work_of(model, shard)[cost];
   }
   EXPECT_NEAR(bytes / static_cast<double>(decode_bytes(counted_stage(model, shard), 8191)), 1, 0.005);
+}
+
+TEST(Work, TellsAGgufsBlocksFromAnInt8Trunk) {
+  ModelSpec model = real_model();
+  const ByCost int8 = work_of(model, shard_of(model, kInt8Trunk));
+  set_dense_format(model, "q8_0");
+  const ByCost blocks = work_of(model, shard_of(model, {}));
+  EXPECT_EQ(int8[Cost::kDenseBlocks] + int8[Cost::kBlocksLaunch] + int8[Cost::kPrefillDenseBlocks], 0);
+  EXPECT_EQ(blocks[Cost::kDenseUnpack], 0);
+  // With the head, and without the routers.
+  EXPECT_EQ(blocks[Cost::kDenseBlocks], int8[Cost::kDenseUnpack] + (248320 - 48 * 512) * 2560.0);
 }
 
 TEST(Work, OfAShardAloneIsThatOfARank) {

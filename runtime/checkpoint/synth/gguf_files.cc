@@ -8,24 +8,19 @@
 #include <utility>
 
 #include "base/bytes.h"
+#include "planner/dense_format.h"
+#include "planner/stage_memory.h"
 #include "runtime/checkpoint/generated_values.h"
 #include "runtime/checkpoint/gguf_names.h"
-#include "runtime/checkpoint/stage_loader.h"
 #include "runtime/checkpoint/synth/gguf_keys.h"
 #include "runtime/checkpoint/synth/random_fills.h"
 
 namespace volley::synth {
 namespace {
 
-constexpr int kSmallestBlock = 32;
-
 StoredType matrix_type(const Recipe& recipe, const TensorSpec& matrix, const GgufPart& part) {
   if (part.shape.size() == 1) return StoredType::kF32;
-  // Quantizers leave the router alone.
-  const bool large = matrix.kind != TensorClass::kSmallMatrix && !matrix.name.ends_with(".mlp.gate.weight");
-  const auto cols = static_cast<int>(part.shape.back());
-  if (!large || !recipe.dense || cols % kSmallestBlock != 0) return StoredType::kBf16;
-  return named_expert_formats(*recipe.dense, cols, cols).gate.type;
+  return recipe.dense ? dense_type(*recipe.dense, matrix) : StoredType::kBf16;
 }
 
 Tensor matrix_tensor(const Recipe& recipe, const TensorSpec& matrix, const GgufPlacement& placement,

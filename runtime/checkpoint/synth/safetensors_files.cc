@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "base/error.h"
+#include "planner/stage_memory.h"
 #include "runtime/checkpoint/ngram_hash.h"
 #include "runtime/checkpoint/safetensors.h"
-#include "runtime/checkpoint/stage_loader.h"
 #include "runtime/checkpoint/synth/coded_matrices.h"
 #include "runtime/checkpoint/synth/documents.h"
 

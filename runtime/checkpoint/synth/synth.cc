@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "planner/dense_format.h"
 #include "planner/quantization_config.h"
 #include "runtime/checkpoint/synth/gguf_files.h"
 #include "runtime/checkpoint/synth/safetensors_files.h"
@@ -32,11 +33,11 @@ void require_unused(const fs::path& out) {
   }
 }
 
-StoredExpertFormats formats_named(const char* flag, const std::string& name, int hidden, int width) {
+StoredExpertFormats experts_named(const std::string& name, int hidden, int width) {
   try {
     return named_expert_formats(name, hidden, width);
   } catch (const BadInput& error) {
-    throw BadInput("{} {}: {}", flag, name, error.what());
+    throw BadInput("--experts {}: {}", name, error.what());
   }
 }
 
@@ -49,15 +50,12 @@ void choose_formats(const SynthSettings& settings, Recipe& recipe) {
   const MixtureShape& shape = recipe.model.mixture;
   if (shape.experts > 0) {
     const std::string name = settings.experts ? *settings.experts : configured_experts(recipe);
-    recipe.experts = formats_named("--experts", name, shape.hidden, shape.width);
+    recipe.experts = experts_named(name, shape.hidden, shape.width);
   } else if (settings.experts && *settings.experts != "bf16") {
     throw BadInput("--experts needs routed experts, and {} has none; --dense quantizes its matrices",
                    recipe.config_name);
   }
-  constexpr int kWholeBlocks = 256;
-  if (settings.dense && !fits_gguf(formats_named("--dense", *settings.dense, kWholeBlocks, kWholeBlocks).gate)) {
-    throw BadInput("--dense must be a GGUF type, such as q8_0, but is {}", *settings.dense);
-  }
+  if (settings.dense) check_dense_name(*settings.dense);
   recipe.dense = settings.dense;
 }
 

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include "planner/dense_format.h"
 #include "tests/runtime/engine/requests.h"
 
 namespace volley {
@@ -37,21 +38,45 @@ TEST_P(EngineTest, AGreedyAnswerRepeatsBitForBitAroundTheIndexersBudget) {
 class GpuTest : public EngineTest {};
 INSTANTIATE_TEST_SUITE_P(Devices, GpuTest, testing::Values("cuda"), [](const auto& run) { return run.param; });
 
-TEST_P(GpuTest, OverlappingLaunchesRepeatBitForBitAtTheRealDimensions) {
+ModelSpec four_real_layers() {
   ModelSpec model = read_model_spec("configs/models/qwen3.8-flash-next.json");
   model.layers.resize(4);
   model.draft.reset();
   set_expert_format(model, "q2_0");
-  const auto weights = generated_weights(model, 0);
+  return model;
+}
+
+TEST_P(GpuTest, OverlappingLaunchesRepeatBitForBitAtTheRealDimensions) {
+  ModelSpec model = four_real_layers();
   const Tokens text = random_text(1, 200);
-  for (const Precision trunk : {Precision::kNative, Precision::kInt8}) {
+  for (const auto& [dense, trunk] : {std::pair("bf16", Precision::kNative),
+                                     {"bf16", Precision::kInt8},
+                                     {"q8_0", Precision::kNative},
+                                     {"q4_k", Precision::kNative}}) {
+    set_dense_format(model, dense);
+    const auto weights = generated_weights(model, 0);
     for (const int chunk : {1, 3, 8}) {
+      SCOPED_TRACE(testing::Message() << dense << (trunk == Precision::kInt8 ? " as int8" : "") << " in chunks of "
+                                      << chunk);
       run_job(*weights, {.context = 256, .chunk = chunk, .weights = {.trunk = trunk}}, [&](Engine& engine) {
         const Scores first = score(engine, text);
-        EXPECT_EQ(score(engine, text).logprobs, first.logprobs)
-            << "in chunks of " << chunk << (trunk == Precision::kInt8 ? ", int8" : "");
+        EXPECT_EQ(score(engine, text).logprobs, first.logprobs);
       });
     }
+  }
+}
+
+// Steps of one row have kernels of their own, which only these dimensions reach.
+TEST_P(GpuTest, QuantizedTrunksScoreAlikeARowAtATimeAndInChunks) {
+  ModelSpec model = four_real_layers();
+  const Tokens text = random_text(1, 100);
+  for (const char* dense : {"q8_0", "q4_k", "iq3_s"}) {
+    set_dense_format(model, dense);
+    const auto weights = generated_weights(model, 0);
+    const auto logprobs = [&](int chunk) {
+      return score_with(*weights, {.context = 128, .chunk = chunk}, text).logprobs;
+    };
+    EXPECT_LE(mean_difference(logprobs(1), logprobs(100)), kLossless) << dense;
   }
 }
 

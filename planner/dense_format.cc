@@ -1,0 +1,40 @@
+#include "planner/dense_format.h"
+
+#include "base/error.h"
+#include "planner/stage_memory.h"
+
+namespace volley {
+namespace {
+
+constexpr int kSmallestBlock = 32;
+constexpr int kLargestBlock = 256;
+
+StoredFormat format_for_rows(std::string_view name, int cols) { return named_expert_formats(name, cols, cols).gate; }
+
+}  // namespace
+
+void check_dense_name(std::string_view name) {
+  try {
+    if (info(format_for_rows(name, kLargestBlock).type).ggml_id >= 0) return;
+  } catch (const BadInput& error) {
+    throw BadInput("--dense {}: {}", name, error.what());
+  }
+  throw BadInput("--dense must be a GGUF type, such as q8_0, but is {}", name);
+}
+
+StoredType dense_type(std::string_view name, const TensorSpec& matrix) {
+  // Published files leave the router alone, and give hyper-connections eight bits or more.
+  const bool large = matrix.kind != TensorClass::kSmallMatrix && !matrix.name.ends_with(".mlp.gate.weight");
+  const auto cols = static_cast<int>(matrix.shape.back());
+  if (!large || matrix.shape.front() == 1 || cols % kSmallestBlock != 0) return StoredType::kBf16;
+  const StoredFormat format = format_for_rows(name, cols);
+  return matrix.kind == TensorClass::kHyperConnection && format.quantized() ? StoredType::kQ8Zero : format.type;
+}
+
+void set_dense_format(ModelSpec& model, std::string_view name) {
+  check_dense_name(name);
+  const StageMemory described = describe_tensors(model);
+  for (const MatrixLoad& load : described.matrices) model.stored[load.tensor.name] = {dense_type(name, load.tensor)};
+}
+
+}  // namespace volley
