@@ -14,6 +14,17 @@ AnswerUpdate Answer::wait(Seconds patience) {
   return update;
 }
 
+void Answer::cancel() {
+  const std::scoped_lock lock(mutex_);
+  cancelled_ = true;
+  if (signal_) *signal_ = true;
+}
+
+void Answer::signal_cancellation(std::shared_ptr<std::atomic<bool>> flag) {
+  const std::scoped_lock lock(mutex_);
+  signal_ = std::move(flag);
+}
+
 bool Answer::ended() const {
   const std::scoped_lock lock(mutex_);
   return unread_.ending.has_value();

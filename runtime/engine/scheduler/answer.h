@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -40,10 +41,12 @@ class Answer {
   AnswerUpdate wait(Seconds patience);
   // The request gets no further step, and ends as kCancelled unless it has ended. Letting go of an Answer does not
   // cancel it.
-  void cancel() { cancelled_ = true; }
+  void cancel();
 
   // The rest is for the scheduler.
   bool cancelled() const { return cancelled_; }
+  // From now on cancel() raises `flag` too.
+  void signal_cancellation(std::shared_ptr<std::atomic<bool>> flag);
   bool ended() const;
   void start(int cached_tokens);
   void add(AnswerToken token);
@@ -55,6 +58,7 @@ class Answer {
   std::condition_variable changed_;
   AnswerUpdate unread_;
   std::atomic<bool> cancelled_ = false;
+  std::shared_ptr<std::atomic<bool>> signal_;
 };
 
 }  // namespace volley

@@ -66,7 +66,10 @@ void Batcher::check(const Request& request) const {
 }
 
 void Batcher::add(Request request, std::shared_ptr<Answer> answer) {
-  waiting_.emplace_back(next_id_++, std::move(request), std::move(answer), limits_.context, engine_.model().vocabulary);
+  answer->signal_cancellation(queue_needs_sweep_);
+  const Task& task = waiting_.emplace_back(next_id_++, std::move(request), std::move(answer), limits_.context,
+                                           engine_.model().vocabulary);
+  if (task.finished() || task.answer().cancelled()) *queue_needs_sweep_ = true;
   publish_stats();
 }
 
@@ -146,15 +149,22 @@ bool Batcher::start(Task& task, const PrefixCache::Match& match) {
 
 void Batcher::requeue(Tasks::iterator task) {
   waiting_.splice(std::ranges::upper_bound(waiting_, task->id, {}, &Task::id), running_, task);
+  *queue_needs_sweep_ = true;
 }
 
-void Batcher::retire_ended() {
+Batcher::Tasks Batcher::take_ended_from_queue() {
   Tasks ended;
+  if (!queue_needs_sweep_->exchange(false)) return ended;
   for (auto next = waiting_.begin(); next != waiting_.end();) {
     const auto task = next++;
     if (task->answer().cancelled()) task->finish(Ending::kCancelled);
     if (task->finished()) ended.splice(ended.end(), waiting_, task);
   }
+  return ended;
+}
+
+void Batcher::retire_ended() {
+  Tasks ended = take_ended_from_queue();
   for (auto next = running_.begin(); next != running_.end();) {
     const auto task = next++;
     if (task->answer().cancelled()) task->finish(Ending::kCancelled);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <list>
 #include <memory>
@@ -56,6 +57,7 @@ class Batcher {
   bool follows_another(Task& task, int cached);
   bool start(Task& task, const PrefixCache::Match& match);
   void requeue(Tasks::iterator task);
+  Tasks take_ended_from_queue();
   void retire_ended();
   void vacate(Task& task);
 
@@ -76,6 +78,8 @@ class Batcher {
   SequenceMemory memory_;
   Tasks waiting_;  // oldest first, as is the next
   Tasks running_;
+  // Spares each step a look through the whole queue. An answer may outlive the batcher.
+  std::shared_ptr<std::atomic<bool>> queue_needs_sweep_ = std::make_shared<std::atomic<bool>>();
   std::deque<std::vector<Part>> in_flight_;
   RequestId next_id_ = 0;
   bool decodes_held_ = false;
