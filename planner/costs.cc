@@ -31,6 +31,7 @@ const CostInfo& info(Cost cost) {
       {"dense_bytes", kBytes, kProjections, 1.2},
       {"dense_unpack", kFp32Flops, kProjections, 4},
       {"dense_blocks", kFp32Flops, kProjections, 4},
+      {"dense_block_bytes", kBytes, kProjections, 1.2},
       {"head_bytes", kBytes, kHead, 1.1},
       {"expert_bytes", kBytes, kExperts, 1.2},
       {"expert_unpack", kFp32Flops, kExperts, 4},

@@ -45,6 +45,7 @@ enum class Cost : uint8_t {
   kDenseBytes,
   kDenseUnpack,
   kDenseBlocks,
+  kDenseBlockBytes,
   kHeadBytes,
   kExpertBytes,
   kExpertUnpack,
@@ -68,7 +69,7 @@ enum class Cost : uint8_t {
   kPrefillAttentionFlops,
   kPrefillIndexFlops,
 };
-inline constexpr size_t kCosts = 29;
+inline constexpr size_t kCosts = 30;
 
 // What an amount counts. A constant for events is in microseconds; the others multiply the time at the device's peak.
 enum class Unit : uint8_t { kEvents, kBytes, kTensorFlops, kFp32Flops };

@@ -42,6 +42,16 @@ class WorkCounter {
     work_[kPrefillLaunch] += in_a_chunk * chunks_;
   }
 
+  // Blocks may take longer to decode than to arrive, so their bytes have a price of their own. Hyper-connections are
+  // decoded while they wait.
+  void read_in_decode(const Matrix& matrix, Cost bytes_cost) {
+    const auto bytes = static_cast<double>(matrix.bytes());
+    const bool blocks = matrix.format.packed() && bytes_cost != kHyperBytes;
+    work_[blocks ? kDenseBlockBytes : bytes_cost] += bytes;
+    if (blocks) work_[kDenseBlocks] += weights_of(matrix);
+    if (!blocks && bytes_cost == kDenseBytes) work_[kDenseUnpack] += to_unpack(weights_of(matrix), bytes);
+  }
+
   // Products with one input.
   void products(std::initializer_list<Matrix> matrices, Cost decode_bytes = kDenseBytes) {
     launches(1, 1);
@@ -50,9 +60,7 @@ class WorkCounter {
       if (matrix.empty()) continue;
       const auto bytes = static_cast<double>(matrix.bytes());
       launches(0, 1);
-      work_[decode_bytes] += bytes;
-      if (decode_bytes == kDenseBytes)
-        work_[matrix.format.packed() ? kDenseBlocks : kDenseUnpack] += to_unpack(weights_of(matrix), bytes);
+      read_in_decode(matrix, decode_bytes);
       work_[kPrefillDenseBytes] += bytes * chunks_;
       work_[kPrefillDenseFlops] += 2 * weights_of(matrix) * tokens_;
       work_[kPrefillDenseBlocks] += 2 * weights_in_blocks(matrix) * tokens_;
@@ -130,8 +138,7 @@ class WorkCounter {
     launches(6, 0);
     work_[kStep] += 1;
     work_[kHyperBytes] += static_cast<double>(head.read.down.bytes() + head.read.up.bytes());
-    work_[kDenseBlocks] += weights_in_blocks(head.matrix);
-    work_[kHeadBytes] += static_cast<double>(head.matrix.bytes());
+    read_in_decode(head.matrix, kHeadBytes);
     work_[kPrefillDenseBytes] += static_cast<double>(head.matrix.bytes());
   }
 
