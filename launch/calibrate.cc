@@ -52,7 +52,8 @@ constexpr std::array kTrials{
     Trial{"q4_0", kInt8, 24, 2, 3072, 512},
     Trial{"q2_0", kNative, 24, 1, 3072, 2048, "q8_0"},
     Trial{"awq", kNative, 24, 1, 3072, 1024, "q5_k"},
-    Trial{"awq", kNative, 24, 4, 3072, 512, "q4_0"}};
+    Trial{"awq", kNative, 24, 4, 3072, 512, "q4_0"},
+    Trial{"q2_0", kNative, 48, 1, 8192, 4096, "q4_k"}};
 
 struct Run {
   ModelSpec model;

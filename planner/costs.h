@@ -45,8 +45,10 @@ enum class Cost : uint8_t {
   kDenseBytes,
   kDenseUnpack,
   kDenseBlocks,
+  kDenseBlockPlanes,
   kDenseBlockBytes,
   kHeadBytes,
+  kHeadBlocks,
   kExpertBytes,
   kExpertUnpack,
   kExpertBlocks,
@@ -69,7 +71,7 @@ enum class Cost : uint8_t {
   kPrefillAttentionFlops,
   kPrefillIndexFlops,
 };
-inline constexpr size_t kCosts = 30;
+inline constexpr size_t kCosts = 32;
 
 // What an amount counts. A constant for events is in microseconds; the others multiply the time at the device's peak.
 enum class Unit : uint8_t { kEvents, kBytes, kTensorFlops, kFp32Flops };

@@ -18,6 +18,11 @@ double to_unpack(double weights, double bytes) { return bytes < sizeof(Half) * w
 
 double weights_in_blocks(const Matrix& matrix) { return matrix.format.packed() ? weights_of(matrix) : 0; }
 
+// Besides those of codes and scales.
+int further_planes(Packing packing) {
+  return (packing.extra_bytes() > 0 ? 1 : 0) + (packing.factor_bytes() > 0 ? 1 : 0);
+}
+
 class WorkCounter {
  public:
   WorkCounter(const ResidualShape& residual, const StepLimits& limits)
@@ -48,7 +53,8 @@ class WorkCounter {
     const auto bytes = static_cast<double>(matrix.bytes());
     const bool blocks = matrix.format.packed() && bytes_cost != kHyperBytes;
     work_[blocks ? kDenseBlockBytes : bytes_cost] += bytes;
-    if (blocks) work_[kDenseBlocks] += weights_of(matrix);
+    if (blocks) work_[bytes_cost == kHeadBytes ? kHeadBlocks : kDenseBlocks] += weights_of(matrix);
+    if (blocks) work_[kDenseBlockPlanes] += further_planes(matrix.format.packing) * weights_of(matrix);
     if (!blocks && bytes_cost == kDenseBytes) work_[kDenseUnpack] += to_unpack(weights_of(matrix), bytes);
   }
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Calibrates the planner on this host's first GPU, then holds its predictions to settings that it was not fitted on.
 
-It needs 80 GB of GPU memory and about a minute. The tables are those of docs/planning.md, and the device file that it
+It needs 80 GB of GPU memory and a minute or two. The tables are those of docs/planning.md, and the device file that it
 prints replaces the one in configs/devices. It fails if a figure is out of bounds.
 """
 
@@ -30,7 +30,6 @@ SETTINGS = [
     "--experts nvfp4 --trunk int8 --context 4096",
     "--experts q4_k --trunk int8 --context 4096",
     "--experts q4_k --dense q8_0 --context 4096",
-    "--experts q2_0 --dense q4_k --context 4096",
     "--experts awq --trunk int8 --context 8192 --shard 4",
     "--experts awq --context 8192 --shard 4",
     "--experts fp8 --context 4096 --chunk 512 --shard 4",

@@ -37,8 +37,12 @@ TEST(Work, TellsAGgufsBlocksFromAnInt8Trunk) {
   const ByCost blocks = work_of(model, shard_of(model, {}));
   EXPECT_EQ(int8[Cost::kDenseBlocks] + int8[Cost::kBlocksLaunch] + int8[Cost::kPrefillDenseBlocks], 0);
   EXPECT_EQ(blocks[Cost::kDenseUnpack], 0);
-  // With the head, and without the routers.
-  EXPECT_EQ(blocks[Cost::kDenseBlocks], int8[Cost::kDenseUnpack] + (248320 - 48 * 512) * 2560.0);
+  // The routers are not quantized.
+  EXPECT_EQ(blocks[Cost::kDenseBlocks], int8[Cost::kDenseUnpack] - 48 * 512 * 2560.0);
+  EXPECT_EQ(blocks[Cost::kHeadBlocks], 248320 * 2560.0);
+  EXPECT_EQ(blocks[Cost::kDenseBlockPlanes], 0);
+  set_dense_format(model, "q6_k");
+  EXPECT_GT(work_of(model, shard_of(model, {}))[Cost::kDenseBlockPlanes], blocks[Cost::kDenseBlocks]);
 }
 
 TEST(Work, OfAShardAloneIsThatOfARank) {
