@@ -12,7 +12,7 @@
 #include "launch/model_source.h"
 #include "launch/plan_reports.h"
 #include "planner/catalogue.h"
-#include "planner/dense_format.h"
+#include "runtime/checkpoint/dense_format.h"
 #include "planner/fit.h"
 #include "planner/rank_shapes.h"
 #include "planner/work.h"

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "launch/built_in.h"
 #include "launch/console.h"
-#include "planner/dense_format.h"
+#include "runtime/checkpoint/dense_format.h"
 #include "planner/plan.h"
 #include "planner/rank_shapes.h"
 #include "runtime/checkpoint/gguf_model.h"

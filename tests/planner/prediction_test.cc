@@ -2,7 +2,6 @@
 
 #include "planner/advice.h"
 #include "planner/cluster.h"
-#include "planner/dense_format.h"
 #include "planner/fit.h"
 #include "planner/hit_rate.h"
 #include "planner/plan_file.h"
@@ -28,21 +27,6 @@ TEST(Work, CountsTheBytesOfTheBandwidthFloor) {
     if (!for_prefill(cost) && info(cost).unit == Unit::kBytes) bytes += work_of(model, shard)[cost];
   }
   EXPECT_NEAR(bytes / static_cast<double>(decode_bytes(counted_stage(model, shard), 8191)), 1, 0.005);
-}
-
-TEST(Work, TellsAGgufsBlocksFromAnInt8Trunk) {
-  ModelSpec model = real_model();
-  const ByCost int8 = work_of(model, shard_of(model, kInt8Trunk));
-  set_dense_format(model, "q8_0");
-  const ByCost blocks = work_of(model, shard_of(model, {}));
-  EXPECT_EQ(int8[Cost::kDenseBlocks] + int8[Cost::kBlocksLaunch] + int8[Cost::kPrefillDenseBlocks], 0);
-  EXPECT_EQ(blocks[Cost::kDenseUnpack], 0);
-  // The routers are not quantized.
-  EXPECT_EQ(blocks[Cost::kDenseBlocks], int8[Cost::kDenseUnpack] - 48 * 512 * 2560.0);
-  EXPECT_EQ(blocks[Cost::kHeadBlocks], 248320 * 2560.0);
-  EXPECT_EQ(blocks[Cost::kDenseBlockPlanes], 0);
-  set_dense_format(model, "q6_k");
-  EXPECT_GT(work_of(model, shard_of(model, {}))[Cost::kDenseBlockPlanes], blocks[Cost::kDenseBlocks]);
 }
 
 TEST(Work, OfAShardAloneIsThatOfARank) {

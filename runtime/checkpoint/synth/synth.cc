@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "base/error.h"
-#include "planner/dense_format.h"
+#include "runtime/checkpoint/dense_format.h"
 #include "planner/quantization_config.h"
 #include "runtime/checkpoint/synth/gguf_files.h"
 #include "runtime/checkpoint/synth/safetensors_files.h"

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "planner/dense_format.h"
+#include "runtime/checkpoint/dense_format.h"
 #include "tests/runtime/engine/requests.h"
 
 namespace volley {

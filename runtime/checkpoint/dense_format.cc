@@ -1,4 +1,4 @@
-#include "planner/dense_format.h"
+#include "runtime/checkpoint/dense_format.h"
 
 #include "base/error.h"
 #include "planner/stage_memory.h"
