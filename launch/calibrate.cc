@@ -12,10 +12,10 @@
 #include "launch/model_source.h"
 #include "launch/plan_reports.h"
 #include "planner/catalogue.h"
-#include "runtime/checkpoint/dense_format.h"
 #include "planner/fit.h"
 #include "planner/rank_shapes.h"
 #include "planner/work.h"
+#include "runtime/checkpoint/dense_format.h"
 #include "runtime/engine/benchmark.h"
 
 namespace volley {

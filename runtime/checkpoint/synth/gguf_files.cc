@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "base/bytes.h"
-#include "runtime/checkpoint/dense_format.h"
 #include "planner/stage_memory.h"
+#include "runtime/checkpoint/dense_format.h"
 #include "runtime/checkpoint/generated_values.h"
 #include "runtime/checkpoint/gguf_names.h"
 #include "runtime/checkpoint/synth/gguf_keys.h"

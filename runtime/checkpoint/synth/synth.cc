@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "base/error.h"
-#include "runtime/checkpoint/dense_format.h"
 #include "planner/quantization_config.h"
+#include "runtime/checkpoint/dense_format.h"
 #include "runtime/checkpoint/synth/gguf_files.h"
 #include "runtime/checkpoint/synth/safetensors_files.h"
 #include "runtime/checkpoint/synth/vocabulary.h"
