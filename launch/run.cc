@@ -15,6 +15,7 @@
 #include "launch/reports.h"
 #include "planner/defaults.h"
 #include "runtime/engine/scheduler/batcher.h"
+#include "runtime/engine/scheduler/token_tree.h"
 
 namespace volley {
 namespace {

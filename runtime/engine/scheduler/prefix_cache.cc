@@ -9,10 +9,6 @@ namespace {
 // Where no slots limit them; each search looks at all.
 constexpr int kMostStatelessPrefixes = 256;
 
-bool starts_with(std::span<const int32_t> tokens, std::span<const int32_t> prefix) {
-  return prefix.size() <= tokens.size() && std::ranges::equal(tokens.first(prefix.size()), prefix);
-}
-
 std::span<const int32_t> processed_tokens(const Sequence& sequence) {
   return std::span(sequence.tokens).first(sequence.processed);
 }
@@ -20,21 +16,21 @@ std::span<const int32_t> processed_tokens(const Sequence& sequence) {
 // A conversation resumes at each of its prefixes once. More hits mark something like a system prompt.
 bool popular(const Prefix& prefix) { return prefix.hits > 1; }
 
-}  // namespace
+// Over resuming at the next shorter prefix.
+int tokens_spared(const Prefix& prefix) { return prefix.length() - prefix.tokens.held_length_before(); }
 
-int common_length(std::span<const int32_t> a, std::span<const int32_t> b) {
-  return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
-}
+}  // namespace
 
 PrefixCache::PrefixCache(PagePool& pages, std::vector<int>& free_slots)
     : pages_(pages), free_slots_(free_slots), slots_(static_cast<int>(free_slots.size())) {}
 
 PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens) const {
-  Match best;
+  const TokenTree::Path known = tree_.follow(tokens);
+  Match best{.known = known.length()};
   for (const Prefix& prefix : prefixes_) {
-    const int common = common_length(tokens, prefix.tokens);
-    best.known = std::max(best.known, common);
-    if (common <= best.length || (prefix.slot && common < prefix.length())) continue;
+    if (prefix.slot && !known.starts_with(prefix.tokens)) continue;
+    const int common = known.common_length(prefix.tokens);
+    if (common <= best.length) continue;
     best.prefix = &prefix;
     best.length = common;
   }
@@ -43,9 +39,10 @@ PrefixCache::Match PrefixCache::find(std::span<const int32_t> tokens) const {
 
 void PrefixCache::note_start(std::span<const int32_t> tokens, const Prefix* resumed) {
   ++now_;
+  const TokenTree::Path known = tree_.follow(tokens);
   for (Prefix& prefix : prefixes_) {
     if (&prefix == resumed) ++prefix.hits;
-    if ((&prefix == resumed || popular(prefix)) && starts_with(tokens, prefix.tokens)) prefix.last_used = now_;
+    if ((&prefix == resumed || popular(prefix)) && known.starts_with(prefix.tokens)) prefix.last_used = now_;
     // The answer that followed has been rewritten.
     if (resumed != nullptr && resumed->worth == Worth::kTurn && prefix.author == resumed->author &&
         prefix.worth == Worth::kLikely && prefix.length() > resumed->length()) {
@@ -55,9 +52,10 @@ void PrefixCache::note_start(std::span<const int32_t> tokens, const Prefix* resu
 }
 
 bool PrefixCache::renew(const Sequence& sequence, Worth worth) {
+  const TokenTree::Path known = tree_.follow(processed_tokens(sequence));
+  if (known.length() < sequence.processed) return false;
   const auto kept = std::ranges::find_if(prefixes_, [&](const Prefix& prefix) {
-    return (!prefix.slot || prefix.length() == sequence.processed) &&
-           starts_with(prefix.tokens, processed_tokens(sequence));
+    return (!prefix.slot || prefix.length() == sequence.processed) && prefix.tokens.starts_with(known);
   });
   if (kept == prefixes_.end()) return false;
   kept->worth = std::max(kept->worth, worth);
@@ -72,22 +70,23 @@ void PrefixCache::renew_all_of(RequestId author) {
 }
 
 void PrefixCache::demote_within(std::span<const int32_t> tokens, RequestId author) {
+  const TokenTree::Path known = tree_.follow(tokens);
   for (Prefix& prefix : prefixes_) {
-    if (prefix.author != author && starts_with(tokens, prefix.tokens)) prefix.worth = Worth::kSpare;
+    if (prefix.author != author && known.starts_with(prefix.tokens)) prefix.worth = Worth::kSpare;
   }
 }
 
 void PrefixCache::add(const Sequence& sequence, std::optional<int> slot, Worth worth, RequestId author) {
-  const std::span<const int32_t> tokens = processed_tokens(sequence);
+  const TokenTree::Path tokens = tree_.hold(processed_tokens(sequence));
   const auto pages = std::span(sequence.pages).first(ceil_div(sequence.processed, kPageTokens));
   pages_.hold(pages, Holder::kCache);
   if (!slot) {
     for (auto place = prefixes_.begin(); place != prefixes_.end();) {
-      place = starts_with(tokens, place->tokens) ? erase(place) : std::next(place);
+      place = tokens.starts_with(place->tokens) ? erase(place) : std::next(place);
     }
     if (size() == kMostStatelessPrefixes) give_up_prefix();
   }
-  prefixes_.push_back({{tokens.begin(), tokens.end()}, {pages.begin(), pages.end()}, slot, author, worth, now_});
+  prefixes_.push_back({tokens, {pages.begin(), pages.end()}, slot, author, worth, now_});
 }
 
 // A prefix of more worth counts as that much younger. The lead grows with the time that the slots take to turn over,
@@ -100,17 +99,6 @@ int64_t PrefixCache::grace(Worth worth) const {
 int64_t PrefixCache::rank(const Prefix& prefix) const {
   if (!prefix.slot) return prefix.last_used;
   return prefix.last_used + grace(popular(prefix) ? Worth::kTurn : prefix.worth);
-}
-
-// Over resuming at the next shorter prefix.
-int PrefixCache::tokens_spared(const Prefix& prefix) const {
-  int shorter = 0;
-  for (const Prefix& other : prefixes_) {
-    if (other.length() > shorter && other.length() < prefix.length() && starts_with(prefix.tokens, other.tokens)) {
-      shorter = other.length();
-    }
-  }
-  return prefix.length() - shorter;
 }
 
 bool PrefixCache::outlasts_another(Worth worth) const {
@@ -146,7 +134,7 @@ bool PrefixCache::give_up_page() {
   } else {
     pages_.release(std::span(pages).last(1), Holder::kCache);
     pages.pop_back();
-    least->tokens.resize(pages.size() * kPageTokens);
+    TokenTree::shorten(least->tokens, static_cast<int>(pages.size()) * kPageTokens);
   }
   return true;
 }
@@ -158,6 +146,7 @@ void PrefixCache::forget(RequestId author) {
 }
 
 PrefixCache::Place PrefixCache::erase(Place place) {
+  TokenTree::release(place->tokens);
   pages_.release(place->pages, Holder::kCache);
   if (const std::optional<int> slot = place->slot) free_slots_.push_back(*slot);
   return prefixes_.erase(place);

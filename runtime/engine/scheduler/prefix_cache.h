@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/engine/scheduler/page_pool.h"
+#include "runtime/engine/scheduler/token_tree.h"
 #include "runtime/engine/step.h"
 
 namespace volley {
@@ -20,10 +21,8 @@ enum class Worth : uint8_t {
   kTurn,    // before the latest answer: it serves whatever the client makes of that answer
 };
 
-int common_length(std::span<const int32_t> a, std::span<const int32_t> b);
-
 struct Prefix {
-  std::vector<int32_t> tokens;
+  TokenTree::Path tokens;
   std::vector<int32_t> pages;  // another sequence may be writing further on in the last
   std::optional<int> slot;     // the recurrent state after the tokens, in a model that has any
   RequestId author = 0;
@@ -31,7 +30,7 @@ struct Prefix {
   int64_t last_used = 0;
   int hits = 0;
 
-  int length() const { return static_cast<int>(tokens.size()); }
+  int length() const { return tokens.length(); }
 };
 
 // The prefixes whose KV and state are kept, and the choice of which to give up. One with a state serves only as a
@@ -71,12 +70,12 @@ class PrefixCache {
 
   int64_t grace(Worth worth) const;
   int64_t rank(const Prefix& prefix) const;
-  int tokens_spared(const Prefix& prefix) const;
   Place erase(Place place);
 
   PagePool& pages_;
   std::vector<int>& free_slots_;
   int slots_;
+  TokenTree tree_;
   std::list<Prefix> prefixes_;  // oldest first
   int64_t now_ = 0;
 };

@@ -1,0 +1,100 @@
+#include "runtime/engine/scheduler/token_tree.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace volley {
+
+int common_length(std::span<const int32_t> a, std::span<const int32_t> b) {
+  // Unlike mismatch, equal compiles to memcmp.
+  constexpr size_t kBlock = 256;
+  const size_t most = std::min(a.size(), b.size());
+  size_t same = 0;
+  while (same + kBlock <= most && std::ranges::equal(a.subspan(same, kBlock), b.subspan(same, kBlock))) same += kBlock;
+  return static_cast<int>(std::ranges::mismatch(a.subspan(same), b.subspan(same)).in1 - a.begin());
+}
+
+int TokenTree::Path::common_length(Path other) const {
+  const Node* mine = node_;
+  const Node* theirs = other.node_;
+  while (mine != theirs) {
+    const Node*& longer = mine->length > theirs->length ? mine : theirs;
+    longer = longer->parent;
+  }
+  return std::min({mine->length, length_, other.length_});
+}
+
+int TokenTree::Path::held_length_before() const {
+  for (const Node* node = node_->parent; node != nullptr; node = node->parent) {
+    if (node->holders > 0) return node->length;
+  }
+  return 0;
+}
+
+TokenTree::Path TokenTree::follow(std::span<const int32_t> tokens) const {
+  Path path(root_.get(), 0);
+  while (path.length_ == path.node_->length && path.length_ < std::ssize(tokens)) {
+    const auto child = path.node_->children.find(tokens[path.length_]);
+    if (child == path.node_->children.end()) break;
+    path.node_ = child->second.get();
+    path.length_ += common_length(tokens.subspan(path.length_), path.node_->tokens);
+  }
+  return path;
+}
+
+TokenTree::Path TokenTree::hold(std::span<const int32_t> tokens) {
+  const int length = static_cast<int>(tokens.size());
+  Node* node = node_ending_at(follow(tokens));
+  if (const auto rest = tokens.subspan(node->length); !rest.empty()) {
+    std::unique_ptr<Node>& leaf = node->children[rest.front()];
+    leaf = std::make_unique<Node>(Node{.parent = node, .tokens = {rest.begin(), rest.end()}, .length = length});
+    node = leaf.get();
+  }
+  ++node->holders;
+  return {node, length};
+}
+
+void TokenTree::release(Path held) {
+  Node* node = held.node_;
+  --node->holders;
+  while (node->parent != nullptr && node->holders == 0 && node->children.size() <= 1) {
+    Node* parent = node->parent;
+    const auto place = parent->children.find(node->tokens.front());
+    if (node->children.empty()) {
+      parent->children.erase(place);
+    } else {
+      // The child stays, since held paths point to it.
+      std::unique_ptr<Node> child = std::move(node->children.begin()->second);
+      node->tokens.insert(node->tokens.end(), child->tokens.begin(), child->tokens.end());
+      child->tokens = std::move(node->tokens);
+      child->parent = parent;
+      place->second = std::move(child);
+    }
+    node = parent;
+  }
+}
+
+void TokenTree::shorten(Path& held, int length) {
+  Node* node = held.node_;
+  while (node->parent != nullptr && node->parent->length >= length) node = node->parent;
+  node = node_ending_at({node, length});
+  ++node->holders;
+  release(std::exchange(held, {node, length}));
+}
+
+// Where the path ends inside a node, a new parent takes that node's first tokens.
+TokenTree::Node* TokenTree::node_ending_at(Path path) {
+  Node* node = path.node_;
+  if (path.length_ == node->length) return node;
+  std::unique_ptr<Node>& place = node->parent->children.at(node->tokens.front());
+  auto start = std::make_unique<Node>(Node{node->parent, std::move(node->tokens), path.length_});
+  const auto rest = start->tokens.end() - (node->length - path.length_);
+  node->tokens.assign(rest, start->tokens.end());
+  start->tokens.erase(rest, start->tokens.end());
+  node->parent = start.get();
+  start->children[node->tokens.front()] = std::move(place);
+  place = std::move(start);
+  return place.get();
+}
+
+}  // namespace volley

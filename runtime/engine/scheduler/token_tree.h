@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace volley {
+
+int common_length(std::span<const int32_t> a, std::span<const int32_t> b);
+
+// A radix tree of token lists. What they have in common is stored once, and they are compared without being read.
+class TokenTree {
+  struct Node;
+
+ public:
+  // The tokens from the root to some point. One that is not held is valid only until the tree changes.
+  class Path {
+   public:
+    int length() const { return length_; }
+    int common_length(Path other) const;
+    bool starts_with(Path other) const { return other.length_ <= length_ && common_length(other) == other.length_; }
+    // Of the longest held path that it starts with and goes beyond, or 0.
+    int held_length_before() const;
+
+   private:
+    friend class TokenTree;
+    Path(Node* node, int length) : node_(node), length_(length) {}
+
+    Node* node_;  // has its last token
+    int length_;
+  };
+
+  // As much of the start of `tokens` as some held path has.
+  Path follow(std::span<const int32_t> tokens) const;
+  Path hold(std::span<const int32_t> tokens);
+  static void release(Path held);
+  // Holds its first `length` tokens instead.
+  static void shorten(Path& held, int length);
+
+ private:
+  // But for the root, each is held or has several children.
+  struct Node {
+    Node* parent = nullptr;
+    std::vector<int32_t> tokens;  // those after the parent's
+    int length = 0;               // from the root
+    int holders = 0;
+    std::map<int32_t, std::unique_ptr<Node>> children;  // by their first token
+  };
+
+  static Node* node_ending_at(Path path);
+
+  std::unique_ptr<Node> root_ = std::make_unique<Node>();
+};
+
+}  // namespace volley
