@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numeric>
+#include <optional>
 
 #include "planner/defaults.h"
 #include "planner/hit_rate.h"
@@ -38,6 +38,25 @@ double expected_wait(MissCosts costs, int top_k, double hit_rate) {
   return seconds;
 }
 
+struct LayersPrice {
+  size_t bytes = 0;  // without slots and temporaries
+  StageTemporaries temporaries;
+  ByCost work;
+  std::optional<ExpertLayout> experts;  // of the first layer
+};
+
+LayersPrice measure(const ModelSpec& model, StageShard shard, Range layers) {
+  shard.layers = layers;
+  Arena arena;
+  const StageMemory memory = lay_out_stage(model, shard, arena);
+  const Ledger ledger = arena.carved();
+  LayersPrice price{.temporaries = stage_temporaries(model, shard), .work = count_work(memory, shard.limits)};
+  price.bytes =
+      ledger.total() - ledger[LedgerItem::kExpertSlots] - price.temporaries.mixer - price.temporaries.workspace;
+  if (!memory.experts.empty()) price.experts = memory.experts.front().pool.layout;
+  return price;
+}
+
 }  // namespace
 
 StageShard whole_shard(const ModelSpec& model, const Settings& settings, int tp) {
@@ -53,40 +72,30 @@ StageShard whole_shard(const ModelSpec& model, const Settings& settings, int tp)
           .drafts = model.draft ? settings.drafts.value_or(std::min(kDefaultDrafts, rows - 1)) : 0};
 }
 
+template <class T>
+void ModelPrices::add_to_kind(std::vector<Kind<T>>& kinds, int layer, const T& value) {
+  if (std::ranges::count(kinds, value, &Kind<T>::value) == 0) kinds.push_back({value, LayerSums(layer)});
+  for (Kind<T>& kind : kinds) kind.layers.push_back(kind.value == value ? 1 : 0);
+}
+
 ModelPrices::ModelPrices(const ModelSpec& model, const Settings& settings, int tp)
     : model_(model), settings_(settings), whole_(whole_shard(model, settings, tp)) {
-  std::vector<ExpertFormat> formats;
-  const auto measure = [&](Range layers) {
-    StageShard shard = whole_;
-    shard.layers = layers;
-    Arena arena;
-    const StageMemory memory = lay_out_stage(model, shard, arena);
-    const Ledger ledger = arena.carved();
-    LayerPrice price{.temporaries = stage_temporaries(model, shard), .work = count_work(memory, shard.limits)};
-    price.bytes =
-        ledger.total() - ledger[LedgerItem::kExpertSlots] - price.temporaries.mixer - price.temporaries.workspace;
-    if (memory.experts.empty()) return price;
-    const ExpertLayout& layout = memory.experts.front().pool.layout;
-    price.slot_bytes = layout.slot_bytes();
-    price.weight_bytes = layout.weight_bytes();
-    price.pool = std::ranges::find(formats, layout.format) - formats.begin();
-    if (price.pool == formats.size()) formats.push_back(layout.format);
-    return price;
-  };
-  common_bytes_ = measure({}).bytes;
+  common_bytes_ = measure(model, whole_, {}).bytes;
   for (int layer = 0; layer < layer_count(); ++layer) {
-    layers_.push_back(measure({layer, 1}));
-    layers_.back().bytes -= common_bytes_;
+    const LayersPrice price = measure(model, whole_, {layer, 1});
+    work_.push_back(price.work);
+    bytes_.push_back(price.bytes - common_bytes_);
+    slot_bytes_.push_back(price.experts ? price.experts->slot_bytes() : 0);
+    weight_bytes_.push_back(price.experts ? price.experts->weight_bytes() : 0);
+    add_to_kind(temporaries_, layer, price.temporaries);
+    if (price.experts) add_to_kind(pools_, layer, {price.experts->format, price.experts->slot_bytes()});
   }
-  const LayerPrice all = measure(whole_.layers);
+  const LayersPrice all = measure(model, whole_, whole_.layers);
   whole_bytes_ = all.bytes + all.temporaries.mixer + all.temporaries.workspace;
-  pools_ = formats.size();
 }
 
 size_t ModelPrices::expert_bytes() const {
-  size_t bytes = 0;
-  for (const LayerPrice& layer : layers_) bytes += layer.weight_bytes * model_.mixture.experts * whole_.tp;
-  return bytes;
+  return weight_bytes_.sum(whole_.layers) * model_.mixture.experts * whole_.tp;
 }
 
 StepTimes ModelPrices::hop(const RankDevice& from, const RankDevice& to) const {
@@ -103,24 +112,23 @@ StepTimes ModelPrices::hop(const RankDevice& from, const RankDevice& to) const {
 
 size_t ModelPrices::bytes_without_slots(Range layers) const {
   if (layers == whole_.layers) return whole_bytes_;
-  size_t bytes = common_bytes_;
   StageTemporaries shared;
-  for (const LayerPrice& layer : std::span(layers_).subspan(layers.first, layers.count)) {
-    bytes += layer.bytes;
-    shared.mixer = std::max(shared.mixer, layer.temporaries.mixer);
-    shared.workspace = std::max(shared.workspace, layer.temporaries.workspace);
+  for (const auto& [needed, members] : temporaries_) {
+    if (members.sum(layers) == 0) continue;
+    shared = {std::max(shared.mixer, needed.mixer), std::max(shared.workspace, needed.workspace)};
   }
-  return bytes + shared.mixer + shared.workspace;
+  return common_bytes_ + bytes_.sum(layers) + shared.mixer + shared.workspace;
 }
 
 size_t ModelPrices::slot_bytes(Range layers, int slots, bool cached) const {
-  std::vector<PoolPlan> pools(pools_);
-  for (int place = 0; place < layers.count && pools_ > 0; ++place) {
-    const LayerPrice& layer = layers_[layers.first + place];
-    pools[layer.pool].slot_bytes = layer.slot_bytes;
-    pools[layer.pool].slots += share_of_slots(slots, layers.count, place);
+  // As share_of_slots deals them out.
+  const size_t each = slots / layers.count;
+  const Range with_one_more{layers.first, slots % layers.count};
+  std::vector<PoolPlan> pools;
+  for (const auto& [pool, members] : pools_) {
+    if (members.sum(layers) == 0) continue;
+    pools.push_back({pool.slot_bytes, static_cast<int>(each * members.sum(layers) + members.sum(with_one_more))});
   }
-  std::erase_if(pools, [](const PoolPlan& pool) { return pool.slot_bytes == 0; });
   Carver counter;
   if (cached) {
     std::vector<size_t> sizes(pools.size());
@@ -133,15 +141,11 @@ size_t ModelPrices::slot_bytes(Range layers, int slots, bool cached) const {
 }
 
 int ModelPrices::slots_within(Range layers, size_t bytes) const {
-  const auto run = std::span(layers_).subspan(layers.first, layers.count);
-  size_t one_each = 0;
-  for (const LayerPrice& layer : run) one_each += layer.slot_bytes;
+  const size_t one_each = slot_bytes_.sum(layers);
   // No fewer than can be had, whatever the pools' alignment costs.
-  const size_t spare = bytes - slot_bytes(layers, 0, true) + pools_ * Carver::kAlignment;
+  const size_t spare = bytes - slot_bytes(layers, 0, true) + pools_.size() * Carver::kAlignment;
   int slots = static_cast<int>(std::min<size_t>(spare / one_each, model_.mixture.experts)) * layers.count;
-  for (size_t left = spare % one_each, place = 0; left >= run[place].slot_bytes; ++place, ++slots) {
-    left -= run[place].slot_bytes;
-  }
+  slots += slot_bytes_.count_within(layers, spare % one_each);
   while (slot_bytes(layers, slots, true) > bytes) --slots;
   return slots;
 }
@@ -174,7 +178,7 @@ GroupPrices::GroupPrices(const ModelPrices& prices, std::span<const RankDevice> 
     // The ranks wait for each other in every layer.
     StepTimes times;
     for (const RankDevice& device : devices) {
-      const StepTimes own = time_work(prices.layers_[layer].work, device.spec);
+      const StepTimes own = time_work(prices.work_[layer], device.spec);
       if (own.decode.total() > times.decode.total()) times.decode = own.decode;
       if (own.prefill.total() > times.prefill.total()) times.prefill = own.prefill;
     }
@@ -225,8 +229,7 @@ StagePrice GroupPrices::price(Range layers) const {
 void GroupPrices::add_misses(Range layers, StagePrice& price) const {
   const MixtureShape& mixture = prices_.model_.mixture;
   const StepLimits& limits = prices_.whole_.limits;
-  size_t one_each = 0;
-  for (int layer = layers.first; layer < layers.end(); ++layer) one_each += prices_.layers_[layer].weight_bytes;
+  const size_t one_each = prices_.weight_bytes_.sum(layers);
   const double resident = static_cast<double>(price.slots) / (layers.count * mixture.experts);
   const Settings& settings = prices_.settings_;
   const bool on_disk = settings.expert_store == StorePlace::kDisk;

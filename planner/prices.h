@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "planner/hardware.h"
+#include "planner/layer_sums.h"
 #include "planner/temporaries.h"
 #include "planner/work.h"
 
@@ -30,15 +31,22 @@ class ModelPrices {
  private:
   friend class GroupPrices;
 
-  // The first layer includes the embedding and the last the head.
-  struct LayerPrice {
-    size_t bytes = 0;  // without the next two
-    StageTemporaries temporaries;
-    size_t slot_bytes = 0;
-    size_t weight_bytes = 0;
-    size_t pool = 0;
-    ByCost work;
+  // The layers that have one value of something. A model has few such kinds, however many layers it has.
+  template <class T>
+  struct Kind {
+    T value;
+    LayerSums layers;  // 1 for each of them
   };
+
+  struct Pool {
+    ExpertFormat format;
+    size_t slot_bytes = 0;
+
+    friend bool operator==(const Pool&, const Pool&) = default;
+  };
+
+  template <class T>
+  static void add_to_kind(std::vector<Kind<T>>& kinds, int layer, const T& value);
 
   size_t bytes_without_slots(Range layers) const;
   // With the transit slots and their tables, if the stage is `cached`.
@@ -49,8 +57,13 @@ class ModelPrices {
   const ModelSpec& model_;
   const Settings& settings_;
   StageShard whole_;
-  std::vector<LayerPrice> layers_;
-  size_t pools_ = 0;
+  // The first layer includes the embedding and the last the head.
+  std::vector<ByCost> work_;
+  LayerSums bytes_;       // without slots and temporaries
+  LayerSums slot_bytes_;  // of one expert, as is the next
+  LayerSums weight_bytes_;
+  std::vector<Kind<StageTemporaries>> temporaries_;
+  std::vector<Kind<Pool>> pools_;
   size_t common_bytes_ = 0;  // in every stage
   size_t whole_bytes_ = 0;   // less than the sum where the head is the embedding
 };

@@ -23,7 +23,10 @@ class Search {
         routes_(routes),
         goal_(goal),
         cuts_(prices.layer_count() + 1),
-        tables_(routes.groups.size()) {}
+        tables_(routes.groups.size()),
+        leads_on_(routes.may_end.size()) {
+    for (const Routes::Edge& edge : routes.edges) leads_on_[edge.from] = true;
+  }
 
   // Among the pipelines with no stage above `limit`.
   Pipeline run(bool sum_first, double limit) {
@@ -54,6 +57,13 @@ class Search {
     size_t ram = 0;
   };
 
+  // The stages that have been priced on one group: by their first layer, and then by the layers that they leave.
+  struct Table {
+    GroupPrices prices;
+    size_t counted_ranks = 0;  // that take the RAM of its host
+    std::vector<std::vector<Entry>> rows;
+  };
+
   std::vector<Way>& cell(int node, int layers) { return cells_[static_cast<size_t>(node) * cuts_ + layers]; }
 
   bool faster(const Way& a, const Way& b) const {
@@ -66,25 +76,28 @@ class Search {
     return !device.spec.gpu() || *ram < prices_.expert_bytes() + kStagingReserve * devices_.size();
   }
 
-  // By first layer and end.
-  const std::vector<Entry>& table(int group) {
-    std::vector<Entry>& entries = tables_[group];
-    if (!entries.empty()) return entries;
+  Table& table(int group) {
+    std::optional<Table>& known = tables_[group];
+    if (known) return *known;
     std::vector<RankDevice> members;
     for (const int device : routes_.groups[group]) members.push_back(devices_[device]);
-    const GroupPrices stage(prices_, members);
     const size_t counted_ranks =
         ram_can_run_out(members.front()) ? std::ranges::count(members, members.front().host, &RankDevice::host) : 0;
-    entries.resize(static_cast<size_t>(cuts_) * cuts_);
-    for (int first = 0; first < cuts_; ++first) {
-      for (int end = first + 1; end < cuts_; ++end) {
-        const StagePrice price = stage.price({first, end - first});
-        const double time = price.fits() ? price.times.decode.total() : kNever;
-        entries[first * cuts_ + end] = {goal_ == Goal::kNearest ? price.fullness() : time,
-                                        counted_ranks * (price.store_bytes + price.arena_in_ram + kStagingReserve)};
-      }
+    return known.emplace(Table{{prices_, members}, counted_ranks, std::vector<std::vector<Entry>>(cuts_)});
+  }
+
+  // The `count` longest stages that start at `first`.
+  std::span<const Entry> stages_from(int group, int first, int count) {
+    Table& priced = table(group);
+    std::vector<Entry>& row = priced.rows[first];
+    row.reserve(count);
+    for (int left = static_cast<int>(row.size()); left < count; ++left) {
+      const StagePrice price = priced.prices.price({first, cuts_ - 1 - left - first});
+      const double time = price.fits() ? price.times.decode.total() : kNever;
+      row.push_back({goal_ == Goal::kNearest ? price.fullness() : time,
+                     priced.counted_ranks * (price.store_bytes + price.arena_in_ram + kStagingReserve)});
     }
-    return entries;
+    return std::span(row).first(count);
   }
 
   void follow(int index, double limit) {
@@ -97,12 +110,13 @@ class Search {
     const size_t ram = device.host_spec.ram_bytes.value_or(0);
     for (int first = 0; first + 1 < cuts_; ++first) {
       for (const Way& way : cell(edge.from, first)) {
-        const Entry* entries = &table(edge.group)[static_cast<size_t>(first) * cuts_];
-        for (int end = first + 1; end < cuts_; ++end) {
-          const double cost = entries[end].cost + hop;
-          const size_t taken = entries[end].ram + (same_host ? way.ram : 0);
+        // Where no stage can follow, this one must take all the layers.
+        const auto entries = stages_from(edge.group, first, leads_on_[edge.to] ? cuts_ - 1 - first : 1);
+        for (int left = 0; left < std::ssize(entries); ++left) {
+          const double cost = entries[left].cost + hop;
+          const size_t taken = entries[left].ram + (same_host ? way.ram : 0);
           if (cost == kNever || cost > limit || taken > ram) continue;
-          keep(cell(edge.to, end), {way.sum + cost, std::max(way.most, cost), taken, index, first, &way});
+          keep(cell(edge.to, cuts_ - 1 - left), {way.sum + cost, std::max(way.most, cost), taken, index, first, &way});
         }
       }
     }
@@ -132,7 +146,8 @@ class Search {
   Goal goal_;
   int cuts_;
   bool sum_first_ = true;
-  std::vector<std::vector<Entry>> tables_;
+  std::vector<std::optional<Table>> tables_;
+  std::vector<bool> leads_on_;  // for each node
   std::vector<std::vector<Way>> cells_;
 };
 

@@ -11,6 +11,8 @@ namespace volley {
 struct StageTemporaries {
   size_t mixer = 0;
   size_t workspace = 0;
+
+  friend bool operator==(const StageTemporaries&, const StageTemporaries&) = default;
 };
 
 // Both are multiples of the carver's alignment.
