@@ -51,11 +51,15 @@ class WorkCounter {
   // decoded while they wait.
   void read_in_decode(const Matrix& matrix, Cost bytes_cost) {
     const auto bytes = static_cast<double>(matrix.bytes());
-    const bool blocks = matrix.format.packed() && bytes_cost != kHyperBytes;
-    work_[blocks ? kDenseBlockBytes : bytes_cost] += bytes;
-    if (blocks) work_[bytes_cost == kHeadBytes ? kHeadBlocks : kDenseBlocks] += weights_of(matrix);
-    if (blocks) work_[kDenseBlockPlanes] += further_planes(matrix.format.packing) * weights_of(matrix);
-    if (!blocks && bytes_cost == kDenseBytes) work_[kDenseUnpack] += to_unpack(weights_of(matrix), bytes);
+    const double weights = weights_of(matrix);
+    if (matrix.format.packed() && bytes_cost != kHyperBytes) {
+      work_[kDenseBlockBytes] += bytes;
+      work_[bytes_cost == kHeadBytes ? kHeadBlocks : kDenseBlocks] += weights;
+      work_[kDenseBlockPlanes] += further_planes(matrix.format.packing) * weights;
+    } else {
+      work_[bytes_cost] += bytes;
+      if (bytes_cost == kDenseBytes) work_[kDenseUnpack] += to_unpack(weights, bytes);
+    }
   }
 
   // Products with one input.
