@@ -192,9 +192,6 @@ constexpr int share_of_slots(int slots, int layers, int place) {
 // The one description of a rank's memory: on a counting arena it gives the ledger, on a real one the buffers.
 StageMemory lay_out_stage(const ModelSpec& model, const StageShard& shard, Arena& arena);
 
-// Every tensor that the model needs.
-StageMemory describe_tensors(const ModelSpec& model);
-
 // The bytes that decoding one token moves on this rank with `context` tokens behind it: each weight that it uses once,
 // the recurrent state in and out, and the visible KV.
 size_t decode_bytes(const StageMemory& memory, int context);

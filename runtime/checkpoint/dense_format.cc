@@ -1,7 +1,8 @@
 #include "runtime/checkpoint/dense_format.h"
 
 #include "base/error.h"
-#include "planner/stage_memory.h"
+#include "runtime/checkpoint/gguf_types.h"
+#include "runtime/checkpoint/needed_tensors.h"
 
 namespace volley {
 namespace {
@@ -15,7 +16,7 @@ StoredFormat format_for_rows(std::string_view name, int cols) { return named_exp
 
 void check_dense_name(std::string_view name) {
   try {
-    if (info(format_for_rows(name, kLargestBlock).type).ggml_id >= 0) return;
+    if (fits_gguf(format_for_rows(name, kLargestBlock))) return;
   } catch (const BadInput& error) {
     throw BadInput("--dense {}: {}", name, error.what());
   }

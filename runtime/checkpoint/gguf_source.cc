@@ -10,6 +10,7 @@
 #include "runtime/checkpoint/gguf_matrix.h"
 #include "runtime/checkpoint/gguf_model.h"
 #include "runtime/checkpoint/gguf_ngrams.h"
+#include "runtime/checkpoint/needed_tensors.h"
 #include "runtime/checkpoint/stage_loader.h"
 
 namespace volley {

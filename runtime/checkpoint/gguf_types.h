@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "kernels/formats/stored.h"
+
 namespace volley {
 
 inline constexpr std::string_view kGgufMagic = "GGUF";
@@ -47,5 +49,7 @@ constexpr const GgufType* find_gguf_type(std::string_view name) {
   const auto* found = std::ranges::find(kGgufTypes, name, &GgufType::name);
   return found == kGgufTypes.end() ? nullptr : found;
 }
+
+inline bool fits_gguf(StoredFormat format) { return info(format.type).ggml_id >= 0; }
 
 }  // namespace volley

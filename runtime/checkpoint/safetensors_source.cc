@@ -8,6 +8,7 @@
 #include "runtime/checkpoint/gguf_paths.h"
 #include "runtime/checkpoint/gguf_source.h"
 #include "runtime/checkpoint/input_file.h"
+#include "runtime/checkpoint/needed_tensors.h"
 #include "runtime/checkpoint/stage_loader.h"
 #include "runtime/checkpoint/stored_experts.h"
 #include "runtime/checkpoint/stored_ngrams.h"

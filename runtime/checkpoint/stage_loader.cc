@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/shared_tasks.h"
+#include "runtime/checkpoint/needed_tensors.h"
 
 namespace volley {
 namespace {

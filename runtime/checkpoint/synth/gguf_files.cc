@@ -8,10 +8,10 @@
 #include <utility>
 
 #include "base/bytes.h"
-#include "planner/stage_memory.h"
 #include "runtime/checkpoint/dense_format.h"
 #include "runtime/checkpoint/generated_values.h"
 #include "runtime/checkpoint/gguf_names.h"
+#include "runtime/checkpoint/needed_tensors.h"
 #include "runtime/checkpoint/synth/gguf_keys.h"
 #include "runtime/checkpoint/synth/random_fills.h"
 

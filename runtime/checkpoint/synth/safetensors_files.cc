@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "planner/stage_memory.h"
+#include "runtime/checkpoint/needed_tensors.h"
 #include "runtime/checkpoint/ngram_hash.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/checkpoint/synth/coded_matrices.h"

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "planner/quantization_config.h"
 #include "runtime/checkpoint/dense_format.h"
+#include "runtime/checkpoint/gguf_types.h"
 #include "runtime/checkpoint/synth/gguf_files.h"
 #include "runtime/checkpoint/synth/safetensors_files.h"
 #include "runtime/checkpoint/synth/vocabulary.h"
@@ -16,8 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using synth::Recipe;
-
-bool fits_gguf(StoredFormat format) { return info(format.type).ggml_id >= 0; }
 
 bool names_gguf_file(const fs::path& out) { return out.extension() == ".gguf"; }
 

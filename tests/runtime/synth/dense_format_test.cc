@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "planner/work.h"
+#include "runtime/checkpoint/needed_tensors.h"
 #include "runtime/checkpoint/synth/synth.h"
 #include "runtime/checkpoint/weight_source.h"
 #include "tests/support/temporary_folder.h"

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "planner/stage_memory.h"
+
+namespace volley {
+
+// Every tensor that the model needs.
+StageMemory describe_tensors(const ModelSpec& model);
+
+}  // namespace volley
