@@ -16,7 +16,6 @@
 #include <sys/random.h>
 
 #include <array>
-#include <climits>
 #include <mutex>
 #include <sstream>
 
@@ -105,10 +104,6 @@ ControlServer::ControlServer(grpc::Service& service, Reach reach, int port) : st
   const std::string address = fmt::format("{}:{}", reach == Reach::kThisHost ? "127.0.0.1" : "0.0.0.0", port);
   grpc::ServerBuilder builder;
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  // gRPC may drop calls once 1000 wait for a thread, or after 30 s, and the front takes that for a failed job.
-  builder.AddChannelArgument(GRPC_ARG_SERVER_MAX_UNREQUESTED_TIME_IN_SERVER_SECONDS, INT_MAX);
-  builder.AddChannelArgument(GRPC_ARG_SERVER_MAX_PENDING_REQUESTS, INT_MAX);
-  builder.AddChannelArgument(GRPC_ARG_SERVER_MAX_PENDING_REQUESTS_HARD_LIMIT, INT_MAX);
   builder.SetMaxReceiveMessageSize(kLargestMessage);
   builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &state_->port);
   builder.RegisterService(&service);

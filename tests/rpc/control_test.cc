@@ -6,7 +6,6 @@
 
 #include <fstream>
 #include <future>
-#include <latch>
 #include <thread>
 
 #include "base/error.h"
@@ -159,24 +158,42 @@ TEST(Control, AMessageMayPassGrpcsUsualLimit) {
   EXPECT_TRUE(connect_job(server.address())->generate({.prompt = {1}, .constraint_source = order})->read());
 }
 
-TEST(Control, OverAThousandRequestsMayArriveAtOnce) {
+// Keeps each caller, and with it a thread of the server, until all have come. It refuses them if some never do.
+class GatheringJob final : public JobLink {
+ public:
+  explicit GatheringJob(int callers) : missing_(callers) { job_.room = callers; }
+
+  JobState state() const override { return job_.state(); }
+  JobStatus status() override { return job_.status(); }
+  std::unique_ptr<TokenStream> submit(Request request) override {
+    if (--missing_ == 0) last_caller_.set_value();
+    if (gathered_.wait_for(Seconds{60}) != std::future_status::ready) return nullptr;
+    return job_.submit(std::move(request));
+  }
+
+ private:
+  ScriptedJob job_;
+  std::atomic<int> missing_;
+  std::promise<void> last_caller_;
+  const std::shared_future<void> gathered_ = last_caller_.get_future();
+};
+
+// The front takes a call that gRPC drops for a failed job, so no limit on threads or calls may come before the queue's.
+TEST(Control, OverAThousandRequestsMayBeOpenAtOnce) {
   constexpr int kRequests = 1200;
-  ScriptedJob job;
-  job.room = kRequests;
+  GatheringJob job(kRequests);
   const GenerationServer server(job, {}, Reach::kThisHost);
   const std::unique_ptr<RemoteJob> remote = connect_job(server.address());
-  std::latch start(kRequests);
-  std::atomic<int> placed = 0;
+  std::atomic<int> answered = 0;
   std::vector<std::jthread> clients(kRequests);
   for (std::jthread& client : clients) {
     client = std::jthread([&] {
       const auto call = remote->generate({.prompt = {1}});
-      start.arrive_and_wait();
-      if (call->read() && call->read()) ++placed;
+      if (call->read() && call->read()) ++answered;
     });
   }
   clients.clear();
-  EXPECT_EQ(placed, kRequests);
+  EXPECT_EQ(answered, kRequests);
 }
 
 TEST(Control, AJobsFailureIsNotTheRequests) {
