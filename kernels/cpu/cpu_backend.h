@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "kernels/cpu/multiplier.h"
+#include "kernels/cpu/one_row_experts.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/cpu/thread_pool.h"
@@ -58,13 +59,13 @@ class CpuBackend final : public ReferenceBackend, public HostExperts {
 
   void group_routes(std::span<const Route> routes);
   void multiply_experts(const ExpertPool& pool, bool down, Rows<const float> x, Rows<float> out);
-  void activate_experts(const ExpertLayout& layout, Rows<float> gate_up, Rows<float> out);
 
   void select_tokens(const Batch& batch, const Attention& op, Rows<const float> index_queries);
 
   const Simd& simd_;
   ThreadPool pool_;
   Multiplier multiplier_;
+  OneRowExperts one_row_{simd_, pool_};
   Scratch first_, second_, third_;  // no operator that holds one calls another that takes one
 
   std::vector<int> sorted_routes_;  // those with a resident expert, by slot

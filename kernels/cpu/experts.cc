@@ -42,21 +42,10 @@ void CpuBackend::multiply_experts(const ExpertPool& pool, bool down, Rows<const 
   multiplier_.run(awq);
 }
 
-void CpuBackend::activate_experts(const ExpertLayout& layout, Rows<float> gate_up, Rows<float> out) {
-  for_each_row(out, [&](int row) {
-    const std::span<float> gate = gate_up.row(row).first(layout.width);
-    if (!layout.format.interleaved()) return apply_swiglu(gate, gate_up[row] + layout.width, out[row]);
-    for (int channel = 0; channel < layout.width; ++channel) {
-      out[row][channel] = gate_up[row][2 * channel + 1];
-      gate[channel] = gate_up[row][2 * channel];
-    }
-    apply_swiglu(gate, out[row], out[row]);
-  });
-}
-
 void CpuBackend::sum_routed_experts(const Mixture& op, Rows<const Route> routes) {
   note_kernel("cpu_experts");
   const ExpertPool& pool = op.weights.pool;
+  if (OneRowExperts::takes(pool.layout, op.x)) return one_row_.sum(pool, op.x, routes.row(0), op.out.row(0));
   group_routes(routes.flat());
   const int count = static_cast<int>(sorted_routes_.size());
 
@@ -68,7 +57,7 @@ void CpuBackend::sum_routed_experts(const Mixture& op, Rows<const Route> routes)
   for_each_row(wide.first(count),
                [&](int row) { std::ranges::copy(op.x.row(sorted_routes_[row] / routes.cols), wide[row]); });
   multiply_experts(pool, false, wide, gate_up);
-  activate_experts(pool.layout, gate_up, activated);
+  for_each_row(activated, [&](int row) { activate_expert(simd_, pool.layout, gate_up.row(row), activated[row]); });
   multiply_experts(pool, true, activated, wide);
 
   for_each_row(op.x, [&](int row) {

@@ -48,13 +48,17 @@ template <class Job>
 int64_t Multiplier::split_outputs(std::span<const Job> jobs, int step) {
   int64_t work = 0;
   for (const Job& job : jobs) work += int64_t{job.x.rows} * job.x.cols * output_count(job.weights);
+  // A claim costs more the more threads contend for it, but none should be left without a task.
+  const int threads = pool_.threads();
+  const int64_t least =
+      std::max(kLeastTaskWork, std::min(kLeastTaskWork * threads * threads / 4, work / (2 * threads)));
   tasks_.clear();
   int64_t left = work;
   for (int index = 0; index < std::ssize(jobs); ++index) {
     const int outputs = output_count(jobs[index].weights);
     const int64_t output_work = int64_t{jobs[index].x.rows} * jobs[index].x.cols;
     for (int first = 0; first < outputs && output_work > 0;) {
-      const int64_t share = pool_.threads() == 1 ? left : std::max(left / (2 * pool_.threads()), kLeastTaskWork);
+      const int64_t share = threads == 1 ? left : std::max(left / (2 * threads), least);
       const int count = std::min<int64_t>(round_up(ceil_div(share, output_work), step), outputs - first);
       tasks_.push_back({index, {first, count}});
       first += count;

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <limits>
 
+#include "kernels/cpu/scratch.h"
 #include "kernels/formats/grids.h"
 
 // Each target compiles the loops again, and those left out would add nothing to FP32 arithmetic.

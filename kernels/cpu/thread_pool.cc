@@ -79,20 +79,20 @@ void ThreadPool::serve(const std::stop_token& stop) {
 }
 
 // The job is read only after a claim, and it cannot end before the claimed task does.
+// With many cores a contended write costs as much as a small task, so a claim never has to be tried again.
 void ThreadPool::take_tasks() {
-  for (int left = unclaimed_; left > 0;) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+  int done = 0;
+  for (int left = 0; unclaimed_ > 0 && (left = unclaimed_--) > 0; ++done) {
     try {
       (*task_)(count_ - left);
     } catch (...) {
       const std::scoped_lock lock(mutex_);
       error_ = std::current_exception();
     }
-    if (--unfinished_ == 0) {
-      const std::scoped_lock lock(mutex_);
-      finished_.notify_one();
-    }
-    left = unclaimed_;
+  }
+  if (done > 0 && (unfinished_ -= done) == 0) {
+    const std::scoped_lock lock(mutex_);
+    finished_.notify_one();
   }
 }
 

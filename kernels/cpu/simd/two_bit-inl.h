@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/cpu/simd/two_bit_tables-inl.h"
 #include "kernels/cpu/simd/vectors-inl.h"
 
 // Two-bit weights times a few rows, as for a cache miss of Q2_0. Expanding them to bytes would take longer than the
@@ -101,15 +102,15 @@ bool multiply_two_bit(const Matrix& weights, Rows<const float> x, Rows<float> ou
   const MatrixFormat format = weights.format;
   const Packing plain{.code = CodeType::kBits2, .zero = format.packing.zero};
   if (!format.packed() || format.packing != plain || format.group == 0 || x.rows > kMostTwoBitRows) return false;
-  constexpr int kStep = 4 * hn::MaxLanes(d);
-  if (format.group % kStep != 0 || weights.cols % kStep != 0) {
-    // A TP4 slice has groups of 32.
-    if constexpr (kStep > 32) return multiply_two_bit(weights, x, out, hn::Half<D>());
-    return false;
+  if constexpr (hn::MaxLanes(d) == kTableEntries) {
+    multiply_by_tables(d, weights, x, out);
+  } else {
+    constexpr int kStep = 4 * hn::MaxLanes(d);
+    if (format.group % kStep != 0 || weights.cols % kStep != 0) return false;
+    for_each_tile<3>(ceil_div(weights.rows, kBandRows), [&]<int kBands>(int band) HWY_ATTR {
+      for (int row = 0; row < x.rows; ++row) dot_two_bit_bands<kBands>(d, weights, band, x[row], out.row(row));
+    });
   }
-  for_each_tile<3>(ceil_div(weights.rows, kBandRows), [&]<int kBands>(int band) HWY_ATTR {
-    for (int row = 0; row < x.rows; ++row) dot_two_bit_bands<kBands>(d, weights, band, x[row], out.row(row));
-  });
   return true;
 }
 
