@@ -95,7 +95,7 @@ class CudaBackend final : public Backend {
     transfers_.download(source, target);
   }
   void copy_bytes(std::span<const std::byte> source, std::byte* target) override {
-    check(cudaMemcpyAsync(target, source.data(), source.size(), cudaMemcpyDeviceToDevice, queue().stream), "a copy");
+    check(cudaMemcpyAsync(target, source.data(), source.size(), cudaMemcpyDefault, queue().stream), "a copy");
   }
   void zero_bytes(std::span<std::byte> target) override {
     check(cudaMemsetAsync(target.data(), 0, target.size(), queue().stream), "clearing memory");

@@ -4,12 +4,12 @@
 #include <span>
 #include <utility>
 
+#include "base/error.h"
+
 namespace volley {
 namespace {
 
 constexpr int kPieceRows = 16;
-// Uploaded at once: the buffer stays in the caches, and the copy runs beside the next look-ups.
-constexpr int kBatchRows = 512;
 
 // Rows of one segment, with the tokens before them.
 struct Piece {
@@ -20,9 +20,7 @@ struct Piece {
   std::span<const int32_t> preceding() const { return std::span(tokens).first(tokens.size() - rows.count); }
 };
 
-// In the order of the step's rows. None crosses a multiple of kPieceRows, and so none lies in two batches.
 std::vector<Piece> cut_into_pieces(const Step& step) {
-  static_assert(kBatchRows % kPieceRows == 0);
   std::vector<Piece> pieces;
   for (size_t index = 0; index < step.segments.size(); ++index) {
     const Segment& segment = step.segments[index];
@@ -32,7 +30,7 @@ std::vector<Piece> cut_into_pieces(const Step& step) {
     std::vector<int32_t> tokens(before.begin(), before.end());
     const int end = segment.first_row + segment.rows;
     for (int first = segment.first_row; first < end; first = pieces.back().rows.end()) {
-      const Range rows{first, std::min(round_up(first + 1, kPieceRows), end) - first};
+      const Range rows{first, std::min(kPieceRows, end - first)};
       if (std::ssize(tokens) > Step::kPrecedingTokens)
         tokens.erase(tokens.begin(), tokens.end() - Step::kPrecedingTokens);
       for (int row = rows.first; row < rows.end(); ++row) tokens.push_back(step.rows[row].token);
@@ -45,30 +43,28 @@ std::vector<Piece> cut_into_pieces(const Step& step) {
 }  // namespace
 
 void NgramFeed::add(std::unique_ptr<NgramTable> table, Rows<float> embeddings) {
-  lookups_.push_back({std::move(table), embeddings});
+  HostPages values(embeddings.flat().size_bytes());
+  values.pin(backend_, pool_.threads());
+  if (values.mapped() == nullptr) {
+    throw Failure("{} cannot map {} of host memory for PLE rows", backend_.name(), format_bytes(values.bytes().size()));
+  }
+  lookups_.push_back({std::move(table), embeddings, std::move(values)});
 }
 
-void NgramFeed::upload(const Step& step, Backend& backend) {
+void NgramFeed::upload(const Step& step) {
   // A value costs about as much as this many multiply-adds.
   constexpr int64_t kValueWork = 4;
   const std::vector<Piece> pieces = cut_into_pieces(step);
   const int rows = static_cast<int>(step.rows.size());
   for (const Lookup& lookup : lookups_) {
-    const int width = lookup.embeddings.cols;
-    std::vector<float> values(static_cast<size_t>(std::min(rows, kBatchRows)) * width);
-    auto next = pieces.begin();
-    for (int first = 0; first < rows; first += kBatchRows) {
-      const Rows<float> batch{values.data(), std::min(kBatchRows, rows - first), width, width};
-      const std::span<const Piece> inside(next, std::find_if(next, pieces.end(), [&](const Piece& each) {
-                                            return each.rows.end() > first + batch.rows;
-                                          }));
-      pool_.run(static_cast<int>(inside.size()), kValueWork * batch.rows * width, [&](int index) {
-        const Piece& piece = inside[index];
-        lookup.table->look_up(piece.preceding(), piece.own(), batch.slice(piece.rows.first - first, piece.rows.count));
-      });
-      backend.upload<float>(batch.flat(), lookup.embeddings[first]);
-      next += std::ssize(inside);
-    }
+    Rows<float> values = lookup.embeddings.first(rows);
+    values.data = reinterpret_cast<float*>(lookup.values.bytes().data());
+    pool_.run(static_cast<int>(pieces.size()), kValueWork * rows * values.cols, [&](int index) {
+      const Piece& piece = pieces[index];
+      lookup.table->look_up(piece.preceding(), piece.own(), values.slice(piece.rows.first, piece.rows.count));
+    });
+    backend_.copy_bytes({lookup.values.mapped(), values.flat().size_bytes()},
+                        reinterpret_cast<std::byte*>(lookup.embeddings.data));
   }
 }
 

@@ -7,23 +7,28 @@
 #include "kernels/cpu/thread_pool.h"
 #include "runtime/checkpoint/weight_source.h"
 #include "runtime/engine/step.h"
+#include "runtime/experts/host_pages.h"
 
 namespace volley {
 
-// Looks a step's PLE embeddings up on the host and uploads them. The device waits meanwhile, so threads share the rows.
+// Looks a step's PLE embeddings up on the host and uploads them. The device waits meanwhile, so threads share the rows
+// and write them where the device can read them. The back end must outlive it.
 class NgramFeed {
  public:
-  explicit NgramFeed(int threads) : pool_(threads) {}
+  NgramFeed(Backend& backend, int threads) : backend_(backend), pool_(threads) {}
 
   void add(std::unique_ptr<NgramTable> table, Rows<float> embeddings);
-  void upload(const Step& step, Backend& backend);
+  // The device must have finished the step before.
+  void upload(const Step& step);
 
  private:
   struct Lookup {
     std::unique_ptr<NgramTable> table;
     Rows<float> embeddings;  // on the device
+    HostPages values;
   };
 
+  Backend& backend_;
   cpu::ThreadPool pool_;
   std::vector<Lookup> lookups_;
 };

@@ -28,7 +28,7 @@ Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, c
   start_caches(world, plan, cache_.get());
   for (const Layer& layer : memory_.layers) {
     if (!layer.ngram) continue;
-    if (!ngrams_) ngrams_.emplace(threads);
+    if (!ngrams_) ngrams_.emplace(*backend_, threads);
     ngrams_->add(weights.ngram_table(layer.index), layer.ngram->embeddings);
   }
   const StageShard& shard = plan_.shard;
@@ -78,7 +78,7 @@ void Stage::make_copies(const Step& step) {
 void Stage::run_rows(const Step& step) {
   const int rows = static_cast<int>(step.rows.size());
   upload_batch(step);
-  if (ngrams_) ngrams_->upload(step, *backend_);
+  if (ngrams_) ngrams_->upload(step);
   const bool recorded = decode_.has_recording(rows);
   if (memory_.head) upload_requests(step, *memory_.head, recorded ? step.rows.size() : step.requests.size());
   LogitsObserver observe;

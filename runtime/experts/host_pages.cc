@@ -28,7 +28,7 @@ void HostPages::Unmap::operator()(std::byte* pages) const { munmap(pages, bytes)
 
 HostPages::Pages HostPages::map(size_t bytes, int flags, int file) {
   void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
-  if (pages == MAP_FAILED) throw DoesNotFit("cannot map {} for experts: {}", format_bytes(bytes), reason(errno));
+  if (pages == MAP_FAILED) throw DoesNotFit("cannot map {} of host memory: {}", format_bytes(bytes), reason(errno));
   return {static_cast<std::byte*>(pages), {bytes}};
 }
 

@@ -32,9 +32,10 @@ TEST(NgramFeed, GivesEachRowWhatOneLookUpOfItsWholeSequenceGives) {
   }
 
   std::vector<float> got(wanted.size());
-  NgramFeed feed(3);
+  const std::unique_ptr<Backend> backend = make_reference_backend();
+  NgramFeed feed(*backend, 3);
   feed.add(recorded.weights->ngram_table(layer), {got.data(), static_cast<int>(step.rows.size()), width, width});
-  feed.upload(step, *make_reference_backend());
+  feed.upload(step);
   EXPECT_EQ(got, wanted);
 }
 
