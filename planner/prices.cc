@@ -17,7 +17,7 @@ constexpr int kMissLaunches = 3;
 // The host's bookkeeping between two steps, for each layer.
 constexpr double kMissBookkeeping = 3e-6;
 // The bus rests while both windows are full, and between chunks.
-constexpr double kStreamingShare = 0.8;
+constexpr double kStreamingShare = 0.65;
 // An SSD on PCIe 3, through page faults.
 constexpr double kDiskBandwidth = 1.5e9;
 

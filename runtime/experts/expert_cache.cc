@@ -16,6 +16,9 @@ static_assert(kAdmissionLane < UploadQueue::kLanes);
 
 constexpr float kNever = std::numeric_limits<float>::infinity();
 
+// A layer's expert kernels on the fastest cards. Slower ones have slower buses too, beside which it matters less.
+constexpr float kDeviceExpertSeconds = 25e-6;
+
 CacheShape shape_of(const StageMemory& memory, const MixtureShape& mixture) {
   CacheShape shape{.experts = mixture.experts, .top_k = mixture.top_k};
   for (const ExpertLoad& load : std::span(memory.experts).first(memory.layers.size())) {
@@ -84,7 +87,7 @@ std::vector<MissCosts> ExpertCache::measure_costs() {
   for (int pool = 0; pool < std::ssize(memory_.pools); ++pool) {
     const int layer = static_cast<int>(std::ranges::find(pools, pool) - pools.begin());
     if (misses_ == MissWay::kAuto && store_.mapped(layer) != nullptr) {
-      costs.push_back({time_upload(layer), worker_.time_route(layer)});
+      costs.push_back({time_upload(layer), worker_.time_route(layer), kDeviceExpertSeconds});
     } else {
       costs.push_back(misses_ == MissWay::kHost ? MissCosts{kNever, 1} : MissCosts{1, kNever});
     }
@@ -270,7 +273,9 @@ void start_caches(World& world, const Plan& plan, ExpertCache* cache) {
     std::vector<MissCosts> other(costs.size());
     std::memcpy(other.data(), message.data(), std::min(message.size(), other.size() * sizeof(MissCosts)));
     for (size_t pool = 0; pool < costs.size(); ++pool) {
-      costs[pool] = {std::max(costs[pool].bus, other[pool].bus), std::max(costs[pool].host, other[pool].host)};
+      costs[pool].bus = std::max(costs[pool].bus, other[pool].bus);
+      costs[pool].host = std::max(costs[pool].host, other[pool].host);
+      costs[pool].device = std::max(costs[pool].device, other[pool].device);
     }
   }
   cache->start(costs);

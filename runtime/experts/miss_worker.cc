@@ -112,7 +112,7 @@ void MissWorker::answer(int layer, const std::stop_token& stop) {
 float MissWorker::time_route(int layer) {
   constexpr int kTries = 15;
   // About what a layer of one row leaves to the host. No try finds its experts in the processor's cache.
-  const int count = std::min(2, shape_.top_k);
+  const int count = std::min(3, shape_.top_k);
   std::vector<float> seconds;
   kernels_->keep_awake(true);
   for (int attempt = 0; attempt < kTries; ++attempt) {
