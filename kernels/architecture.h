@@ -9,13 +9,17 @@ struct Architecture {
   int code = 0;  // the __CUDA_ARCH__ / 10 of the code that runs: 70 for Volta code, even on a newer card
   int multiprocessors = 0;
   size_t shared_bytes = 0;  // the most that one block can have
+  bool warpgroups = false;  // whether the code is sm_90a, and so has wgmma
 
   constexpr bool volta() const { return code < 75; }
   constexpr bool dependent_launch() const { return code >= 90; }
 };
 
+// That can add up their results through each other's memory.
+inline constexpr int kMostPeers = 8;
+
 inline constexpr Architecture kV100{70, 80, 96 << 10};
 inline constexpr Architecture kT4{75, 40, 64 << 10};
-inline constexpr Architecture kH100{90, 132, 227 << 10};
+inline constexpr Architecture kH100{90, 132, 227 << 10, true};
 
 }  // namespace volley

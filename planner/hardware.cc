@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/architecture.h"
+
 namespace volley {
 namespace {
 
@@ -12,7 +14,6 @@ constexpr Link kNvlink{0.6e-6, 100e9, "NVLink"};
 // Published for a one-shot sum of 5 KiB over four V100s. Many cards have no direct access over PCIe, so only NVLink
 // counts on it.
 constexpr double kPeerSum = 2.8e-6;
-constexpr int kMostPeers = 8;
 constexpr double kPcieLatency = 1.6e-6;
 constexpr double kPcie3Bandwidth = 13.1e9;
 // Fast networks have RDMA, and the others go through the kernel's sockets.

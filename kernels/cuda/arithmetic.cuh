@@ -82,6 +82,11 @@ __device__ inline uint32_t pack_operands(float low, float high) {
 #endif
 }
 
+// `target` is aligned to 8 bytes.
+__device__ inline void store_halves(Half* target, float4 values) {
+  *reinterpret_cast<uint2*>(target) = {pack_operands(values.x, values.y), pack_operands(values.z, values.w)};
+}
+
 // Weights are read once a step. Marked so, they leave L2 first, and not the kernels' code and small arrays.
 __device__ inline uint64_t read_once_policy() {
   uint64_t policy = 0;

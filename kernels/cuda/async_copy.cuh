@@ -69,7 +69,8 @@ class CopyBarrier {
   uint64_t state_;
 };
 
-// Orders later calls of CopyBarrier::copy() after the accesses to shared memory that this thread has waited for.
+// Orders later calls of CopyBarrier::copy() and start_product() after the accesses to shared memory that this thread
+// has waited for.
 __device__ inline void fence_before_copies() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -88,6 +89,21 @@ __device__ inline void start_copy(const float* scale, float* target) {
   asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2;" ::"r"(shared_address(target)), "l"(scale),
                "l"(read_once_policy())
                : "memory");
+#endif
+}
+
+// `target` is a shared_address().
+__device__ inline void start_copy(const uint4* operands, uint32_t target) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(operands) : "memory");
+#endif
+}
+
+// Ends a batch of this thread's calls of start_copy(), and waits for all but the last kPending batches.
+template <int kPending>
+__device__ inline void close_and_await_batches() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
 }
 

@@ -72,6 +72,7 @@ cuda::OpenDevice cuda::open_device(int index) {
     const auto dynamic_bytes = static_cast<int>(device.architecture.shared_bytes - attributes.sharedSizeBytes);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes), "loading a kernel");
   }
+  device.architecture.warpgroups = runs_warpgroup_code();
   return device;
 }
 

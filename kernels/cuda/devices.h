@@ -15,4 +15,7 @@ struct OpenDevice {
 // Makes the device current and loads every kernel onto it. BadInput if the build has no code for it.
 OpenDevice open_device(int index);
 
+// Of the current device.
+bool runs_warpgroup_code();
+
 }  // namespace volley::cuda

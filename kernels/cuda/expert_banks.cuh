@@ -126,6 +126,18 @@ struct PackedExperts {
   }
 };
 
+template <const Packing& kPacking>
+struct KnownExperts : PackedExperts<kPacking.code_bytes() / 4> {
+  __device__ void prepare() const {}
+
+  template <int kChunks>
+  __device__ KnownQuad<kPacking> quad(int slot, int output) const {
+    PackedMatrix matrix = this->first;
+    matrix.bands += slot * this->stride;
+    return {matrix, output};
+  }
+};
+
 enum class ExpertMatrix : uint8_t { kGateUp, kDown };
 
 // Calls `visit` with one of the two banks of a pool, which may be of different types.
@@ -157,7 +169,9 @@ struct ExpertRounding {
   }
   // The two channels of a quad of the first matrix, which starts at `output`; zeros past the matrix.
   __device__ static uint32_t swiglu(const Bank& bank, int output, float4 sums) {
-    const auto channel = [](float gate, float up) { return step(gate / (1 + expf(-gate))) * up; };
+    const auto channel = [](float gate, float up) {
+      return step(kSaturates ? silu(gate) : gate / (1 + expf(-gate))) * up;
+    };
     return pack(output < bank.outputs() ? channel(step(sums.x), step(sums.y)) : 0,
                 output + 2 < bank.outputs() ? channel(step(sums.z), step(sums.w)) : 0);
   }

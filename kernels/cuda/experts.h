@@ -38,8 +38,13 @@ void mix_banded(const Queue& queue, const Mixture& op, const MixtureScratch& scr
 // The end of mix_grouped and mix_banded: adds up scratch.results.
 void sum_routes(const Queue& queue, const Mixture& op, const MixtureScratch& scratch, bool accumulate);
 
-// The start of mix_grouped: routes the rows, and fills scratch.order and scratch.batches.
-void group_pairs(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
+// The start of mix_grouped: routes the rows, and fills scratch.order and scratch.batches. `most_pairs` is at least
+// ExpertBatch::kMaxPairs, and a multiple of 16.
+void group_pairs(const Queue& queue, const Mixture& op, const MixtureScratch& scratch,
+                 int most_pairs = ExpertBatch::kMaxPairs);
+// The same and the products that follow it, on Hopper. Launches nothing, and returns false,
+// where the other kernels suit better.
+bool multiply_by_warpgroups(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);
 
 // In the places of mix_ungrouped and mix_grouped, where choose_q2_kernel says so. `free` is what follows `scratch`.
 void mix_dp4a(const Queue& queue, const Mixture& op, const MixtureScratch& scratch);

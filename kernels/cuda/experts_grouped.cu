@@ -34,11 +34,11 @@ struct Taken {
   int batches;
 };
 
-__device__ Taken taken_before(const int* counts, int expert) {
+__device__ Taken taken_before(const int* counts, int expert, SlotMap map, int most_pairs) {
   Taken taken{};
   for (int other = lane_index(); other < expert; other += kWarp) {
     taken.pairs += counts[other];
-    taken.batches += ceil_div(counts[other], ExpertBatch::kMaxPairs);
+    if (map.slot(other) >= 0) taken.batches += ceil_div(counts[other], most_pairs);
   }
 #pragma unroll
   for (int offset = kWarp / 2; offset > 0; offset /= 2) {
@@ -64,8 +64,8 @@ __device__ void for_warp_pairs(std::span<const int32_t> experts, Visitor visit) 
   }
 }
 
-// A block lists the pairs of one expert, in rising order, and cuts them into batches.
-__global__ void __launch_bounds__(kSortWarps* kWarp) sort_kernel(MixtureScratch scratch, SlotMap map) {
+// A block lists the pairs of one expert, in rising order, and cuts them into even batches if it has a slot.
+__global__ void __launch_bounds__(kSortWarps* kWarp) sort_kernel(MixtureScratch scratch, SlotMap map, int most_pairs) {
   __shared__ int counts[MixtureShape::kMaxExperts];
   __shared__ int warp_counts[kSortWarps];
   enter_kernel();
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kSortWarps* kWarp) sort_kernel(MixtureScratch 
   if (lane_index() == 0) warp_counts[warp_index()] = own;
   __syncthreads();
 
-  const Taken taken = taken_before(counts, expert);
+  const Taken taken = taken_before(counts, expert, map, most_pairs);
   int count = 0;
   int next = taken.pairs;
   for (int warp = 0; warp < kSortWarps; ++warp) {
@@ -93,20 +93,21 @@ __global__ void __launch_bounds__(kSortWarps* kWarp) sort_kernel(MixtureScratch 
     next += __popc(lanes);
   });
 
-  // The last block also marks the batches that are left over as empty.
-  const int batches = expert + 1 == gridDim.x ? static_cast<int>(scratch.batches.size()) - taken.batches
-                                              : ceil_div(count, ExpertBatch::kMaxPairs);
   const int slot = map.slot(expert);
+  const int own_batches = slot < 0 ? 0 : ceil_div(count, most_pairs);
+  // No kernel is faster with fewer than a multiple of 16.
+  const int size = round_up(ceil_div(count, max(own_batches, 1)), 16);
+  // The last block also marks the batches that are left over as empty.
+  const int batches = expert + 1 == gridDim.x ? static_cast<int>(scratch.batches.size()) - taken.batches : own_batches;
   for (int batch = threadIdx.x; batch < batches; batch += blockDim.x) {
-    const int first = batch * ExpertBatch::kMaxPairs;
-    const int pairs = slot < 0 ? 0 : max(0, min(count - first, ExpertBatch::kMaxPairs));
-    scratch.batches.data()[taken.batches + batch] = {slot, taken.pairs + first, pairs};
+    const int pairs = batch < own_batches ? min(count - batch * size, size) : 0;
+    scratch.batches.data()[taken.batches + batch] = {slot, taken.pairs + batch * size, pairs};
   }
 }
 
 // A block is (tile of outputs, batch). x[row_of(pair)] is a pair's input; emit(pair, output, sums) takes its results.
 template <class Bank, class RowOf, class Emit>
-__device__ __forceinline__ void multiply_batch(const Bank& bank, const MixtureScratch& scratch, Rows<const Half> x,
+__device__ __forceinline__ void multiply_batch(const Bank& bank, const MixtureScratch& scratch, const Operands& x,
                                                RowOf row_of, Emit emit) {
   __shared__ int pairs[Tile::kRows];
   const ExpertBatch batch = scratch.batches.data()[blockIdx.y];
@@ -122,10 +123,11 @@ __device__ __forceinline__ void multiply_batch(const Bank& bank, const MixtureSc
 }
 
 template <class Bank>
-__global__ void __launch_bounds__(Tile::kThreads) gate_up_kernel(Bank bank, MixtureScratch scratch, int top_k) {
+__global__ void __launch_bounds__(Tile::kThreads)
+    gate_up_kernel(Bank bank, MixtureScratch scratch, Operands x, int top_k) {
   enter_kernel();
   multiply_batch(
-      bank, scratch, scratch.operands, [&](int pair) { return pair / top_k; },
+      bank, scratch, x, [&](int pair) { return pair / top_k; },
       [&](int pair, int output, float4 sums) {
         if (output / 2 >= scratch.intermediate.cols) return;
         *reinterpret_cast<uint32_t*>(scratch.intermediate[pair] + output / 2) =
@@ -137,11 +139,9 @@ template <class Bank>
 __global__ void __launch_bounds__(Tile::kThreads) down_kernel(Bank bank, MixtureScratch scratch) {
   enter_kernel();
   multiply_batch(
-      bank, scratch, scratch.intermediate, [](int pair) { return pair; },
+      bank, scratch, {scratch.intermediate}, [](int pair) { return pair; },
       [&](int pair, int output, float4 sums) {
-        if (output >= bank.outputs()) return;
-        *reinterpret_cast<uint2*>(scratch.results[pair] + output) = {pack_operands(sums.x, sums.y),
-                                                                     pack_operands(sums.z, sums.w)};
+        if (output < bank.outputs()) store_halves(scratch.results[pair] + output, sums);
       });
 }
 
@@ -183,16 +183,7 @@ __global__ void sum_kernel(MixtureScratch scratch, int top_k, bool accumulate, R
   }
 }
 
-}  // namespace
-
-void group_pairs(const Queue& queue, const Mixture& op, const MixtureScratch& scratch) {
-  const MixtureShape& shape = op.shape;
-  const Router router(op, scratch);
-  launch<route_kernel>(queue, "experts_route", {dim3(op.x.rows), dim3(kWarp)}, router, scratch.experts.data());
-  launch<sort_kernel>(queue, "experts_sort", {dim3(shape.experts), dim3(kSortWarps * kWarp)}, scratch, router.map());
-}
-
-void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch, bool accumulate) {
+void multiply_by_tiles(const Queue& queue, const Mixture& op, const MixtureScratch& scratch) {
   const MixtureShape& shape = op.shape;
   group_pairs(queue, op, scratch);
   const auto tiles = [&](int outputs) {
@@ -200,11 +191,26 @@ void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& sc
                        Tile::shared_bytes(queue.architecture)};
   };
   with_bank(op.weights.pool, ExpertMatrix::kGateUp, [&]<class Bank>(const Bank& gate_up) {
-    launch<gate_up_kernel<Bank>>(queue, "experts_grouped_w13", tiles(gate_up.outputs()), gate_up, scratch, shape.top_k);
+    launch<gate_up_kernel<Bank>>(queue, "experts_grouped_w13", tiles(gate_up.outputs()), gate_up, scratch,
+                                 as_operands(queue.architecture, scratch.operands), shape.top_k);
   });
   with_bank(op.weights.pool, ExpertMatrix::kDown, [&]<class Bank>(const Bank& down) {
     launch<down_kernel<Bank>>(queue, "experts_grouped_w2", tiles(down.outputs()), down, scratch);
   });
+}
+
+}  // namespace
+
+void group_pairs(const Queue& queue, const Mixture& op, const MixtureScratch& scratch, int most_pairs) {
+  const MixtureShape& shape = op.shape;
+  const Router router(op, scratch);
+  launch<route_kernel>(queue, "experts_route", {dim3(op.x.rows), dim3(kWarp)}, router, scratch.experts.data());
+  launch<sort_kernel>(queue, "experts_sort", {dim3(shape.experts), dim3(kSortWarps * kWarp)}, scratch, router.map(),
+                      most_pairs);
+}
+
+void mix_grouped(const Queue& queue, const Mixture& op, const MixtureScratch& scratch, bool accumulate) {
+  if (!multiply_by_warpgroups(queue, op, scratch)) multiply_by_tiles(queue, op, scratch);
   sum_routes(queue, op, scratch, accumulate);
 }
 

@@ -56,8 +56,9 @@ void mix_experts(const Queue& queue, const Mixture& op, Carver scratch) {
   if (rows <= kGemvRows) {
     project(queue, op.x, products, scratch, op.upcoming);
   } else {
-    round_operands(queue, op.x, buffers.operands);
-    project_operands(queue, buffers.operands, products);
+    const Operands operands = as_operands(queue.architecture, buffers.operands);
+    round_operands(queue, op.x, operands);
+    project_operands(queue, operands, products);
   }
   if (!op.script.tokens.empty()) favour_scripted(queue, op, buffers);
   if (op.misses == nullptr) return finish_mixture(queue, op, buffers, scratch);

@@ -11,6 +11,13 @@ inline constexpr bool kVoltaCode = true;
 inline constexpr bool kVoltaCode = false;
 #endif
 
+// Whether this is sm_90a code, which has the products of wgmma.cuh.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool kWarpgroupCode = true;
+#else
+inline constexpr bool kWarpgroupCode = false;
+#endif
+
 // Volta runs four independent products D(8x8) += A(8x4) B(4x8), one in each quadpair of eight lanes.
 struct Quadpair {
   __device__ static int index(int lane) { return lane / 4 % 4; }

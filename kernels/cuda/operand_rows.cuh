@@ -2,6 +2,7 @@
 
 #include "base/half.h"
 #include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/operands.h"
 
 // Rows of activations that yield four FP16 operands at a time, from a multiple of four; zeros past their end.
 // Fetching and packing are apart, so that nothing waits for a load until its value is needed.
@@ -67,5 +68,17 @@ struct GatedOperandRow {
                                     silu(raw.gate.z) * raw.up.z, silu(raw.gate.w) * raw.up.w});
   }
 };
+
+// Stores four operands, from column `col` on. Eight neighbouring lanes call it together, for 32 aligned columns; if the
+// rows are interleaved they trade pairs, so that each stores whole sectors.
+__device__ inline void store_operands(const Operands& target, int row, int col, uint2 pairs) {
+  if (target.interleaved) {
+    const bool odd = col / 16 % 2 != 0;
+    const uint32_t other = __shfl_xor_sync(0xFFU << (lane_index() & 24), odd ? pairs.x : pairs.y, 4);
+    pairs = odd ? uint2{other, pairs.y} : uint2{pairs.x, other};
+    col = target.place(odd ? col - 16 + 2 : col);
+  }
+  *reinterpret_cast<uint2*>(target[row] + col) = pairs;
+}
 
 }  // namespace volley::cuda

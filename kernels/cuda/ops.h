@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/carver.h"
+#include "kernels/cuda/operands.h"
 #include "kernels/cuda/queue.h"
 #include "kernels/operators.h"
 
@@ -22,14 +23,12 @@ void project(const Queue& queue, Rows<const float> x, std::span<const Product> p
 bool project_streamed(const Queue& queue, Rows<const float> x, std::span<const Product> products,
                       std::span<const Matrix> upcoming);
 
-// The second half of a feed-forward block: out = sigmoid(gate_logit) * down * (silu(gate) . up) + addend.
+// The second half of a feed-forward block: out = sigmoid(gate_logit) * down * (silu(gate) . up).
 struct GatedProduct {
   Rows<const float> gate;
   Rows<const float> up;
   Matrix down;
   Rows<const float> gate_logit;  // [rows, 1]; empty for a factor of one
-  Rows<const Half> half_addend;  // empty for none
-  bool accumulate = false;       // also adds what `out` holds
   Rows<float> out;
 };
 // Needs project_scratch_bytes(gate.cols, gate.rows). One launch for up to eight rows.
@@ -37,21 +36,30 @@ void project_gated(const Queue& queue, const GatedProduct& op, Carver scratch);
 void feed_forward(const Queue& queue, Rows<const float> x, const FeedForwardWeights& weights, Rows<float> out,
                   Carver scratch);
 
-// The tiled product for many rows: out = weights * x * sigmoid(gate_logit), plus what `out` holds if `accumulate`.
-struct TiledProduct {
-  Rows<const Half> x;  // 16-byte aligned rows, padded with zeros to MatrixFormat::padded(weights.cols)
-  Matrix weights;
-  Rows<const float> gate_logit;
-  bool accumulate = false;
-  Rows<float> out;
-};
 // On rows that round_operands has made. The second takes up to kFewRows.
-void project_operands(const Queue& queue, Rows<const Half> operands, std::span<const Product> products);
+void project_operands(const Queue& queue, const Operands& operands, std::span<const Product> products);
 void project_banded(const Queue& queue, Rows<const Half> x, std::span<const Product> products);
 
-void project_tiled(const Queue& queue, const TiledProduct& op);
+// The tiled products for many rows: out = weights * x * sigmoid(gate_logit).
+struct TiledInput {
+  Operands x;
+  Rows<const float> gate_logit;  // empty for a factor of one
+};
+struct TiledProduct {
+  Matrix weights;
+  Rows<float> out;
+  Rows<Half> half_out;  // in place of `out`, and without a gate; aligned and padded as x is
+
+  // Whether every four outputs can be one store.
+  bool stores_quads() const;
+};
+// Up to kMaxProducts, of which it passes over the empty ones.
+void project_tiled(const Queue& queue, const TiledInput& input, std::span<const TiledProduct> products);
+// For interleaved rows, and products of one format that store quads. Launches nothing, and returns false, where the
+// other kernel suits better.
+bool project_warpgroups(const Queue& queue, const TiledInput& input, std::span<const TiledProduct> products);
 // Rounds `x` into `operands`, whose rows are MatrixFormat::padded(x.cols) long.
-void round_operands(const Queue& queue, Rows<const float> x, Rows<Half> operands);
+void round_operands(const Queue& queue, Rows<const float> x, const Operands& operands);
 
 void write_residual(const Queue& queue, const ResidualWrite& write, Rows<float> residual);
 void read_residual(const Queue& queue, const ResidualRead& op, Carver scratch);

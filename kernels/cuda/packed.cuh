@@ -44,6 +44,16 @@ struct PackedMatrix {
         factor_of(packing.factor_group),
         gains(gains_of(packing)) {}
 
+  // The same matrix, for a caller that knows its packing. If that is a constant, the decoders lose their branches.
+  constexpr PackedMatrix knowing(Packing known) const {
+    PackedMatrix matrix = *this;
+    matrix.packing = known;
+    matrix.extra_stride = kBandRows * known.extra_bytes();
+    matrix.factor_stride = kBandRows * known.factor_bytes();
+    matrix.scale_stride = kBandRows * known.scale_bytes();
+    return matrix;
+  }
+
   constexpr size_t bytes() const { return static_cast<size_t>(ceil_div(rows, kBandRows)) * band.bytes; }
   constexpr bool uses_grid() const { return packing.code >= CodeType::kIq3S; }
   // Rows past the matrix are in its last band.

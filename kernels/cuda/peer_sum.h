@@ -12,7 +12,7 @@ namespace volley::cuda {
 // A rank's device memory for sums, which the other ranks of its group write into. A word shows its own arrival by not
 // being empty, so a sum needs no barrier and no fence.
 struct Mailbox {
-  static constexpr int kMostRanks = 8;
+  static constexpr int kMostRanks = kMostPeers;
   // Each rank sends its whole vector to every other, so a ring wins beyond about this.
   static constexpr int kMostValues = 32768;
   static constexpr int kBlockValues = 256;

@@ -1,8 +1,11 @@
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <vector>
 
 #include "kernels/cuda/gemv.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/operand_rows.cuh"
 #include "kernels/cuda/ops.h"
 #include "kernels/scratch/dense.h"
 
@@ -27,7 +30,7 @@ struct PlainInput {
   __host__ __device__ const Rows<const float>& shape() const { return x; }
   __device__ Loaded load(int row, int col) const { return load_four(x[row], col, x.cols); }
   __device__ static float4 operands(Loaded loaded) { return loaded; }
-  __device__ void finish(float* out, int /*row*/, int /*col*/, float sum) const { *out = sum; }
+  __device__ void finish(float* out, int /*row*/, float sum) const { *out = sum; }
 };
 
 struct GatedInput {
@@ -45,11 +48,9 @@ struct GatedInput {
   __device__ static float4 operands(const Loaded& in) {
     return {silu(in.gate.x) * in.up.x, silu(in.gate.y) * in.up.y, silu(in.gate.z) * in.up.z, silu(in.gate.w) * in.up.w};
   }
-  __device__ void finish(float* out, int row, int col, float sum) const {
-    const float held = op.accumulate ? *out : 0;
-    const uint16_t addend = op.half_addend.empty() ? 0 : op.half_addend[row][col].bits;
+  __device__ void finish(float* out, int row, float sum) const {
     const float factor = op.gate_logit.empty() ? 1 : sigmoid(op.gate_logit[row][0]);
-    *out = held + __half2float(__ushort_as_half(addend)) + factor * sum;
+    *out = factor * sum;
   }
 };
 
@@ -108,7 +109,7 @@ __global__ void __launch_bounds__(kThreadsOf<Block>, 2) gemv(const __grid_consta
   for (int tile = threadIdx.x / kTileThreads; tile < grid.block_tiles; tile += kThreadsOf<Block> / kTileThreads) {
     const int col = first_row_of(tile) + element % kGemvTileRows;
     if (col < product.weights.rows)
-      input.finish(product.out[row] + col, row, col, room.total(tile, grid.log_split, element));
+      input.finish(product.out[row] + col, row, room.total(tile, grid.log_split, element));
   }
 }
 
@@ -153,19 +154,12 @@ void launch_gemv(const Queue& queue, std::string_view name, const Input& input, 
   }
 }
 
-__global__ void round_gated_operands(const GatedInput input, Rows<Half> operands) {
+__global__ void round_gated_operands(const GatedInput input, Operands operands) {
   enter_kernel();
   for (int col = 4 * threadIdx.x; col < operands.cols; col += 4 * blockDim.x) {
-    const float4 values = GatedInput::operands(input.load(blockIdx.x, col));
-    *reinterpret_cast<uint2*>(operands[blockIdx.x] + col) = {pack_operands(values.x, values.y),
-                                                             pack_operands(values.z, values.w)};
+    store_operands(operands, blockIdx.x, col,
+                   OperandRow<float>::pack(GatedInput::operands(input.load(blockIdx.x, col))));
   }
-}
-
-__global__ void add_halves(Rows<const Half> addend, Rows<float> out) {
-  enter_kernel();
-  for (int col = threadIdx.x; col < out.cols; col += blockDim.x)
-    out[blockIdx.x][col] += to_float(addend[blockIdx.x][col]);
 }
 
 }  // namespace
@@ -174,16 +168,16 @@ void project(const Queue& queue, Rows<const float> x, std::span<const Product> p
              std::span<const Matrix> upcoming) {
   if (x.rows == 0 || project_streamed(queue, x, products, upcoming)) return;
   if (gemv_fits(queue.architecture, x.rows, x.cols)) return launch_gemv(queue, "gemv", PlainInput{x}, products);
-  const Rows<Half> operands = carve_operands(scratch, x.rows, x.cols);
+  const Operands operands = as_operands(queue.architecture, carve_operands(scratch, x.rows, x.cols));
   round_operands(queue, x, operands);
   project_operands(queue, operands, products);
 }
 
-void project_operands(const Queue& queue, Rows<const Half> operands, std::span<const Product> products) {
+void project_operands(const Queue& queue, const Operands& operands, std::span<const Product> products) {
   if (operands.rows <= kFewRows) return project_banded(queue, operands, products);
-  for (const Product& product : products) {
-    if (!product.weights.empty()) project_tiled(queue, {.x = operands, .weights = product.weights, .out = product.out});
-  }
+  std::vector<TiledProduct> tiled;
+  for (const Product& product : products) tiled.push_back({product.weights, product.out});
+  project_tiled(queue, {operands}, tiled);
 }
 
 void project_gated(const Queue& queue, const GatedProduct& op, Carver scratch) {
@@ -193,10 +187,9 @@ void project_gated(const Queue& queue, const GatedProduct& op, Carver scratch) {
     const Product product{op.down, op.out};
     return launch_gemv(queue, "gemv_gated", GatedInput{op}, {&product, 1});
   }
-  const Rows<Half> operands = carve_operands(scratch, rows, op.gate.cols);
+  const Operands operands = as_operands(queue.architecture, carve_operands(scratch, rows, op.gate.cols));
   launch<round_gated_operands>(queue, "round_gated_operands", {dim3(rows), 256}, GatedInput{op}, operands);
-  project_tiled(queue, {operands, op.down, op.gate_logit, op.accumulate, op.out});
-  if (!op.half_addend.empty()) launch<add_halves>(queue, "add_halves", {dim3(rows), 256}, op.half_addend, op.out);
+  project_tiled(queue, {operands, op.gate_logit}, std::array{TiledProduct{op.down, op.out}});
 }
 
 void feed_forward(const Queue& queue, Rows<const float> x, const FeedForwardWeights& weights, Rows<float> out,

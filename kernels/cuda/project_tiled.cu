@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <type_traits>
+#include <vector>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operand_rows.cuh"
@@ -12,35 +13,36 @@ namespace {
 
 constexpr int kRoundingThreads = 128;
 
-__global__ void round_kernel(Rows<const float> x, Rows<Half> operands) {
+__global__ void round_kernel(Rows<const float> x, Operands operands) {
   enter_kernel();
   const int k = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
   if (k >= MatrixFormat::padded(x.cols)) return;
   const OperandRow<float> row{x[blockIdx.x], x.cols};
-  *reinterpret_cast<uint2*>(operands[blockIdx.x] + k) = row.pack(row.fetch(k));
+  store_operands(operands, blockIdx.x, k, row.pack(row.fetch(k)));
 }
 
-// `aligned` says that every quad of the output is whole and can be one store.
-__device__ __forceinline__ void store_quad(const TiledProduct& op, bool aligned, int row, int output, float4 sums) {
+struct OneProduct : TiledInput, TiledProduct {};
+
+// `aligned` is stores_quads().
+__device__ __forceinline__ void store_quad(const OneProduct& op, bool aligned, int row, int output, float4 sums) {
   if (output >= op.weights.rows) return;
+  if (!op.half_out.empty()) return store_halves(op.half_out[row] + output, sums);
   const float factor = op.gate_logit.empty() ? 1.0F : sigmoid(op.gate_logit[row][0]);
   float* out = op.out[row] + output;
   const float values[] = {factor * sums.x, factor * sums.y, factor * sums.z, factor * sums.w};
   if (aligned) {
-    auto* quad = reinterpret_cast<float4*>(out);
-    const float4 held = op.accumulate ? *quad : float4{};
-    *quad = {values[0] + held.x, values[1] + held.y, values[2] + held.z, values[3] + held.w};
+    *reinterpret_cast<float4*>(out) = {values[0], values[1], values[2], values[3]};
     return;
   }
 #pragma unroll
   for (int i = 0; i < kQuad; ++i) {
-    if (output + i < op.weights.rows) out[i] = values[i] + (op.accumulate ? out[i] : 0.0F);
+    if (output + i < op.weights.rows) out[i] = values[i];
   }
 }
 
 // Neighbouring blocks have the same weights, so that those come from memory once.
 template <class Shape, class Quad>
-__global__ void __launch_bounds__(Shape::kThreads) tiled_kernel(TiledProduct op, QuadMatrix weights, bool aligned) {
+__global__ void __launch_bounds__(Shape::kThreads) tiled_kernel(OneProduct op, QuadMatrix weights, bool aligned) {
   enter_kernel();
   const int first_row = blockIdx.x * Shape::kRows;
   const int first_output = blockIdx.y * Shape::kOutputs;
@@ -51,33 +53,31 @@ __global__ void __launch_bounds__(Shape::kThreads) tiled_kernel(TiledProduct op,
 }
 
 template <class Shape>
-dim3 grid_of(const TiledProduct& op) {
+dim3 grid_of(const OneProduct& op) {
   return dim3(ceil_div(op.x.rows, Shape::kRows), ceil_div(op.weights.rows, Shape::kOutputs));
 }
 
 template <class Shape>
-int64_t blocks_of(const TiledProduct& op) {
+int64_t blocks_of(const OneProduct& op) {
   const dim3 grid = grid_of<Shape>(op);
   return int64_t{grid.x} * grid.y;
 }
 
 template <class Shape, class Quad>
-void launch_tiles(const Queue& queue, const TiledProduct& op) {
-  const bool aligned = reinterpret_cast<uintptr_t>(op.out.data) % sizeof(float4) == 0 && op.out.stride % kQuad == 0 &&
-                       op.weights.rows % kQuad == 0;
+void launch_tiles(const Queue& queue, const OneProduct& op) {
   launch<tiled_kernel<Shape, Quad>>(
       queue, "project_tiled", {grid_of<Shape>(op), dim3(Shape::kThreads), Shape::shared_bytes(queue.architecture)}, op,
-      QuadMatrix(op.weights), aligned);
+      QuadMatrix(op.weights), op.stores_quads());
 }
 
 // Large tiles run one to a multiprocessor, so they pay only where their waves are well filled with real outputs.
-bool large_tiles_pay(const TiledProduct& op, int multiprocessors) {
+bool large_tiles_pay(const OneProduct& op, int multiprocessors) {
   const int64_t covered = round_up(blocks_of<LargeTile>(op), multiprocessors) * LargeTile::kRows * LargeTile::kOutputs;
   return 10 * int64_t{op.x.rows} * op.weights.rows >= 7 * covered;
 }
 
 template <class Quad>
-void choose_and_launch(const Queue& queue, const TiledProduct& op) {
+void choose_and_launch(const Queue& queue, const OneProduct& op) {
   const int multiprocessors = queue.architecture.multiprocessors;
   // Too few outputs to occupy the card: split the inputs instead.
   if (blocks_of<DeepTile>(op) <= 5 * multiprocessors / 2) return launch_tiles<DeepTile, Quad>(queue, op);
@@ -91,13 +91,32 @@ void choose_and_launch(const Queue& queue, const TiledProduct& op) {
 
 }  // namespace
 
-void round_operands(const Queue& queue, Rows<const float> x, Rows<Half> operands) {
+void round_operands(const Queue& queue, Rows<const float> x, const Operands& operands) {
   const dim3 grid(x.rows, ceil_div(MatrixFormat::padded(x.cols), 4 * kRoundingThreads));
   launch<round_kernel>(queue, "round_operands", {grid, dim3(kRoundingThreads)}, x, operands);
 }
 
-void project_tiled(const Queue& queue, const TiledProduct& op) {
-  with_quad(op.weights.format, [&](auto tag) { choose_and_launch<typename decltype(tag)::type>(queue, op); });
+bool TiledProduct::stores_quads() const {
+  return !half_out.empty() || (holds_fours(out.data) && out.stride % kQuad == 0 && weights.rows % kQuad == 0);
+}
+
+void project_tiled(const Queue& queue, const TiledInput& input, std::span<const TiledProduct> products) {
+  std::vector<TiledProduct> left(products.begin(), products.end());
+  std::erase_if(left, [](const TiledProduct& product) { return product.weights.empty(); });
+  while (!left.empty()) {
+    const TiledProduct first = left.front();
+    const auto others = std::ranges::stable_partition(left, [&](const TiledProduct& product) {
+      return product.weights.format == first.weights.format && product.stores_quads() == first.stores_quads();
+    });
+    const std::span<const TiledProduct> alike(left.begin(), others.begin());
+    if (!input.x.interleaved || !first.stores_quads() || !project_warpgroups(queue, input, alike)) {
+      for (const TiledProduct& product : alike) {
+        with_quad(product.weights.format,
+                  [&]<class Quad>(std::type_identity<Quad>) { choose_and_launch<Quad>(queue, {input, product}); });
+      }
+    }
+    left.erase(left.begin(), others.begin());
+  }
 }
 
 }  // namespace volley::cuda

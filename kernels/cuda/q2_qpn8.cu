@@ -88,12 +88,12 @@ __device__ __forceinline__ uint4 half_levels(const ChunkWords& x, int half) {
 }
 
 // What the quadpairs of a warp hand each other in a step.
-struct Operands {
+struct StagedRows {
   uint4 levels[kWarpChains][2][kRows];
   float scales[kWarpChains][kRows];
 };
 
-__device__ __forceinline__ void add_chunk(const Operands& operands, int chain, uint32_t record, uint2 scales,
+__device__ __forceinline__ void add_chunk(const StagedRows& operands, int chain, uint32_t record, uint2 scales,
                                           float (&sums)[8]) {
   const int lane = lane_index();
   Chunk weights;
@@ -116,13 +116,13 @@ __device__ __forceinline__ void add_chunk(const Operands& operands, int chain, u
 // 16) and the next, of row t / 16.
 __device__ __forceinline__ float2 multiply_rows(const Copies& weights, const uint32_t* codes, const uint2* scales,
                                                 const QuantizedChunk* x) {
-  __shared__ Operands all_operands[kWarps];
+  __shared__ StagedRows all_operands[kWarps];
   __shared__ float2 parts[kWarps][kRows * kTile / 2];
   const int lane = lane_index();
   const int warp = warp_uniform(warp_index());
   const int quadpair = Quadpair::index(lane);
   const int chunks = weights.matrix.chunks;
-  Operands& operands = all_operands[warp];
+  StagedRows& operands = all_operands[warp];
 
   float sums[kWarpChains][8] = {};
 #pragma unroll 1

@@ -129,9 +129,9 @@ class PackedQuad {
   __device__ void prefetch(int chunk) const {
 #pragma unroll
     for (int i = 0; i < kWords; i += 2) prefetch_to_l2(codes(chunk) + i);
-    // The lanes of a quad share the planes. One without records is the start of the next.
-    const int plane = lane_index() % kLanesPerQuad;
-    prefetch_to_l2(plane == 0 ? scales(chunk) : plane == 1 ? factors(chunk) : extras(chunk));
+    prefetch_to_l2(scales(chunk));
+    if (matrix_.factor_stride > 0) prefetch_to_l2(factors(chunk));
+    if (extra_stride() > 0) prefetch_to_l2(extras(chunk));
   }
 
   __device__ __forceinline__ QuadChunk decode(const Raw& raw, int /*chunk*/) const {
@@ -194,6 +194,16 @@ class PackedQuad {
   PackedMatrix matrix_;
   const std::byte* band_;
   const uint32_t* grid_;
+};
+
+// For the commonest packings, where decoding is what limits a kernel. kPacking has no grid.
+template <const Packing& kPacking>
+struct KnownQuad : PackedQuad<kPacking.code_bytes() / 4> {
+  static constexpr Packing kKnown = kPacking;
+
+  __device__ KnownQuad(const PackedMatrix& matrix, int first_output)
+      : PackedQuad<kPacking.code_bytes() / 4>(matrix.knowing(kKnown), first_output, nullptr) {}
+  __device__ KnownQuad(const QuadMatrix& matrix, int first_output) : KnownQuad(matrix.packed, first_output) {}
 };
 
 // Calls `visit` with the tag of the quad that is made from a QuadMatrix in `format` and its first output.

@@ -32,5 +32,7 @@ void read_fused(const Queue& queue, const ResidualRead& op, Carver scratch);
 // The same for a single row where launches overlap, with the same scratch.
 bool can_read_one_row(const Architecture& architecture, const ResidualRead& op);
 void read_one_row(const Queue& queue, const ResidualRead& op, Carver scratch);
+// For any rows and shapes.
+void read_tiled(const Queue& queue, const ResidualRead& op, Carver scratch);
 
 }  // namespace volley::cuda

@@ -47,11 +47,9 @@ struct Read {
   int injected;  // the rows of `inject`
 };
 
-// Q8_0, the one packed format in which published files hold hyper-connections.
-constexpr Packing kByteBlocks{.code = CodeType::kBits8, .zero = 128};
-
+// Q8_0 is the one packed format in which published files hold hyper-connections.
 constexpr bool can_hold(MatrixFormat format) {
-  return LeanBlock::takes(format) || (format.packed() && format.packing == kByteBlocks);
+  return LeanBlock::takes(format) || (format.packed() && format.packing == kQ8ZeroPacking);
 }
 
 // A matrix, with what its addresses need worked out on the host.

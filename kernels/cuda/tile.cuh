@@ -7,6 +7,7 @@
 #include "base/rows.h"
 #include "kernels/architecture.h"
 #include "kernels/cuda/mma.cuh"
+#include "kernels/cuda/operands.h"
 #include "kernels/cuda/quads.cuh"
 
 // The tensor-core product of many rows. A warp owns 32 outputs for all rows of its tile and decodes their weights
@@ -14,7 +15,8 @@
 namespace volley::cuda {
 
 // Shared memory is counted in octets of eight FP16 values. One of padding keeps rows on different banks.
-inline constexpr int kStepOctets = kLanesPerQuad * kChunkWeights / 8;
+inline constexpr int kStepOctets = kStepInputs / 8;
+static_assert(kStepInputs == kLanesPerQuad * kChunkWeights);
 inline constexpr int kOctetPitch = kStepOctets + 1;
 
 // The warps of a team share the rows. Several teams take turns at the steps.
@@ -174,8 +176,8 @@ template <class Shape>
 class RowCarrier {
  public:
   template <class RowAt>
-  __device__ RowCarrier(Rows<const Half> x, RowAt row_at, int rows, int octets)
-      : x_(reinterpret_cast<const uint4*>(x.data)), rows_(rows), octets_(octets) {
+  __device__ RowCarrier(const Operands& x, RowAt row_at, int rows, int octets)
+      : x_(reinterpret_cast<const uint4*>(x.data)), rows_(rows), octets_(octets), interleaved_(x.interleaved) {
 #pragma unroll
     for (int i = 0; i < kShare; ++i) starts_[i] = row_at(min(row(i), rows - 1)) * static_cast<uint32_t>(x.stride / 8);
   }
@@ -186,6 +188,7 @@ class RowCarrier {
     for (int i = 0; i < kShare; ++i) held_[i] = row(i) < rows_ && octet < octets_ ? x_[starts_[i] + octet] : uint4{};
   }
   __device__ void store(uint4* buffer) const {
+    if (kWarpgroupCode && interleaved_) return store_in_order(buffer);
 #pragma unroll
     for (int i = 0; i < kShare; ++i) buffer[row(i) * kOctetPitch + threadIdx.x % kStepOctets] = held_[i];
   }
@@ -197,9 +200,21 @@ class RowCarrier {
 
   __device__ static int row(int i) { return threadIdx.x % kTeamThreads / kStepOctets + i * kRowsAtOnce; }
 
+  __device__ void store_in_order(uint4* buffer) const {
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) {
+      uint32_t* pairs = reinterpret_cast<uint32_t*>(buffer + row(i) * kOctetPitch) + threadIdx.x % kStepOctets;
+      pairs[0] = held_[i].x;
+      pairs[kChunkPairs] = held_[i].y;
+      pairs[2 * kChunkPairs] = held_[i].z;
+      pairs[3 * kChunkPairs] = held_[i].w;
+    }
+  }
+
   const uint4* x_;
   int rows_;
   int octets_;
+  bool interleaved_;
   uint32_t starts_[kShare];
   uint4 held_[kShare];
 };
@@ -251,11 +266,11 @@ __device__ __forceinline__ void emit_pair_sums(const WarpTile<Shape::kRows>& til
 }
 
 // For a whole block with Shape::shared_bytes of dynamic shared memory. `weights` starts at Shape::quad_output().
-// Row r of the tile, below `rows`, is x[row_at(r)]: 16-byte aligned, and padded with zeros to whole chunks.
+// Row r of the tile, below `rows`, is x[row_at(r)].
 // emit(r, output, sums) gets each quad of each row once; `output` counts from the tile's first and may be past the end.
 // Weights are asked into L2 kAhead steps before they are fetched.
 template <class Shape, int kAhead = 0, class Quad, class RowAt, class Emit>
-__device__ __forceinline__ void multiply_tile(const Quad& weights, int inputs, Rows<const Half> x, int rows,
+__device__ __forceinline__ void multiply_tile(const Quad& weights, int inputs, const Operands& x, int rows,
                                               RowAt row_at, Emit emit) {
   static_assert(Quad::kChunks == 1);
   extern __shared__ uint4 tile_memory[];

@@ -12,8 +12,6 @@ namespace volley {
 
 enum class ExpertEncoding : uint8_t { kF16, kF32, kAwq, kPacked };
 
-inline constexpr Packing kQ2ZeroPacking{.code = CodeType::kBits2, .zero = 1};
-
 struct ExpertFormat {
   ExpertEncoding encoding = ExpertEncoding::kF16;
   int group = 0;           // AWQ: the inputs that share a scale and a zero point, a multiple of 32

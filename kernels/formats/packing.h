@@ -74,6 +74,9 @@ struct Packing {
   friend constexpr bool operator==(Packing, Packing) = default;
 };
 
+inline constexpr Packing kQ2ZeroPacking{.code = CodeType::kBits2, .zero = 1};
+inline constexpr Packing kQ8ZeroPacking{.code = CodeType::kBits8, .zero = 128};
+
 // The four planes of a band, as byte offsets from its start, where the codes are. Each is aligned to 16 bytes.
 // Record i of row r is element kBandRows * i + r % kBandRows of its plane.
 struct BandLayout {

@@ -18,7 +18,8 @@ MixtureScratch carve_mixture(const MixtureShape& shape, int rows, Carver& carver
   }
   scratch.slots = carver.take<int32_t>(pairs);
   scratch.route_weights = carver.take<float>(pairs);
-  scratch.intermediate = carver.take_rows<Half>(pairs, MatrixFormat::padded(shape.width));
+  scratch.intermediate = carver.take_rows<Half>(pairs, round_up(shape.width, 4 * kChunkWeights));
+  scratch.intermediate.cols = MatrixFormat::padded(shape.width);
   if (rows <= kMaxUngroupedRows) {
     scratch.quantized = carver.take_rows<QuantizedChunk>(pairs, shape.width / kChunkWeights);
   }

@@ -25,11 +25,11 @@ struct ExpertBand {
 
 // Some of the pairs that go to one expert: a stretch of MixtureScratch::order.
 struct ExpertBatch {
-  static constexpr int kMaxPairs = 64;
+  static constexpr int kMaxPairs = 64;  // but for a kernel that asks for larger ones
 
   int32_t slot;
   int32_t first;
-  int32_t count;  // 0 if there is nothing to compute
+  int32_t count;  // 0 in those that are left over, which come last
 };
 
 // Pair row * top_k + r is route r of a row.
@@ -40,7 +40,7 @@ struct MixtureScratch {
   Rows<float> shared_logit;
   std::span<int32_t> slots;  // of each pair; negative for none
   std::span<float> route_weights;
-  Rows<Half> intermediate;         // of each pair, padded with zeros
+  Rows<Half> intermediate;         // of each pair, padded with zeros; its stride is a multiple of 64
   Rows<QuantizedChunk> quantized;  // the same for the DP4A kernels; not for grouped rows
 
   // Not for a single row.

@@ -78,6 +78,18 @@ TEST_P(Conformance, ProjectManyRowsAndOutputs) {
   }
 }
 
+// On Hopper: more steps than the ring holds, several tiles to a block, and products that share tiles.
+TEST_P(Conformance, ProjectWavesOfTiles) {
+  std::vector<MatrixFormat> formats{kF16, int8_per(48)};
+  for (const StoredType type : {StoredType::kIq3S, StoredType::kQ4K, StoredType::kQ8Zero})
+    formats.push_back(resident_format({type}, 256));
+  for (const MatrixFormat format : formats) {
+    check_shapes(twin(), {{format, 4}, {format, 1160}, {kF32, 8}, {format, 132}}, 704, {353});
+    check_shapes(twin(), {{format, 17600}, {format, 35}}, 64, {129, 190});
+  }
+  check_shapes(twin(), {{kF16, 2300}}, 192, {2001});
+}
+
 TEST_P(Conformance, ProjectAwkwardShapes) {
   for (const MatrixFormat format : kMatrixFormats) {
     check_shapes(twin(), {{format, 1}}, 100, {1, 3, 9, 17});

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/ops/expert_misses.h"
 #include "kernels/reference/routing.h"
 #include "tests/kernels/conformance.h"
 
@@ -182,6 +183,21 @@ TEST_P(Conformance, MixManySmallExperts) {
   check_mixture(twin(), {{64, 1024, 16, 16, 0}, kF16Experts, int8_per(32), {1, 8, 130}});
 }
 
+// Batches of every height, experts with several of them, and more tiles than a GPU has blocks.
+TEST_P(Conformance, MixManyRows) {
+  check_mixture(twin(), {{576, 4, 2, 160, 32}, awq(32, 3), kF16, {80, 128, 140, 170, 200, 230, 1001}});
+  check_mixture(
+      twin(),
+      {.shape = {320, 100, 8, 144, 0}, .experts = q2_0(16, false), .row_counts = {170, 400}, .absent_every = 7});
+  check_mixture(twin(), {{2304, 3, 1, 16, 128}, kF16Experts, int8_per(64), {260}});
+}
+
+TEST_P(Conformance, MixManyRowsOfPackedExperts) {
+  const std::vector<MatrixFormat> formats = packed_formats();
+  for (size_t i = 0; i < formats.size(); ++i)
+    check_mixture(twin(), {{192, 3, 2, 80, 0}, packed(formats[i], formats[(i + 5) % formats.size()]), kF16, {130}});
+}
+
 TEST_P(Conformance, MixAbsentExperts) {
   check_mixture(twin(), {.shape = kTiny, .experts = awq(32, 3), .absent_every = 3});
   check_mixture(twin(), {.shape = {64, 16, 4, 32, 0}, .experts = kF16Experts, .absent_every = 2});
@@ -223,6 +239,20 @@ TEST_P(Conformance, MixReplaysOnNewInputsAndSlots) {
     check_mixture(
         twin(),
         {.shape = kTiny, .experts = awq(32, 3), .row_counts = {rows, rows, rows}, .absent_every = 5, .replayed = true});
+  }
+}
+
+TEST(FetchedShare, LetsTheSlowerSideEndSoonest) {
+  for (const MissCosts costs : {MissCosts{26, 23, 25}, {26, 23}, {110, 30, 25}, {26, 300, 25}, {26, 40, 400}}) {
+    for (int experts = 1; experts <= 10; ++experts) {
+      const auto end = [&](int fetched) {
+        return std::max(costs.device + costs.bus * static_cast<float>(fetched),
+                        costs.host * static_cast<float>(experts - fetched));
+      };
+      const float chosen = end(fetched_share(costs, experts, experts));
+      for (int fetched = 0; fetched <= experts; ++fetched)
+        EXPECT_LE(chosen, end(fetched)) << fetched << " of " << experts << " at " << costs.bus << ", " << costs.host;
+    }
   }
 }
 

@@ -146,6 +146,12 @@ TEST_P(Conformance, ReadHyperConnectionsAwkwardShapes) {
   check_read(twin(), {{64, 8, 48}, int8_per(0)});
 }
 
+TEST_P(Conformance, ReadHyperConnectionsOfManyRowsOrColumns) {
+  check_read(twin(), {{160, 4, 64}, int8_per(64), {2200}});
+  check_read(twin(), {{2592, 2, 60}, kF16, {230}});
+  check_read(twin(), {{669, 2, 20}, kF16, {33, 130}});
+}
+
 TEST_P(Conformance, ReadOddStrides) {
   check_read(twin(), {.shape = {128, 1}, .pending = Pending::kPlain, .skewed = true});
   check_read(twin(), {.shape = {128, 4, 32}, .skewed = true});
