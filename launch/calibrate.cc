@@ -50,6 +50,7 @@ constexpr std::array kTrials{
     Trial{"q2_0", kNative, 24, 1, 3072, 512},
     Trial{"fp8", kInt8, 24, 1, 3072, 1024},
     Trial{"q4_0", kInt8, 24, 2, 3072, 512},
+    Trial{"q4_0", kNative, 16, 1, 6144, 6144},
     Trial{"q2_0", kNative, 24, 1, 3072, 2048, "q8_0"},
     Trial{"awq", kNative, 24, 1, 3072, 1024, "q5_k"},
     Trial{"awq", kNative, 24, 4, 3072, 512, "q4_0"},

@@ -79,8 +79,14 @@ Catalogue::Catalogue() : devices_(1) {
   }
 }
 
-const ByCost& Catalogue::borrowed_constants(int compute_capability) const {
-  return Architecture{.code = compute_capability}.dependent_launch() ? from_hopper_on_ : before_hopper_;
+ByCost Catalogue::borrowed_constants(int compute_capability) const {
+  if (!Architecture{.code = compute_capability}.dependent_launch()) return before_hopper_;
+  ByCost constants = from_hopper_on_;
+  // Only Hopper has wgmma, so later cards prefill with the kernels of earlier ones.
+  for (const Cost cost : kAllCosts) {
+    if (for_prefill(cost) && compute_capability != kH100.code) constants[cost] = before_hopper_[cost];
+  }
+  return constants;
 }
 
 void Catalogue::add(std::string_view text, const std::string& file) {

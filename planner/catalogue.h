@@ -22,7 +22,7 @@ class Catalogue {
   // The kind that a driver calls `name`, with about that much memory; null if there is none.
   const DeviceSpec* reported(std::string_view name, size_t memory_bytes) const;
   // What a GPU without constants of its own is given.
-  const ByCost& borrowed_constants(int compute_capability) const;
+  ByCost borrowed_constants(int compute_capability) const;
 
  private:
   std::vector<DeviceSpec> devices_;

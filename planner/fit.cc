@@ -11,6 +11,11 @@ namespace {
 constexpr double kPull = 1e-4;
 constexpr int kSweeps = 20000;
 
+// Left free, these trade with the weights' bytes, and a long chunk seems to multiply for nothing.
+double least_constant(Cost cost) {
+  return cost == Cost::kPrefillDenseFlops || cost == Cost::kPrefillExpertFlops ? 1 : 0;
+}
+
 // Least squares by coordinate descent, in multiples of the starting values.
 void fit_phase(const DeviceSpec& device, std::span<const Measurement> measurements, bool prefill, ByCost& constants) {
   std::vector<ByCost> shares;  // of each measured time, at the starting values
@@ -35,7 +40,7 @@ void fit_phase(const DeviceSpec& device, std::span<const Measurement> measuremen
         slope += shares[row][cost] * errors[row];
         curvature += shares[row][cost] * shares[row][cost];
       }
-      const double step = std::max(-slope / curvature, -multiples[cost]);
+      const double step = std::max(-slope / curvature, least_constant(cost) / info(cost).start - multiples[cost]);
       multiples[cost] += step;
       for (size_t row = 0; row < shares.size(); ++row) errors[row] += step * shares[row][cost];
     }

@@ -63,6 +63,16 @@ TEST(Fit, PredictsADeviceThatItWasNotStartedFrom) {
 }
 
 // Slots of 24,576 and the hit rates that Strata and colibri report with them.
+TEST(Fit, LendsHoppersPrefillToHopperAlone) {
+  const Catalogue catalogue;
+  const ByCost ampere = catalogue.borrowed_constants(86);
+  const ByCost hopper = catalogue.borrowed_constants(90);
+  const ByCost blackwell = catalogue.borrowed_constants(120);
+  EXPECT_LT(hopper[Cost::kPrefillDenseFlops], ampere[Cost::kPrefillDenseFlops]);
+  EXPECT_GE(hopper[Cost::kPrefillDenseFlops], 1);
+  for (const Cost cost : kAllCosts) EXPECT_EQ(blackwell[cost], (for_prefill(cost) ? ampere : hopper)[cost]);
+}
+
 TEST(HitRate, FollowsThePublishedPoints) {
   for (const auto& [slots, hits] : {std::pair(352, 0.223),
                                     {1536, 0.46},
