@@ -45,19 +45,13 @@ struct TiledInput {
   Operands x;
   Rows<const float> gate_logit;  // empty for a factor of one
 };
-struct TiledProduct {
-  Matrix weights;
-  Rows<float> out;
-  Rows<Half> half_out;  // in place of `out`, and without a gate; aligned and padded as x is
-
-  // Whether every four outputs can be one store.
-  bool stores_quads() const;
-};
+// Whether every four outputs can be one store.
+bool stores_quads(const Product& product);
 // Up to kMaxProducts, of which it passes over the empty ones.
-void project_tiled(const Queue& queue, const TiledInput& input, std::span<const TiledProduct> products);
+void project_tiled(const Queue& queue, const TiledInput& input, std::span<const Product> products);
 // For interleaved rows, and products of one format that store quads. Launches nothing, and returns false, where the
 // other kernel suits better.
-bool project_warpgroups(const Queue& queue, const TiledInput& input, std::span<const TiledProduct> products);
+bool project_warpgroups(const Queue& queue, const TiledInput& input, std::span<const Product> products);
 // Rounds `x` into `operands`, whose rows are MatrixFormat::padded(x.cols) long.
 void round_operands(const Queue& queue, Rows<const float> x, const Operands& operands);
 

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <vector>
 
 #include "kernels/cuda/gemv.cuh"
 #include "kernels/cuda/launch.cuh"
@@ -175,9 +174,7 @@ void project(const Queue& queue, Rows<const float> x, std::span<const Product> p
 
 void project_operands(const Queue& queue, const Operands& operands, std::span<const Product> products) {
   if (operands.rows <= kFewRows) return project_banded(queue, operands, products);
-  std::vector<TiledProduct> tiled;
-  for (const Product& product : products) tiled.push_back({product.weights, product.out});
-  project_tiled(queue, {operands}, tiled);
+  project_tiled(queue, {operands}, products);
 }
 
 void project_gated(const Queue& queue, const GatedProduct& op, Carver scratch) {
@@ -189,7 +186,7 @@ void project_gated(const Queue& queue, const GatedProduct& op, Carver scratch) {
   }
   const Operands operands = as_operands(queue.architecture, carve_operands(scratch, rows, op.gate.cols));
   launch<round_gated_operands>(queue, "round_gated_operands", {dim3(rows), 256}, GatedInput{op}, operands);
-  project_tiled(queue, {operands, op.gate_logit}, std::array{TiledProduct{op.down, op.out}});
+  project_tiled(queue, {operands, op.gate_logit}, std::array{Product{op.down, op.out}});
 }
 
 void feed_forward(const Queue& queue, Rows<const float> x, const FeedForwardWeights& weights, Rows<float> out,

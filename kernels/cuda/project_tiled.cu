@@ -21,12 +21,11 @@ __global__ void round_kernel(Rows<const float> x, Operands operands) {
   store_operands(operands, blockIdx.x, k, row.pack(row.fetch(k)));
 }
 
-struct OneProduct : TiledInput, TiledProduct {};
+struct OneProduct : TiledInput, Product {};
 
 // `aligned` is stores_quads().
 __device__ __forceinline__ void store_quad(const OneProduct& op, bool aligned, int row, int output, float4 sums) {
   if (output >= op.weights.rows) return;
-  if (!op.half_out.empty()) return store_halves(op.half_out[row] + output, sums);
   const float factor = op.gate_logit.empty() ? 1.0F : sigmoid(op.gate_logit[row][0]);
   float* out = op.out[row] + output;
   const float values[] = {factor * sums.x, factor * sums.y, factor * sums.z, factor * sums.w};
@@ -67,7 +66,7 @@ template <class Shape, class Quad>
 void launch_tiles(const Queue& queue, const OneProduct& op) {
   launch<tiled_kernel<Shape, Quad>>(
       queue, "project_tiled", {grid_of<Shape>(op), dim3(Shape::kThreads), Shape::shared_bytes(queue.architecture)}, op,
-      QuadMatrix(op.weights), op.stores_quads());
+      QuadMatrix(op.weights), stores_quads(op));
 }
 
 // Large tiles run one to a multiprocessor, so they pay only where their waves are well filled with real outputs.
@@ -96,21 +95,21 @@ void round_operands(const Queue& queue, Rows<const float> x, const Operands& ope
   launch<round_kernel>(queue, "round_operands", {grid, dim3(kRoundingThreads)}, x, operands);
 }
 
-bool TiledProduct::stores_quads() const {
-  return !half_out.empty() || (holds_fours(out.data) && out.stride % kQuad == 0 && weights.rows % kQuad == 0);
+bool stores_quads(const Product& product) {
+  return holds_fours(product.out.data) && product.out.stride % kQuad == 0 && product.weights.rows % kQuad == 0;
 }
 
-void project_tiled(const Queue& queue, const TiledInput& input, std::span<const TiledProduct> products) {
-  std::vector<TiledProduct> left(products.begin(), products.end());
-  std::erase_if(left, [](const TiledProduct& product) { return product.weights.empty(); });
+void project_tiled(const Queue& queue, const TiledInput& input, std::span<const Product> products) {
+  std::vector<Product> left(products.begin(), products.end());
+  std::erase_if(left, [](const Product& product) { return product.weights.empty(); });
   while (!left.empty()) {
-    const TiledProduct first = left.front();
-    const auto others = std::ranges::stable_partition(left, [&](const TiledProduct& product) {
-      return product.weights.format == first.weights.format && product.stores_quads() == first.stores_quads();
+    const Product first = left.front();
+    const auto others = std::ranges::stable_partition(left, [&](const Product& product) {
+      return product.weights.format == first.weights.format && stores_quads(product) == stores_quads(first);
     });
-    const std::span<const TiledProduct> alike(left.begin(), others.begin());
-    if (!input.x.interleaved || !first.stores_quads() || !project_warpgroups(queue, input, alike)) {
-      for (const TiledProduct& product : alike) {
+    const std::span<const Product> alike(left.begin(), others.begin());
+    if (!input.x.interleaved || !stores_quads(first) || !project_warpgroups(queue, input, alike)) {
+      for (const Product& product : alike) {
         with_quad(product.weights.format,
                   [&]<class Quad>(std::type_identity<Quad>) { choose_and_launch<Quad>(queue, {input, product}); });
       }

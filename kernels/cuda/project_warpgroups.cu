@@ -24,7 +24,7 @@ struct Panels {
   int tile_rows;
   int row_tiles;
   QuadMatrix first_matrix;
-  TiledProduct products[kMaxProducts];
+  Product products[kMaxProducts];
   int first_panel[kMaxProducts + 1];
   Rows<const float> gate_logit;
 
@@ -43,7 +43,7 @@ struct DenseWork {
 
   struct Panel {
     const Panels& all;
-    const TiledProduct& product;
+    const Product& product;
     int rows;
     int first_row;
     int first_output;
@@ -60,10 +60,6 @@ struct DenseWork {
     __device__ __forceinline__ void store(const PanelSums& sums, const uint32_t* factors, int output) const {
       output += first_output;
       if (output >= product.weights.rows) return;
-      if (!product.half_out.empty()) {
-        const TileRows<Half> out(product.half_out, first_row, output);
-        return sums.for_each(rows, [&](int row, float4 four) { store_halves(out[row], four); });
-      }
       const TileRows<float> out(product.out, first_row, output);
       sums.for_each(rows, [&](int row, float4 four) {
         const float factor = __uint_as_float(factors[row]);
@@ -127,7 +123,7 @@ bool runs_warpgroup_code() {
   return result;
 }
 
-bool project_warpgroups(const Queue& queue, const TiledInput& input, std::span<const TiledProduct> products) {
+bool project_warpgroups(const Queue& queue, const TiledInput& input, std::span<const Product> products) {
   const Matrix& first = products.front().weights;
   // Converting FP32 weights takes registers that the sums do not leave.
   if (first.format.encoding == MatrixEncoding::kF32) return false;

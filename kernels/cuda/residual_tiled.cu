@@ -1,4 +1,4 @@
-// A hyper-connection read of many rows. Memory bounds it, so the gates' logits pass between its kernels as FP16.
+// A hyper-connection read of many rows. Memory bounds its kernels, so they take four columns at a time if they can.
 
 #include <array>
 
@@ -13,22 +13,21 @@ namespace {
 constexpr int kThreads = 128;
 
 // Neighbouring columns, which are one load or store.
-template <class T, int kWidth>
-struct alignas(kWidth * sizeof(T)) Columns {
-  T values[kWidth];
+template <int kWidth>
+struct alignas(kWidth * sizeof(float)) Columns {
+  float values[kWidth];
 
-  __device__ static Columns at(const T* first) { return *reinterpret_cast<const Columns*>(first); }
-  __device__ void store(T* first) const { *reinterpret_cast<Columns*>(first) = *this; }
+  __device__ static Columns at(const float* first) { return *reinterpret_cast<const Columns*>(first); }
+  __device__ void store(float* first) const { *reinterpret_cast<Columns*>(first) = *this; }
 };
 
 __device__ Half operand(float value) { return {static_cast<uint16_t>(pack_operands(value, 0))}; }
-__device__ float widen(Half value) { return __half2float(__ushort_as_half(value.bits)); }
 
 // A block for each (row, stream), with a row's streams together since they share the update.
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads)
     normalize_streams(const ResidualRead op, const Operands normalized, Rows<float> scales) {
-  using Floats = Columns<float, kWidth>;
+  using Floats = Columns<kWidth>;
   constexpr int kHeld = 5;
   constexpr int kPass = kThreads * kWidth;
   enter_kernel();
@@ -104,7 +103,7 @@ __global__ void activate_low_rank(const ResidualRead op, Rows<const float> down,
 // It normalises again: from the FP16 operands, a row would route differently here and in a step of a few rows.
 template <int kWidth>
 __global__ void mix_streams(const ResidualRead op, const TiledReadScratch scratch) {
-  using Floats = Columns<float, kWidth>;
+  using Floats = Columns<kWidth>;
   enter_kernel();
   const int row = blockIdx.x;
   const int col = (blockIdx.y * kThreads + threadIdx.x) * kWidth;
@@ -113,13 +112,13 @@ __global__ void mix_streams(const ResidualRead op, const TiledReadScratch scratc
 #pragma unroll 4
   for (int stream = 0; stream < op.shape.streams; ++stream) {
     const int first = stream * op.shape.hidden + col;
-    const auto logits = Columns<Half, kWidth>::at(scratch.up[row] + first);
+    const Floats logits = Floats::at(scratch.up[row] + first);
     const Floats residual = Floats::at(op.residual[row] + first);
     const Floats norm = Floats::at(&op.weights.norm[first]);
     const float scale = scratch.inverse_rms[row][stream];
 #pragma unroll
     for (int j = 0; j < kWidth; ++j) {
-      sums.values[j] += sigmoid(widen(logits.values[j])) * residual.values[j] * scale * norm.values[j];
+      sums.values[j] += sigmoid(logits.values[j]) * residual.values[j] * scale * norm.values[j];
     }
   }
   for (float& sum : sums.values) sum = __fdividef(sum, op.shape.streams);
@@ -134,9 +133,9 @@ void launch_read(const Queue& queue, const ResidualRead& op, const TiledReadScra
   launch<normalize_streams<kWidth>>(queue, "normalize_streams", {dim3(rows * op.shape.streams), kThreads}, op,
                                     normalized, scratch.inverse_rms);
   project_tiled(queue, {normalized},
-                std::array{TiledProduct{op.weights.down, scratch.down}, TiledProduct{op.weights.inject, op.gains}});
+                std::array{Product{op.weights.down, scratch.down}, Product{op.weights.inject, op.gains}});
   launch<activate_low_rank>(queue, "activate_low_rank", {dim3(rows), kThreads}, op, scratch.down, activated);
-  project_tiled(queue, {activated}, std::array{TiledProduct{.weights = op.weights.up, .half_out = scratch.up}});
+  project_tiled(queue, {activated}, std::array{Product{op.weights.up, scratch.up}});
   launch<mix_streams<kWidth>>(queue, "mix_streams",
                               {dim3(rows, ceil_div(op.shape.hidden, kThreads * kWidth)), kThreads}, op, scratch);
 }

@@ -38,14 +38,14 @@ struct TiledReadScratch {
   Rows<float> inverse_rms;
   Rows<float> down;
   Rows<Half> activated;
-  Rows<Half> up;
+  Rows<float> up;
 
   TiledReadScratch(Carver& scratch, const ResidualShape& shape, int rows)
       : normalized(carve_operands(scratch, rows, shape.streams * shape.hidden)),
         inverse_rms(scratch.take_rows<float>(rows, shape.streams)),
         down(scratch.take_rows<float>(rows, shape.low_rank)),
         activated(carve_operands(scratch, rows, shape.low_rank)),
-        up(carve_operands(scratch, rows, shape.streams * shape.hidden)) {}
+        up(scratch.take_rows<float>(rows, shape.streams * shape.hidden)) {}
 };
 
 }  // namespace volley
