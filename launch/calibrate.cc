@@ -44,6 +44,7 @@ constexpr std::array kTrials{
     Trial{"awq", kInt8, 8, 1, 65536, 2048},
     Trial{"awq", kNative, 48, 2, 3072, 1024},
     Trial{"awq", {.hyper_connections = Precision::kInt8}, 48, 4, 3072, 512},
+    Trial{"awq", kInt8, 36, 4, 4096, 1024},
     Trial{"nvfp4", kNative, 36, 4, 6144, 4096},
     Trial{"bf16", {.trunk = Precision::kInt8, .hyper_connections = Precision::kNative}, 12, 1, 3072, 1024},
     Trial{"bf16", kInt8, 24, 4, 1024, 128},
