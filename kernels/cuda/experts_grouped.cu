@@ -2,6 +2,7 @@
 // tiles, and sum each row's results in router order.
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/cuda/expert_banks.cuh"
 #include "kernels/cuda/experts.h"
@@ -122,8 +123,17 @@ __device__ __forceinline__ void multiply_batch(const Bank& bank, const MixtureSc
       [&](int row, int output, float4 sums) { emit(pairs[row], first_output + output, sums); });
 }
 
+// For __launch_bounds__, where 0 leaves it to the assembler. On Turing that would spill F16 weights to fit a third.
+#if __CUDA_ARCH__ == 750
 template <class Bank>
-__global__ void __launch_bounds__(Tile::kThreads)
+constexpr int kFewestBlocks = std::is_same_v<Bank, DenseExperts<F16Decoder>> ? 2 : 0;
+#else
+template <class Bank>
+constexpr int kFewestBlocks = 0;
+#endif
+
+template <class Bank>
+__global__ void __launch_bounds__(Tile::kThreads, kFewestBlocks<Bank>)
     gate_up_kernel(Bank bank, MixtureScratch scratch, Operands x, int top_k) {
   enter_kernel();
   multiply_batch(
@@ -136,7 +146,7 @@ __global__ void __launch_bounds__(Tile::kThreads)
 }
 
 template <class Bank>
-__global__ void __launch_bounds__(Tile::kThreads) down_kernel(Bank bank, MixtureScratch scratch) {
+__global__ void __launch_bounds__(Tile::kThreads, kFewestBlocks<Bank>) down_kernel(Bank bank, MixtureScratch scratch) {
   enter_kernel();
   multiply_batch(
       bank, scratch, {scratch.intermediate}, [](int pair) { return pair; },
