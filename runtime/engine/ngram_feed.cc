@@ -4,8 +4,6 @@
 #include <span>
 #include <utility>
 
-#include "base/error.h"
-
 namespace volley {
 namespace {
 
@@ -45,9 +43,6 @@ std::vector<Piece> cut_into_pieces(const Step& step) {
 void NgramFeed::add(std::unique_ptr<NgramTable> table, Rows<float> embeddings) {
   HostPages values(embeddings.flat().size_bytes());
   values.pin(backend_, pool_.threads());
-  if (values.mapped() == nullptr) {
-    throw Failure("{} cannot map {} of host memory for PLE rows", backend_.name(), format_bytes(values.bytes().size()));
-  }
   lookups_.push_back({std::move(table), embeddings, std::move(values)});
 }
 
@@ -63,8 +58,13 @@ void NgramFeed::upload(const Step& step) {
       const Piece& piece = pieces[index];
       lookup.table->look_up(piece.preceding(), piece.own(), values.slice(piece.rows.first, piece.rows.count));
     });
-    backend_.copy_bytes({lookup.values.mapped(), values.flat().size_bytes()},
-                        reinterpret_cast<std::byte*>(lookup.embeddings.data));
+    // The experts' store may have taken all that the driver will pin.
+    if (lookup.values.mapped() == nullptr) {
+      backend_.upload<float>(values.flat(), lookup.embeddings.data);
+    } else {
+      backend_.copy_bytes({lookup.values.mapped(), values.flat().size_bytes()},
+                          reinterpret_cast<std::byte*>(lookup.embeddings.data));
+    }
   }
 }
 

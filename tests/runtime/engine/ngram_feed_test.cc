@@ -3,11 +3,18 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 
+#include "kernels/reference/reference_backend.h"
 #include "tests/runtime/engine/job.h"
 
 namespace volley {
 namespace {
+
+class NeverPinning final : public ReferenceBackend {
+ public:
+  DeviceMemory map_host(std::span<std::byte> /*memory*/) override { return {}; }
+};
 
 TEST(NgramFeed, GivesEachRowWhatOneLookUpOfItsWholeSequenceGives) {
   const RecordedModel recorded("qwen4_exp");
@@ -31,12 +38,15 @@ TEST(NgramFeed, GivesEachRowWhatOneLookUpOfItsWholeSequenceGives) {
     wanted.insert(wanted.end(), whole.begin() + int64_t{processed} * width, whole.end());
   }
 
-  std::vector<float> got(wanted.size());
-  const std::unique_ptr<Backend> backend = make_reference_backend();
-  NgramFeed feed(*backend, 3);
-  feed.add(recorded.weights->ngram_table(layer), {got.data(), static_cast<int>(step.rows.size()), width, width});
-  feed.upload(step);
-  EXPECT_EQ(got, wanted);
+  ReferenceBackend pinning;
+  NeverPinning refusing;
+  for (Backend* backend : std::array<Backend*, 2>{&pinning, &refusing}) {
+    std::vector<float> got(wanted.size());
+    NgramFeed feed(*backend, 3);
+    feed.add(recorded.weights->ngram_table(layer), {got.data(), static_cast<int>(step.rows.size()), width, width});
+    feed.upload(step);
+    EXPECT_EQ(got, wanted);
+  }
 }
 
 }  // namespace
