@@ -19,6 +19,9 @@ inline constexpr size_t kNcclReserve = 640 * kMiB;
 // In RAM, for each rank: loading, messages and the tokenizer.
 inline constexpr size_t kStagingReserve = 256 * kMiB;
 
+// For dividing misses: a layer's expert kernels on the fastest cards. Beside a slower card's bus it matters less.
+inline constexpr float kDeviceExpertSeconds = 25e-6;
+
 // A kind of device. Rates are the data sheet's, a second; the defaults stand for a desktop's processor.
 struct DeviceSpec {
   std::string name = "cpu";

@@ -33,7 +33,7 @@ double expected_wait(MissCosts costs, int top_k, double hit_rate) {
   for (int absent = 1; absent <= top_k; ++absent) {
     const int fetched = fetched_share(costs, absent, absent);
     const double on_host = fetched < absent ? double{costs.host} * (absent - fetched) : 0;
-    seconds += chances[absent] * std::max(double{costs.bus} * fetched, on_host);
+    seconds += chances[absent] * std::max(double{costs.bus} * fetched, on_host - costs.device);
   }
   return seconds;
 }
@@ -237,7 +237,7 @@ void GroupPrices::add_misses(Range layers, StagePrice& price) const {
   price.hit_rate = hit_rate(settings.hit_curve, mixture.experts, layers, resident);
   const double expert_bytes = static_cast<double>(one_each) / layers.count;
   const MissCosts costs{static_cast<float>(expert_bytes / pcie_bandwidth_),
-                        static_cast<float>(expert_bytes / ram_bandwidth_)};
+                        static_cast<float>(expert_bytes / ram_bandwidth_), kDeviceExpertSeconds};
   price.times.decode[Part::kMisses] = layers.count * (kMissLaunches * launch_seconds_ + kMissBookkeeping +
                                                       expected_wait(costs, mixture.top_k, price.hit_rate));
   // In prefill the absent experts stream in beside the arithmetic.

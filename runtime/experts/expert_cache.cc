@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "planner/hardware.h"
 
 namespace volley {
 namespace {
@@ -15,9 +16,6 @@ constexpr int kAdmissionLane = ExpertStream::kLanes;
 static_assert(kAdmissionLane < UploadQueue::kLanes);
 
 constexpr float kNever = std::numeric_limits<float>::infinity();
-
-// A layer's expert kernels on the fastest cards. Slower ones have slower buses too, beside which it matters less.
-constexpr float kDeviceExpertSeconds = 25e-6;
 
 CacheShape shape_of(const StageMemory& memory, const MixtureShape& mixture) {
   CacheShape shape{.experts = mixture.experts, .top_k = mixture.top_k};
