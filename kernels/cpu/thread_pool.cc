@@ -82,7 +82,9 @@ void ThreadPool::serve(const std::stop_token& stop) {
 // With many cores a contended write costs as much as a small task, so a claim never has to be tried again.
 void ThreadPool::take_tasks() {
   int done = 0;
-  for (int left = 0; unclaimed_ > 0 && (left = unclaimed_--) > 0; ++done) {
+  for (; unclaimed_ > 0; ++done) {
+    const int left = unclaimed_--;
+    if (left <= 0) break;
     try {
       (*task_)(count_ - left);
     } catch (...) {
@@ -90,7 +92,7 @@ void ThreadPool::take_tasks() {
       error_ = std::current_exception();
     }
   }
-  if (done > 0 && (unfinished_ -= done) == 0) {
+  if (done > 0 && unfinished_.fetch_sub(done) == done) {
     const std::scoped_lock lock(mutex_);
     finished_.notify_one();
   }
