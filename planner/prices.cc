@@ -237,7 +237,7 @@ void GroupPrices::add_misses(Range layers, StagePrice& price) const {
   price.hit_rate = hit_rate(settings.hit_curve, mixture.experts, layers, resident);
   const double expert_bytes = static_cast<double>(one_each) / layers.count;
   const MissCosts costs{static_cast<float>(expert_bytes / pcie_bandwidth_),
-                        static_cast<float>(expert_bytes / ram_bandwidth_), kDeviceExpertSeconds};
+                        static_cast<float>(expert_bytes / ram_bandwidth_), on_gpus_ ? kDeviceExpertSeconds : 0};
   price.times.decode[Part::kMisses] = layers.count * (kMissLaunches * launch_seconds_ + kMissBookkeeping +
                                                       expected_wait(costs, mixture.top_k, price.hit_rate));
   // In prefill the absent experts stream in beside the arithmetic.
