@@ -35,6 +35,7 @@ const CostInfo& info(Cost cost) {
       {"dense_block_bytes", kBytes, kProjections, 1.2},
       {"head_bytes", kBytes, kHead, 1.1},
       {"head_blocks", kFp32Flops, kHead, 30},
+      {"head_block_bytes", kBytes, kHead, 0.6},
       {"expert_bytes", kBytes, kExperts, 1.2},
       {"expert_unpack", kFp32Flops, kExperts, 4},
       {"expert_blocks", kFp32Flops, kExperts, 4},

@@ -49,6 +49,7 @@ enum class Cost : uint8_t {
   kDenseBlockBytes,
   kHeadBytes,
   kHeadBlocks,
+  kHeadBlockBytes,
   kExpertBytes,
   kExpertUnpack,
   kExpertBlocks,
@@ -71,7 +72,7 @@ enum class Cost : uint8_t {
   kPrefillAttentionFlops,
   kPrefillIndexFlops,
 };
-inline constexpr size_t kCosts = 32;
+inline constexpr size_t kCosts = 33;
 
 // What an amount counts. A constant for events is in microseconds; the others multiply the time at the device's peak.
 enum class Unit : uint8_t { kEvents, kBytes, kTensorFlops, kFp32Flops };

@@ -52,9 +52,9 @@ class WorkCounter {
   void read_in_decode(const Matrix& matrix, Cost bytes_cost) {
     const auto bytes = static_cast<double>(matrix.bytes());
     const double weights = weights_of(matrix);
-    if (matrix.format.packed() && bytes_cost != kHyperBytes) {
+    if (matrix.format.packed() && bytes_cost == kDenseBytes) {
       work_[kDenseBlockBytes] += bytes;
-      work_[bytes_cost == kHeadBytes ? kHeadBlocks : kDenseBlocks] += weights;
+      work_[kDenseBlocks] += weights;
       work_[kDenseBlockPlanes] += further_planes(matrix.format.packing) * weights;
     } else {
       work_[bytes_cost] += bytes;
@@ -148,7 +148,8 @@ class WorkCounter {
     launches(6, 0);
     work_[kStep] += 1;
     work_[kHyperBytes] += static_cast<double>(head.read.down.bytes() + head.read.up.bytes());
-    read_in_decode(head.matrix, kHeadBytes);
+    work_[head.matrix.format.packed() ? kHeadBlockBytes : kHeadBytes] += static_cast<double>(head.matrix.bytes());
+    work_[kHeadBlocks] += weights_in_blocks(head.matrix);
     work_[kPrefillDenseBytes] += static_cast<double>(head.matrix.bytes());
   }
 

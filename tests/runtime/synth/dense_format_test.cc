@@ -42,6 +42,7 @@ TEST(DenseFormat, IsPricedAsBlocksButForRoutersAndHyperConnections) {
 
   EXPECT_EQ(native[Cost::kDenseBlocks] + native[Cost::kBlocksLaunch] + native[Cost::kPrefillDenseBlocks], 0);
   EXPECT_EQ(bytes[Cost::kDenseBlocks], (native[Cost::kDenseBytes] - bytes[Cost::kDenseBytes]) / 2);
+  EXPECT_EQ(bytes[Cost::kHeadBlockBytes], native[Cost::kHeadBytes] / 2 * 34 / 32);
   EXPECT_GE(bytes[Cost::kDenseBytes], 2 * 48 * 512 * 2560.0);
   EXPECT_EQ(bytes[Cost::kHeadBlocks], 248320 * 2560.0);
   EXPECT_EQ(bytes[Cost::kDenseBlockPlanes], 0);
