@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include <array>
-#include <cctype>
 #include <charconv>
 #include <utility>
 
 #include "base/error.h"
+#include "base/text.h"
 
 namespace volley {
 
@@ -31,13 +31,11 @@ size_t parse_bytes(std::string_view text) {
                                                                         {"mib", 0x1p20},
                                                                         {"gib", 0x1p30},
                                                                         {"tib", 0x1p40}}};
-  const size_t first = std::min(text.find_first_not_of(' '), text.size());
+  const std::string_view digits = without_leading(text, " ");
   double number = 0;
-  const auto [rest, error] = std::from_chars(text.data() + first, text.data() + text.size(), number);
-  std::string unit;
-  for (const unsigned char letter : text.substr(rest - text.data())) {
-    if (letter != ' ') unit += static_cast<char>(std::tolower(letter));
-  }
+  const auto [rest, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  std::string unit = lower_ascii(digits.substr(rest - digits.data()));
+  std::erase(unit, ' ');
   for (const auto& [name, factor] : kUnits) {
     const double bytes = number * factor;
     if (error == std::errc() && unit == name && bytes >= 0 && bytes < 0x1p62) return static_cast<size_t>(bytes);

@@ -8,6 +8,7 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "base/text.h"
 
 namespace volley {
 
@@ -23,6 +24,15 @@ std::string read_file(const std::filesystem::path& path, size_t limit) {
   }
   if (!file || std::ferror(file.get())) throw BadInput("cannot read {}: {}", path.string(), std::strerror(errno));
   return content;
+}
+
+std::string read_text_file(const std::filesystem::path& path, size_t limit) {
+  std::string text = read_file(path, limit);
+  const size_t offset = find_invalid_utf8(text);
+  if (offset == std::string::npos) return text;
+  throw BadInput("{}, line {}: the byte 0x{:02X} is not UTF-8; save the file as UTF-8", path.string(),
+                 1 + std::ranges::count(std::string_view(text).substr(0, offset), '\n'),
+                 static_cast<unsigned char>(text[offset]));
 }
 
 }  // namespace volley

@@ -1,5 +1,4 @@
 find_package(CLI11 REQUIRED)
-find_package(CURL REQUIRED)
 find_package(MPI REQUIRED COMPONENTS C)
 find_package(nlohmann_json REQUIRED)
 
@@ -14,7 +13,7 @@ configure_file(version.cc.in generated/launch/version.cc @ONLY)
 volley_library(volley_launch)
 target_sources(volley_launch PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated/launch/version.cc)
 target_include_directories(volley_launch PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
-target_link_libraries(volley_launch PUBLIC volley_control volley_rpc volley_runtime volley_synth PRIVATE CLI11::CLI11 CURL::libcurl MPI::MPI_C nlohmann_json::nlohmann_json)
+target_link_libraries(volley_launch PUBLIC volley_control volley_rpc volley_runtime volley_synth PRIVATE CLI11::CLI11 MPI::MPI_C nlohmann_json::nlohmann_json)
 target_compile_definitions(volley_launch PRIVATE OMPI_SKIP_MPICXX)
 # Code that runs once and is slow to optimise.
 set_source_files_properties(command_line.cc conversation.cc plan_json.cc reports.cc status_command.cc supervisor.cc

@@ -79,12 +79,11 @@ std::optional<Run> prepare(ModelSpec model, const Trial& trial, const RankDevice
     model.layers.resize(layers);
     const Plan plan = search_plan(model, settings, {&device, 1}, DeviceChoice::kAllInOrder);
     if (!plan.fits() || !plan.all_experts_resident()) continue;
-    const auto precision = [](Precision of) { return of == Precision::kInt8 ? "int8" : "native"; };
-    return Run{model, plan,
-               fmt::format("{} layers, shard {}, {}, dense {}, trunk {}, hc {}, context {}, chunk {}", layers, shard,
-                           trial.experts, trial.dense, precision(trial.weights.trunk),
-                           precision(trial.weights.hyper_connections.value_or(trial.weights.trunk)), context,
-                           *settings.chunk)};
+    return Run{
+        model, plan,
+        fmt::format("{} layers, shard {}, {}, dense {}, trunk {}, hc {}, context {}, chunk {}", layers, shard,
+                    trial.experts, trial.dense, name_of(trial.weights.trunk),
+                    name_of(trial.weights.hyper_connections.value_or(trial.weights.trunk)), context, *settings.chunk)};
   }
   return std::nullopt;
 }

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/checkpoint/input_file.h"
+#include "base/descriptor.h"
 
 // In a Failure, `name` says what a descriptor is.
 namespace volley {

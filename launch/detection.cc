@@ -38,7 +38,7 @@ DeviceSpec unlisted_gpu(const Catalogue& catalogue, const GpuInfo& gpu, const Gp
 
 Catalogue read_catalogue(const Options& options) {
   Catalogue catalogue;
-  for (const std::string& file : options.device_files) catalogue.add(read_file(file, kLargestDeviceFile), file);
+  for (const std::string& file : options.device_files) catalogue.add(read_text_file(file, kLargestDeviceFile), file);
   return catalogue;
 }
 

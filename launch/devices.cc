@@ -148,8 +148,8 @@ Hardware named_hardware(const Options& options) {
   if (const std::optional<std::string>& file = options.plan.cluster) {
     std::error_code ignored;
     const bool example = !std::filesystem::exists(*file, ignored);
-    hardware.devices = parse_cluster(example ? std::string(example_cluster(*file)) : read_file(*file, kLargestCluster),
-                                     *file, catalogue);
+    hardware.devices = parse_cluster(
+        example ? std::string(example_cluster(*file)) : read_text_file(*file, kLargestCluster), *file, catalogue);
   } else {
     hardware.devices = parse_gpus(options.plan.gpus.value_or(""), catalogue);
   }

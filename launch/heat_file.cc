@@ -38,7 +38,7 @@ HeatFile::HeatFile(std::string path, const ModelSpec& model)
   std::error_code ignored;
   if (!fs::exists(path_, ignored) || fs::is_empty(path_, ignored)) return;
   try {
-    earlier_ = parse_heat_file(read_file(path_, kLargestHeatFile), path_, model);
+    earlier_ = parse_heat_file(read_text_file(path_, kLargestHeatFile), path_, model);
   } catch (const BadInput& error) {
     usable_ = false;
     notice(fmt::format("warning: {}. Starting without heat; none is saved until that file is deleted", error.what()));

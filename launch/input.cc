@@ -3,12 +3,12 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/text.h"
 
 namespace volley {
 
 std::string clean_text(std::string_view saved) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  if (saved.starts_with(kByteOrderMark)) saved.remove_prefix(kByteOrderMark.size());
+  saved = without_byte_order_mark(saved);
   std::string text;
   for (size_t i = 0; i < saved.size(); ++i) {
     if (!saved.substr(i).starts_with("\r\n")) text += saved[i];

@@ -36,15 +36,17 @@ auto from_hub(const std::string& id, const Fetch& fetch) {
   }
 }
 
+fs::path config_in(const fs::path& path) {
+  return type_of(path) == fs::file_type::directory ? path / "config.json" : path;
+}
+
 ModelSpec read_shape(const fs::path& config) {
   if (config.empty()) return parse_model_spec(kBuiltInShape, "the built-in shape");
   return find_gguf(config) ? open_checkpoint(config)->model() : read_model_spec(config);
 }
 
 ModelSpec synthetic_shape(const Options& options) {
-  fs::path config = options.model;
-  if (type_of(config) == fs::file_type::directory) config /= "config.json";
-  ModelSpec model = read_shape(config);
+  ModelSpec model = read_shape(config_in(options.model));
   if (options.bench.experts) set_expert_format(model, *options.bench.experts);
   if (options.bench.dense) set_dense_format(model, *options.bench.dense);
   if (!options.bench.shard) return model;
@@ -68,9 +70,9 @@ std::optional<std::string> local_path(const std::string& model, bool may_be_conf
     throw BadInput("--model {}: there is no such file", model);
   }
   if (!is_hub_id(model)) {
-    const bool bare_name = model.find('/') == std::string::npos;
+    const bool meant_as_id = model.find('/') == std::string::npos || model.starts_with("https://");
     throw BadInput("--model {}: there is no such folder{}", model,
-                   bare_name ? ", and a Hugging Face id is owner/name" : "");
+                   meant_as_id ? ", and a Hugging Face id is owner/name" : "");
   }
   if (beside_a_folder && model.find_first_of("@:") == std::string::npos) {
     throw BadInput("--model {}: there is no such folder. For the Hugging Face model, write {}@main", model, model);
@@ -92,13 +94,20 @@ std::string locate_model(const Options& options) {
   return path ? *path : from_hub(options.model, fetch_from_hub).string();
 }
 
+std::string locate_config(const std::string& model) {
+  const std::optional<std::string> path = local_path(model, true);
+  if (!path) return from_hub(model, fetch_config_from_hub).string();
+  if (find_gguf(*path)) throw BadInput("--model {}: synth needs a config.json, not GGUF", model);
+  return config_in(*path);
+}
+
 ModelDescription describe_model(const Options& options) {
   const std::optional<std::string> path = local_path(options.model, true);
   const std::optional<std::string>& experts = options.plan.experts;
   const bool checkpoint = !path || holds_weights(*path);
   ModelDescription description{.shape_only = !checkpoint || experts || options.plan.dense};
   if (!checkpoint) {
-    description.model = read_shape(type_of(*path) == fs::file_type::directory ? *path + "/config.json" : *path);
+    description.model = read_shape(config_in(*path));
   } else {
     description.model = path ? open_checkpoint(*path)->model() : from_hub(options.model, describe_from_hub);
   }

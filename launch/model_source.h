@@ -13,6 +13,9 @@ namespace volley {
 // The local path of options.model, after any download.
 std::string locate_model(const Options& options);
 
+// The same for its config.json alone.
+std::string locate_config(const std::string& model);
+
 struct ModelDescription {
   ModelSpec model;
   bool shape_only = false;  // no checkpoint has just these formats

@@ -92,6 +92,8 @@ std::string describe_ending(int status) {
                      number == SIGKILL ? ", as when the host runs out of memory" : "");
 }
 
+Descriptor open_log() { return opened(memfd_create("volley-log", MFD_CLOEXEC), "a file for the words of a child"); }
+
 // Without the rules that it draws around each message.
 std::string words_in(const Descriptor& log) {
   std::string words;
@@ -104,7 +106,7 @@ std::string words_in(const Descriptor& log) {
 
 std::optional<std::string> run_local_ranks(int ranks, const Words& program, const Supervision& supervision) {
   const Words command = mpirun_here(ranks, program);
-  const Descriptor log = opened(memfd_create("volley-mpirun", MFD_CLOEXEC), "a file for the words of mpirun");
+  const Descriptor log = open_log();
   catch_stop_signals();
   Child mpirun(command, {.with_input = supervision.with_input, .own_group = false, .output = log.get()});
   // The ranks keep the deadlines.

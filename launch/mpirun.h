@@ -25,6 +25,8 @@ std::vector<std::string> variables_starting_with(std::string_view prefix);
 
 // From mpirun's status, as waitpid gives it.
 std::string describe_ending(int status);
+// A file without a name, for the output of a child.
+Descriptor open_log();
 // What mpirun wrote to the file, as indented lines.
 std::string words_in(const Descriptor& log);
 

@@ -84,7 +84,7 @@ std::string figures(const Plan& plan) {
          fmt::format(R"(</div><p class="note">Predicted: {}.</p>)", prediction_basis(plan));
 }
 
-std::string device_label(const RankDevice& device) {
+std::string card_caption(const RankDevice& device) {
   return device.spec.gpu() ? fmt::format("{} <small>GPU {}</small>", escaped(device.name), device.index)
                            : escaped(device.name);
 }
@@ -106,7 +106,7 @@ std::string topology(const PlanReport& report) {
                         ranks[0].shard.layers.first, ranks[0].shard.layers.end() - 1);
     for (const RankPlan& rank : ranks) {
       const std::string elsewhere = rank.device.host == device.host ? "" : " on " + escaped(rank.device.host);
-      page += fmt::format(R"(<div class="gpu">{}{}</div>)", device_label(rank.device), elsewhere);
+      page += fmt::format(R"(<div class="gpu">{}{}</div>)", card_caption(rank.device), elsewhere);
     }
     if (plan.tp > 1) page += fmt::format("<small>all-reduce over {}</small>", link_within(plan, stage).name);
     page += "</div>";
@@ -138,7 +138,7 @@ std::string memory(const Plan& plan) {
     bar += rank.fits()
                ? part(rank.capacity_bytes - rank.ledger.total(), kFree, "free")
                : fmt::format(R"(<span class="limit" style="left:{:.3f}%"></span>)", 100 * share(rank.capacity_bytes));
-    page += row(fmt::format("{} {}", escaped(rank.device.host), device_label(rank.device)),
+    page += row(fmt::format("{} {}", escaped(rank.device.host), card_caption(rank.device)),
                 bar + part(rank.reserve_bytes, kReserve, "reserve"),
                 fmt::format("{} of {}", format_bytes(rank.ledger.total()), format_bytes(rank.capacity_bytes)));
   }

@@ -1,7 +1,6 @@
 #include "launch/probe.h"
 
 #include <fmt/format.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <list>
@@ -27,9 +26,7 @@ constexpr std::string_view kFreeBytesLabel = "free bytes: ";
 
 struct Probe {
   Probe(const Options& options, const RankDevice& tried, const char* gpu_trial)
-      : device(tried),
-        log(opened(memfd_create("volley-probe", MFD_CLOEXEC), "a file for the words of a probe")),
-        child(command(options, gpu_trial), {.output = log.get()}) {}
+      : device(tried), log(open_log()), child(command(options, gpu_trial), {.output = log.get()}) {}
 
   std::vector<std::string> command(const Options& options, const char* gpu_trial) const {
     const std::vector<std::string> own{own_program(), kProbeFlag, device.spec.gpu() ? gpu_trial : "cpu",

@@ -5,7 +5,9 @@
 #include <cstdio>
 #include <iostream>
 
+#include "base/bytes.h"
 #include "base/error.h"
+#include "base/text.h"
 #include "launch/command.h"
 #include "launch/conversation.h"
 #include "launch/descriptors.h"
@@ -15,20 +17,25 @@
 #include "launch/reports.h"
 #include "planner/defaults.h"
 #include "runtime/engine/scheduler/batcher.h"
-#include "runtime/engine/scheduler/token_tree.h"
+#include "runtime/engine/scheduler/common_length.h"
 
 namespace volley {
 namespace {
 
+constexpr size_t kLongestLine = 16 * kMiB;
+
 // The next line of standard input that is not blank.
 std::optional<std::string> read_question(bool at_terminal) {
-  for (std::string line;;) {
+  while (std::cin.good()) {
     if (at_terminal) std::fputs("> ", stderr);
-    if (!std::getline(std::cin, line)) break;
-    line += '\n';
-    line = clean_text(line);
+    std::string line;
+    for (char letter = 0; std::cin.get(letter) && letter != '\n'; line += letter) {
+      if (line.size() == kLongestLine)
+        throw BadInput("a line is longer than the limit of {}", format_bytes(kLongestLine));
+    }
+    line = clean_text(line + '\n');
     line.pop_back();
-    if (line.find_first_not_of(" \t") != std::string::npos) return line;
+    if (!trimmed(line).empty()) return line;
   }
   if (at_terminal) std::fputc('\n', stderr);
   return std::nullopt;

@@ -9,9 +9,9 @@
 #include "base/bytes.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/text.h"
 #include "launch/console.h"
 #include "launch/generation_config.h"
-#include "launch/input.h"
 #include "launch/model_source.h"
 #include "launch/placement.h"
 #include "parallel/watchdog.h"
@@ -51,8 +51,7 @@ int choose_context(const Options& options, const ModelSpec& spec) {
 void read_key(ServeOptions& serve) {
   std::optional<std::string>& key = serve.front.api_key;
   if (serve.api_key_file && !key) {
-    key = clean_text(read_file(*serve.api_key_file, kLongestKey));
-    key->erase(key->find_last_not_of(" \t\n") + 1);
+    key = trimmed(without_byte_order_mark(read_text_file(*serve.api_key_file, kLongestKey)));
   }
   const auto printable = [](unsigned char letter) { return letter > ' ' && letter <= '~'; };
   if (key && (key->empty() || key->size() > kLongestKey || !std::ranges::all_of(*key, printable))) {

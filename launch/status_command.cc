@@ -1,6 +1,5 @@
 #include "launch/status_command.h"
 
-#include <curl/curl.h>
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
@@ -10,35 +9,27 @@
 #include "launch/console.h"
 #include "launch/serving.h"
 #include "runtime/chat/json.h"
+#include "runtime/checkpoint/http.h"
 
 namespace volley {
 namespace {
 
-constexpr long kPatienceSeconds = 10;
+constexpr Seconds kPatience{10};
 constexpr size_t kLargestStatus = 16 * kMiB;
 
 std::string fetch(const std::string& url, const std::optional<std::string>& key) {
-  const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> owner(curl_easy_init(), curl_easy_cleanup);
-  const auto append = +[](const char* bytes, size_t /*one*/, size_t count, std::string* text) {
-    text->append(bytes, count);
-    return text->size() <= kLargestStatus ? count : 0;
-  };
   std::string body;
-  CURL* easy = owner.get();
-  curl_easy_setopt(easy, CURLOPT_URL, url.c_str());
-  curl_easy_setopt(easy, CURLOPT_PROXY, "");
-  curl_easy_setopt(easy, CURLOPT_TIMEOUT, kPatienceSeconds);
-  curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, append);
-  curl_easy_setopt(easy, CURLOPT_WRITEDATA, &body);
-  if (key) {
-    curl_easy_setopt(easy, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    curl_easy_setopt(easy, CURLOPT_XOAUTH2_BEARER, key->c_str());
+  const auto append = [&](const HttpReply& /*reply*/, std::string_view bytes) {
+    body += bytes;
+    if (body.size() > kLargestStatus) throw Failure("{} answers with over {}", url, format_bytes(kLargestStatus));
+  };
+  int status = 0;
+  try {
+    HttpClient client({.token = key.value_or(""), .without_proxy = true});
+    status = client.send({.url = url, .patience = kPatience, .sink = append}).status;
+  } catch (const TransientFailure& error) {
+    throw Failure("no server answers: {}", error.what());
   }
-  if (const CURLcode result = curl_easy_perform(easy); result != CURLE_OK) {
-    throw Failure("no server answers at {}: {}", url, curl_easy_strerror(result));
-  }
-  long status = 0;
-  curl_easy_getinfo(easy, CURLINFO_RESPONSE_CODE, &status);
   if (status == 401) throw BadInput("{} needs its key, as --api-key or --api-key-file", url);
   if (status != 200) throw Failure("{} answers with status {}", url, status);
   return body;

@@ -4,33 +4,21 @@
 
 #include <algorithm>
 #include <csignal>
-#include <filesystem>
 
 #include "base/error.h"
 #include "base/file.h"
 #include "launch/built_in.h"
 #include "launch/console.h"
 #include "launch/host.h"
+#include "launch/model_source.h"
 #include "launch/reports.h"
 #include "launch/stop_signals.h"
-#include "runtime/checkpoint/hub.h"
+#include "planner/config_section.h"
 
 namespace volley {
 namespace {
 
-constexpr size_t kMaxConfigBytes = 16 * kMiB;
 constexpr int kMostThreads = 16;  // by default: they wait for the file system by then
-
-std::filesystem::path locate_config(const std::filesystem::path& model) {
-  if (model.extension() == ".gguf") throw BadInput("--model {}: synth needs a config.json, not GGUF", model.string());
-  std::error_code ignored;
-  if (is_directory(model, ignored)) return model / "config.json";
-  // An id looks like a path, so it must not start with a folder that is here.
-  const bool local =
-      exists(model, ignored) || model.extension() == ".json" || is_directory(model.parent_path(), ignored);
-  if (local || !is_hub_id(model)) return model;
-  return fetch_config_from_hub(model, {}, notice);
-}
 
 int default_threads() {
   return std::min({static_cast<int>(allowed_cores().size()), core_quota().value_or(kMostThreads), kMostThreads});
@@ -60,8 +48,8 @@ SynthReport write_until_stopped(const std::string& config, const std::string& na
 void run_synth(const Options& options) {
   const Output output;
   const bool built_in = options.model.empty();
-  const std::string name = built_in ? "the built-in shape" : locate_config(options.model).string();
-  const std::string config = built_in ? std::string(kBuiltInShape) : read_file(name, kMaxConfigBytes);
+  const std::string name = built_in ? "the built-in shape" : locate_config(options.model);
+  const std::string config = built_in ? std::string(kBuiltInShape) : read_text_file(name, kMaxConfigBytes);
   const SynthReport report = write_until_stopped(config, name, options);
   output.write(options.json ? synth_json(report) : synth_summary(options.synth, report));
 }

@@ -9,6 +9,7 @@
 #include <filesystem>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "planner/built_in_files.h"
 #include "planner/typed_names.h"
 
@@ -16,11 +17,6 @@ namespace volley {
 namespace {
 
 constexpr size_t kMaxGpus = 1024;
-
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
-  return text.substr(0, text.find_last_not_of(' ') + 1);
-}
 
 // "t4" or "4 x t4".
 void add_gpus(std::string_view entry, const std::string& host, const Catalogue& catalogue,

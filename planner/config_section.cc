@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cctype>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -12,13 +11,12 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/json_limits.h"
+#include "base/text.h"
 
 namespace volley {
 namespace {
 
 using nlohmann::json;
-
-constexpr size_t kMaxConfigBytes = 16 * kMiB;
 
 // Short and printable, whatever the value holds.
 std::string shown(const json& value) {
@@ -29,7 +27,7 @@ std::string shown(const json& value) {
 }  // namespace
 
 ConfigSection::ConfigSection(const std::filesystem::path& file)
-    : ConfigSection(read_file(file, kMaxConfigBytes), file.string()) {}
+    : ConfigSection(read_text_file(file, kMaxConfigBytes), file.string()) {}
 
 ConfigSection::ConfigSection(std::string_view text, std::string file) : file_(std::move(file)) {
   try {
@@ -140,9 +138,8 @@ int64_t ConfigSection::as_integer(std::string_view field, const json& value, int
 
 std::string_view ConfigSection::as_choice(std::string_view field, const json& value,
                                           const std::vector<std::string_view>& allowed) const {
-  const auto lower = [](unsigned char letter) { return static_cast<char>(std::tolower(letter)); };
   for (const std::string_view name : allowed) {
-    if (value.is_string() && std::ranges::equal(value.get_ref<const std::string&>(), name, {}, lower)) return name;
+    if (value.is_string() && lower_ascii(value.get_ref<const std::string&>()) == name) return name;
   }
   refuse(field, fmt::format("is {}, which Volley does not run; it runs: {}", shown(value), fmt::join(allowed, ", ")));
 }

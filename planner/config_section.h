@@ -8,8 +8,11 @@
 #include <string>
 #include <string_view>
 #include <vector>
+#include "base/bytes.h"
 
 namespace volley {
+
+inline constexpr size_t kMaxConfigBytes = 16 * kMiB;
 
 // One object of a config.json, with checked reads. A null field counts as absent, and an absent one is
 // refused unless there is a fallback. Every refusal is a BadInput that names the file and the field.

@@ -10,7 +10,7 @@ namespace {
 
 // The latencies are those of NCCL's own cost model, with PCIe's raised to what four V100s behind a switch measure.
 constexpr double kNcclCall = 6.6e-6;
-constexpr Link kNvlink{0.6e-6, 100e9, "NVLink"};
+constexpr Link kNvlink{0.6e-6, 100e9, "NVLink", true};
 // Published for a one-shot sum of 5 KiB over four V100s. Many cards have no direct access over PCIe, so only NVLink
 // counts on it.
 constexpr double kPeerSum = 2.8e-6;
@@ -59,8 +59,9 @@ Link slowest_link(std::span<const RankDevice> devices) {
     for (const RankDevice& other : devices.subspan(first + 1)) {
       const bool direct = other.host == devices[first].host && (other.nvlink_peers >> devices[first].index & 1) != 0;
       const Link link = direct ? kNvlink : stage_link(devices[first], other);
-      if (link.latency > slowest.latency) slowest = {link.latency, slowest.bandwidth, link.name};
-      slowest.bandwidth = std::min(slowest.bandwidth, link.bandwidth);
+      const double narrowest = std::min(slowest.bandwidth, link.bandwidth);
+      if (link.latency > slowest.latency) slowest = link;
+      slowest.bandwidth = narrowest;
     }
   }
   return slowest;
@@ -73,8 +74,7 @@ double all_reduce_seconds(const Link& link, int ranks, double count, double byte
 }
 
 double short_sum_seconds(const Link& link, int ranks, double count, double bytes) {
-  if (ranks == 1 || ranks > kMostPeers || link.name != kNvlink.name)
-    return all_reduce_seconds(link, ranks, count, bytes);
+  if (ranks == 1 || ranks > kMostPeers || !link.peer_sums) return all_reduce_seconds(link, ranks, count, bytes);
   return count * kPeerSum + (ranks - 1) * bytes / link.bandwidth;
 }
 

@@ -80,6 +80,7 @@ struct Link {
   double latency = 0;
   double bandwidth = std::numeric_limits<double>::infinity();
   std::string_view name = "none";
+  bool peer_sums = false;  // whether short sums can count on peer memory
 };
 
 // The slowest link between any two of the devices.

@@ -35,8 +35,6 @@ std::string fingerprint(const ModelSpec& model, std::optional<int> drafts) {
   return fmt::format("{:016x}", hash);
 }
 
-const char* name_of(Precision precision) { return precision == Precision::kInt8 ? "int8" : "native"; }
-
 std::string text_at(const Json& object, const char* key) {
   if (!object.at(key).is_string()) throw BadInput("{} must be text in quotes", key);
   return object.at(key).get<std::string>();

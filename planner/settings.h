@@ -10,6 +10,8 @@ namespace volley {
 
 enum class Precision : uint8_t { kNative, kInt8 };
 
+constexpr const char* name_of(Precision precision) { return precision == Precision::kInt8 ? "int8" : "native"; }
+
 // How weights and the KV cache are held on a device.
 struct WeightSettings {
   Precision trunk = Precision::kNative;

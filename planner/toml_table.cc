@@ -26,7 +26,8 @@ void check_limit(const TomlValue& value, std::string_view what, size_t count, si
 
 TomlValue convert(const toml::node& node, const std::string& key, const std::string& file, int depth) {
   using enum TomlValue::Kind;
-  TomlValue value{.place = fmt::format("{}, line {}", file, node.source().begin.line), .key = key};
+  const size_t line = node.source().begin.line;
+  TomlValue value{.place = fmt::format("{}, line {}", file, line), .line = line, .key = key};
   if (depth > kDeepest) value.refuse("values are nested too deeply");
   if (const toml::table* table = node.as_table()) {
     check_limit(value, "a table", table->size(), kMostKeys, "keys");
@@ -41,8 +42,7 @@ TomlValue convert(const toml::node& node, const std::string& key, const std::str
         // [[host]] and [[Host]] are one list, in the file's order.
         same->members.insert(same->members.end(), converted.members.begin(), converted.members.end());
         check_limit(converted, "a list", same->members.size(), kMostElements, "entries");
-        std::ranges::sort(same->members, {},
-                          [](const TomlValue& one) { return std::pair(one.place.size(), one.place); });
+        std::ranges::stable_sort(same->members, {}, &TomlValue::line);
       } else {
         converted.refuse(fmt::format("'{}' is given twice", converted.key));
       }

@@ -30,7 +30,8 @@ struct TomlValue {
 
   Kind kind = Kind::kOther;
   std::string place;  // "cluster.toml, line 3"
-  std::string key;    // in lower case; a list's elements have the list's
+  size_t line = 0;
+  std::string key;  // in lower case; a list's elements have the list's
   std::string string_value;
   double number_value = 0;
   std::vector<TomlValue> members;

@@ -208,15 +208,6 @@ ExpertRows expert_rows(const ExpertLayout& layout, ExpertPart part, std::byte* s
   return {layout.dense_gate_up(slot).slice(half * layout.width, layout.width), 0, 1};
 }
 
-void pack_dense_expert_row(const ExpertLayout& layout, ExpertPart part, int row, std::span<const float> weights,
-                           std::span<std::byte> slot) {
-  if (layout.format.interleaved() || slot.size() < layout.slot_bytes()) {
-    throw Failure("cannot pack plain weights into a slot of {} bytes in {}", slot.size(), describe(layout.format));
-  }
-  const Matrix target = expert_rows(layout, part, slot.data()).matrix;
-  pack_row(weights, target.format, {0, static_cast<int>(weights.size())}, target, row);
-}
-
 void pack_awq_expert_part(const ExpertLayout& layout, ExpertPart part, const AwqGemmWindow& source,
                           std::span<std::byte> slot) {
   if (layout.format.encoding != ExpertEncoding::kAwq || slot.size() < layout.slot_bytes()) {

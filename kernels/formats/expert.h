@@ -109,10 +109,6 @@ struct ExpertRows {
 
 ExpertRows expert_rows(const ExpertLayout& layout, ExpertPart part, std::byte* slot);
 
-// One row of the shard's part, in checkpoint orientation, into an F16 or F32 slot in host memory. Refuses as pack_row.
-void pack_dense_expert_row(const ExpertLayout& layout, ExpertPart part, int row, std::span<const float> weights,
-                           std::span<std::byte> slot);
-
 // The shard's window of a matrix in the AWQ GEMM checkpoint layout: eight outputs to a word.
 struct AwqGemmWindow {
   Rows<const uint32_t> qweight;  // [inputs, outputs / 8]

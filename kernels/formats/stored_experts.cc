@@ -1,10 +1,10 @@
 // Which resident format a layer's experts get, and their way into a slot.
 
 #include <algorithm>
-#include <cctype>
 #include <numeric>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "kernels/formats/row_parts.h"
 
 namespace volley {
@@ -36,11 +36,7 @@ bool suits_awq_tiles(const StoredExpertFormats& stored, int hidden, int width) {
          group % AwqMatrix::kTile == 0 && hidden % group == 0 && width % group == 0;
 }
 
-std::string flag_name(StoredType type) {
-  std::string name(info(type).name);
-  for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
-  return name;
-}
+std::string flag_name(StoredType type) { return lower_ascii(info(type).name); }
 
 // As the published checkpoints have it.
 StoredFormat usual_format(StoredType type) {
@@ -87,7 +83,7 @@ StoredExpertFormats named_expert_formats(std::string_view name, int hidden, int 
   std::string names;
   for (int index = 0; index < kStoredTypes; ++index) {
     const auto type = static_cast<StoredType>(index);
-    if (std::ranges::equal(name, flag_name(type), {}, [](unsigned char letter) { return std::tolower(letter); })) {
+    if (lower_ascii(name) == flag_name(type)) {
       const StoredFormat gate_up = format_for_rows(type, hidden);
       return {gate_up, gate_up, format_for_rows(type, width)};
     }

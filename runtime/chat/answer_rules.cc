@@ -6,7 +6,7 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
-#include "runtime/text/unicode.h"
+#include "base/text.h"
 
 namespace volley {
 namespace {

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
+#include "base/text.h"
 #include "runtime/chat/grammar/schema.h"
 #include "runtime/chat/markup.h"
 

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "base/text.h"
 #include "runtime/chat/json.h"
 #include "runtime/chat/markup.h"
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "runtime/chat/answer_grammar.h"
 #include "runtime/chat/grammar/constraint.h"
 #include "runtime/chat/reply_parser.h"

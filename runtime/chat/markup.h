@@ -16,7 +16,6 @@ inline constexpr std::string_view kFunctionOpen = "<function=";
 inline constexpr std::string_view kFunctionClose = "</function>";
 inline constexpr std::string_view kParameterOpen = "<parameter=";
 inline constexpr std::string_view kParameterClose = "</parameter>";
-inline constexpr std::string_view kWhiteSpace = " \t\r\n";
 
 // What stands between kCallOpen and kCallClose.
 enum class CallFormat : uint8_t {
@@ -44,19 +43,6 @@ inline size_t unfinished_marker(std::string_view text, std::string_view marker) 
   size_t size = std::min(text.size(), marker.size() - 1);
   while (!text.ends_with(marker.substr(0, size))) --size;
   return size;
-}
-
-// npos + 1 is 0.
-inline std::string_view without_trailing(std::string_view text, std::string_view characters) {
-  return text.substr(0, text.find_last_not_of(characters) + 1);
-}
-
-inline std::string_view without_leading(std::string_view text, std::string_view characters) {
-  return text.substr(std::min(text.find_first_not_of(characters), text.size()));
-}
-
-inline std::string_view trimmed(std::string_view text) {
-  return without_leading(without_trailing(text, kWhiteSpace), kWhiteSpace);
 }
 
 }  // namespace volley

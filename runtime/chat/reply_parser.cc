@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/text.h"
 #include "runtime/chat/arguments.h"
 #include "runtime/chat/call_splitter.h"
 #include "runtime/chat/stop_filter.h"

@@ -7,6 +7,7 @@
 #include <cctype>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "runtime/checkpoint/gguf_types.h"
 #include "runtime/checkpoint/input_file.h"
 #include "runtime/checkpoint/safetensors.h"
@@ -20,13 +21,7 @@ constexpr std::string_view kExtension = ".gguf";
 constexpr std::string_view kShardEnding = "-#####-of-#####.gguf";
 constexpr std::string_view kSeparators = "-./";
 
-std::string lowered(std::string_view text) {
-  std::string result(text);
-  for (char& letter : result) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return result;
-}
-
-bool has_extension(std::string_view name) { return lowered(name).ends_with(kExtension); }
+bool has_extension(std::string_view name) { return lower_ascii(name).ends_with(kExtension); }
 
 std::string_view last_part(std::string_view name) { return name.substr(name.rfind('/') + 1); }
 
@@ -50,14 +45,14 @@ ShardName parse_name(const std::string& name) {
 }
 
 bool is_model_name(std::string_view name) {
-  const std::string file = lowered(last_part(name));
+  const std::string file = lower_ascii(last_part(name));
   // macOS leaves "._" twins on foreign disks.
   return has_extension(file) && !is_gguf_mtp_name(name) && !is_gguf_table_name(name) && !file.starts_with('.') &&
          !file.starts_with("imatrix") && !file.ends_with("imatrix.gguf") && file.find("mmproj") == std::string::npos;
 }
 
 std::string as_words(std::string_view text) {
-  std::string words = "-" + lowered(text) + "-";
+  std::string words = "-" + lower_ascii(text) + "-";
   std::ranges::replace_if(words, [](char letter) { return kSeparators.find(letter) != std::string_view::npos; }, '-');
   return words;
 }
@@ -86,11 +81,11 @@ std::vector<std::string> gguf_shard_names(const std::string& name) {
 }
 
 bool is_gguf_mtp_name(std::string_view name) {
-  return has_extension(name) && lowered(last_part(name)).starts_with("mtp-");
+  return has_extension(name) && lower_ascii(last_part(name)).starts_with("mtp-");
 }
 
 bool is_gguf_table_name(std::string_view name) {
-  const std::string file = lowered(last_part(name));
+  const std::string file = lower_ascii(last_part(name));
   return (file.starts_with("ple-") && has_extension(file)) ||
          (file.ends_with("-ple.gguf") && !file.ends_with("no-ple.gguf"));
 }

@@ -9,6 +9,7 @@
 #include <charconv>
 #include <exception>
 #include <utility>
+#include "base/text.h"
 
 namespace volley {
 namespace {
@@ -25,7 +26,7 @@ struct Exchange {
   std::exception_ptr error;
 
   void take_header(std::string_view line) {
-    line = line.substr(0, line.find_last_not_of(" \t\r\n") + 1);
+    line = without_trailing(line, kWhiteSpace);
     const size_t colon = line.find(':');
     if (line.starts_with("HTTP/")) {
       reply = {};
@@ -34,9 +35,7 @@ struct Exchange {
     } else if (line.empty()) {
       stopped = reply.status / 100 == 3 && request.stop_at && request.stop_at(reply);
     } else if (colon != std::string_view::npos) {
-      std::string name(line.substr(0, colon));
-      for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-      reply.headers[name] = line.substr(std::min(line.find_first_not_of(" \t", colon + 1), line.size()));
+      reply.headers[lower_ascii(line.substr(0, colon))] = trimmed(line.substr(colon + 1));
     }
   }
 
@@ -77,6 +76,7 @@ void apply(CURL* handle, const HttpSettings& settings) {
     set_option(handle, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     set_option(handle, CURLOPT_XOAUTH2_BEARER, settings.token.c_str());
   }
+  if (settings.without_proxy) set_option(handle, CURLOPT_PROXY, "");
   if (!settings.certificate_file.empty()) set_option(handle, CURLOPT_CAINFO, settings.certificate_file.c_str());
   if (!settings.certificate_folder.empty()) set_option(handle, CURLOPT_CAPATH, settings.certificate_folder.c_str());
 }

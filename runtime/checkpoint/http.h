@@ -24,6 +24,7 @@ struct HttpSettings {
   std::string token;  // goes only to the host that a request names, never to another one after a redirect
   std::string certificate_file;
   std::string certificate_folder;
+  bool without_proxy = false;  // whatever the environment says
 };
 
 struct HttpReply {

@@ -147,7 +147,10 @@ class Fetch {
 
   fs::path fetch_config() {
     const Latest found = latest();
-    if (const auto* cached = std::get_if<fs::path>(&found)) return *cached / "config.json";
+    if (const auto* cached = std::get_if<fs::path>(&found)) {
+      if (!is_directory(*cached)) throw BadInput("the cache has {} as GGUF, without a config.json", id_.repository);
+      return *cached / "config.json";
+    }
     const auto& listing = std::get<HubListing>(found);
     download(listing, {"config.json"}, "downloading the config");
     return cache_.snapshot(listing.commit) / "config.json";

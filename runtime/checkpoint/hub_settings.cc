@@ -6,9 +6,12 @@
 #include <cstdlib>
 #include <initializer_list>
 
+#include <pwd.h>
+#include <unistd.h>
 #include "base/bytes.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/text.h"
 
 namespace volley {
 namespace {
@@ -28,15 +31,21 @@ std::string variable(std::initializer_list<const char*> names) {
   return {};
 }
 
+// A service may have no HOME.
+std::string home_folder() {
+  if (std::string home = variable({"HOME"}); !home.empty()) return home;
+  const passwd* user = getpwuid(getuid());
+  return user != nullptr ? user->pw_dir : "";
+}
+
 fs::path path_variable(std::initializer_list<const char*> names, const fs::path& otherwise) {
   const std::string value = variable(names);
   if (value.empty()) return otherwise;
-  return value.starts_with("~/") ? variable({"HOME"}) + value.substr(1) : value;
+  return value.starts_with("~/") ? home_folder() + value.substr(1) : value;
 }
 
 bool flag_variable(std::initializer_list<const char*> names) {
-  std::string value = variable(names);
-  for (char& letter : value) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  const std::string value = lower_ascii(variable(names));
   return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
@@ -52,18 +61,14 @@ Seconds timeout_variable(const char* name) {
 }
 
 std::string read_token(const fs::path& file) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  constexpr std::string_view kSpace = " \t\r\n";
   std::string origin = "HF_TOKEN";
   std::string token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
   std::error_code ignored;
   if (token.empty() && exists(file, ignored)) {
     origin = file.string();
-    token = read_file(file, 64 * kKiB);
+    token = read_text_file(file, 64 * kKiB);
   }
-  if (token.starts_with(kByteOrderMark)) token.erase(0, kByteOrderMark.size());
-  token.erase(0, token.find_first_not_of(kSpace));
-  token.erase(token.find_last_not_of(kSpace) + 1);
+  token = std::string(trimmed(without_byte_order_mark(token)));
   if (!std::ranges::all_of(token, [](unsigned char letter) { return std::isgraph(letter) != 0; })) {
     throw BadInput("{} must hold one token, without spaces or line breaks inside it", origin);
   }
@@ -73,10 +78,9 @@ std::string read_token(const fs::path& file) {
 }  // namespace
 
 HubSettings read_hub_settings() {
-  const fs::path caches = path_variable({"XDG_CACHE_HOME"}, fs::path(variable({"HOME"})) / ".cache");
+  const fs::path caches = path_variable({"XDG_CACHE_HOME"}, fs::path(home_folder()) / ".cache");
   const fs::path home = path_variable({"HF_HOME"}, caches / "huggingface");
-  std::string endpoint = variable({"HF_ENDPOINT"});
-  endpoint.erase(endpoint.find_last_not_of('/') + 1);
+  const std::string endpoint(without_trailing(variable({"HF_ENDPOINT"}), "/"));
   const bool anonymous = flag_variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"});
   return {.cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub"),
           .endpoint = endpoint.empty() ? "https://huggingface.co" : endpoint,

@@ -7,23 +7,10 @@
 #include <string>
 #include <utility>
 
+#include "base/descriptor.h"
 #include "runtime/checkpoint/byte_source.h"
 
 namespace volley {
-
-// Owns a file descriptor, or the -1 of a failed open().
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor();
-
-  int get() const { return number_; }
-
- private:
-  int number_;
-};
 
 // A regular file that any number of threads can read at once. BadInput names it whenever it cannot be read.
 class InputFile final : public ByteSource {

@@ -5,9 +5,9 @@
 
 #include "kernels/backend.h"
 #include "kernels/cpu/thread_pool.h"
+#include "runtime/checkpoint/host_pages.h"
 #include "runtime/checkpoint/weight_source.h"
 #include "runtime/engine/step.h"
-#include "runtime/experts/host_pages.h"
 
 namespace volley {
 

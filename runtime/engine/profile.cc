@@ -1,8 +1,8 @@
 #include "runtime/engine/profile.h"
 
 #include <algorithm>
-#include <array>
-#include <utility>
+
+#include "kernels/kernel_class.h"
 
 namespace volley {
 namespace {
@@ -10,15 +10,19 @@ namespace {
 constexpr Part kOther = Part::kLaunches;
 
 Part part_of(std::string_view kernel) {
-  constexpr std::array<std::pair<std::string_view, Part>, 7> kPrefixes{{{"hyper_", Part::kHyperConnections},
-                                                                        {"gemv", Part::kProjections},
-                                                                        {"awq_", Part::kExperts},
-                                                                        {"experts_", Part::kExperts},
-                                                                        {"q2_", Part::kExperts},
-                                                                        {"delta_net", Part::kRecurrence},
-                                                                        {"attention", Part::kAttention}}};
-  for (const auto& [prefix, part] : kPrefixes) {
-    if (kernel.starts_with(prefix)) return part;
+  switch (class_of_kernel(kernel)) {
+    case KernelClass::kHyperConnections:
+      return Part::kHyperConnections;
+    case KernelClass::kProducts:
+      return Part::kProjections;
+    case KernelClass::kExperts:
+      return Part::kExperts;
+    case KernelClass::kRecurrence:
+      return Part::kRecurrence;
+    case KernelClass::kAttention:
+      return Part::kAttention;
+    case KernelClass::kOther:
+      break;
   }
   return kOther;
 }

@@ -7,8 +7,8 @@
 
 #include "base/progress.h"
 #include "planner/stage_memory.h"
+#include "runtime/checkpoint/host_pages.h"
 #include "runtime/experts/cache_policy.h"
-#include "runtime/experts/host_pages.h"
 
 namespace volley {
 

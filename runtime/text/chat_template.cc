@@ -5,11 +5,11 @@
 #include <optional>
 #include <utility>
 
+#include "base/text.h"
 #include "runtime/text/jinja/interpreter.h"
 #include "runtime/text/jinja/limits.h"
 #include "runtime/text/json_file.h"
 #include "runtime/text/text_metadata.h"
-#include "runtime/text/unicode.h"
 
 namespace volley {
 namespace {
@@ -122,7 +122,7 @@ Sources read_template_files(const std::filesystem::path& folder) {
   for (const auto& [use, name] : {std::pair("default", "chat_template.jinja"),
                                   std::pair("tool_use", "additional_chat_templates/tool_use.jinja")}) {
     const std::filesystem::path file = folder / name;
-    if (std::filesystem::exists(file)) sources[use] = {file.string(), read_file(file, jinja::kMaxSourceBytes)};
+    if (std::filesystem::exists(file)) sources[use] = {file.string(), read_text_file(file, jinja::kMaxSourceBytes)};
   }
   return sources;
 }

@@ -20,7 +20,7 @@ inline constexpr std::array kSpecialTokenKeys = {"bos_token", "eos_token", "unk_
 template <class Read>
 auto read_json_file(const std::filesystem::path& file, const Read& read) {
   // Several times what the largest vocabularies take.
-  const std::string text = read_file(file, 128 * kMiB);
+  const std::string text = read_text_file(file, 128 * kMiB);
   try {
     check_json_limits(text, /*most_levels=*/64, /*most_values=*/5'000'000);
     const nlohmann::json object = nlohmann::json::parse(text);

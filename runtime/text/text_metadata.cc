@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "runtime/text/tokenizer_parts.h"
 
 namespace volley {

@@ -6,6 +6,7 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "base/text.h"
 #include "runtime/text/tokenizer_parts.h"
 
 namespace volley {

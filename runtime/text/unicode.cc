@@ -70,16 +70,6 @@ bool is_too_new_to_normalize(char32_t code) {
 
 }  // namespace
 
-size_t find_invalid_utf8(std::string_view text) {
-  for (size_t offset = 0; offset < text.size();) {
-    utf8proc_int32_t code = 0;
-    const auto size = read_character(text.substr(offset), code);
-    if (size < 0) return offset;
-    offset += size;
-  }
-  return std::string_view::npos;
-}
-
 Character character_at(std::string_view text, size_t offset) {
   utf8proc_int32_t code = 0;
   const auto size = read_character(text.substr(offset), code);

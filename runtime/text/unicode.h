@@ -10,9 +10,6 @@ struct Character {
   size_t size = 0;  // in UTF-8
 };
 
-// The offset of the first ill-formed byte, or npos.
-size_t find_invalid_utf8(std::string_view text);
-
 // `text` is valid UTF-8, and has a character that starts, or ends, at `offset`.
 Character character_at(std::string_view text, size_t offset);
 Character character_before(std::string_view text, size_t offset);

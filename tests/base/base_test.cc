@@ -92,5 +92,15 @@ TEST(File, NamesWhatCannotBeRead) {
   EXPECT_THAT(message_of<BadInput>([&] { read_file(folder.path() / "absent", 4); }), HasSubstr("absent: No such file"));
 }
 
+TEST(File, NamesTheLineOfATextThatIsNotUtf8) {
+  const TemporaryFolder folder;
+  EXPECT_EQ(read_text_file(folder.write("good", "# Büro\n"), kKiB), "# Büro\n");
+  const auto refusal = [&](const std::string& bytes) {
+    return message_of<BadInput>([&] { read_text_file(folder.write("bad", bytes), kKiB); });
+  };
+  EXPECT_THAT(refusal("a\n# B\xFCro\n"), HasSubstr("bad, line 2: the byte 0xFC is not UTF-8"));
+  EXPECT_THAT(refusal({"\xFF\xFE{\0}\0", 6}), HasSubstr("line 1: the byte 0xFF is not UTF-8; save the file as UTF-8"));
+}
+
 }  // namespace
 }  // namespace volley

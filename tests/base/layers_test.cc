@@ -101,10 +101,10 @@ TEST(Formats, AreToldApartOnlyInTheirRooms) {
                                        "planner/quantization_config.",
                                        "planner/held_formats.",
                                        "planner/work.cc"};  // each family of kernels has its price
-  const std::vector<std::string> marks{"MatrixEncoding", "ExpertEncoding", "KvEncoding",    "StoredType",
-                                       "ScaleType",      "CodeType",       "int8_format(",  "q2_0()",
-                                       "::q2_0",         "format.qpn8",    "format.packed", "whole.packed",
-                                       "kernels/ops/q2", "kernels/ops/awq"};
+  const std::vector<std::string> marks{"MatrixEncoding", "ExpertEncoding",  "KvEncoding",    "StoredType",
+                                       "ScaleType",      "CodeType",        "int8_format(",  "q2_0()",
+                                       "::q2_0",         "format.qpn8",     "format.packed", "whole.packed",
+                                       "kernels/ops/q2", "kernels/ops/awq", R"("awq_")",     R"("q2_")"};
   std::set<std::string> seen;
   for_each_line([&](const std::string& file, const std::string& line) {
     for (const std::string& mark : marks) {

@@ -1,8 +1,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "runtime/chat/grammar/schema.h"
-#include "runtime/text/unicode.h"
 #include "tests/fuzz/targets.h"
 #include "tests/runtime/chat/test_model.h"
 

@@ -1,9 +1,9 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "base/text.h"
 #include "runtime/chat/json.h"
 #include "runtime/text/text_metadata.h"
-#include "runtime/text/unicode.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/temporary_folder.h"
 

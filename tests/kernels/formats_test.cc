@@ -253,13 +253,13 @@ TEST(ExpertFormat, PlainSlotsHoldGateThenUpThenDown) {
                                           {ExpertPart::kUp, 20, 5 * 32},
                                           {ExpertPart::kDown, 3, 6 * 32 + 2 * 16}}) {
     const std::vector<float> row = random_row(cols, start);
-    pack_dense_expert_row(layout, part, 2, row, slot);
+    const Matrix target = expert_rows(layout, part, slot.data()).matrix;
+    pack_row(row, target.format, {0, cols}, target, 2);
     EXPECT_EQ(read_at<float>(slot, (start + 1) * 4), row[1]);
     std::vector<float> weights(cols);
     unpack_expert_row(layout, slot, part, 2, weights);
     EXPECT_EQ(weights, row);
   }
-  EXPECT_THROW(pack_dense_expert_row(layout, ExpertPart::kDown, 0, std::array{0.0F, 1e6F, 0.0F}, slot), BadInput);
 }
 
 TEST(ExpertFormat, RefusesShapesThatItCannotTile) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/text.h"
 #include "runtime/text/unicode.h"
 
 namespace volley::grammar {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "runtime/engine/scheduler/common_length.h"
 
 namespace volley {
 namespace {

@@ -8,8 +8,6 @@
 
 namespace volley {
 
-int common_length(std::span<const int32_t> a, std::span<const int32_t> b);
-
 // A radix tree of token lists. What they have in common is stored once, and they are compared without being read.
 class TokenTree {
   struct Node;

@@ -2,12 +2,12 @@
 #include <ctime>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "runtime/text/jinja/builtins.h"
 #include "runtime/text/jinja/interpreter.h"
 #include "runtime/text/jinja/limits.h"
 #include "runtime/text/jinja/operators.h"
 #include "runtime/text/jinja/print.h"
-#include "runtime/text/unicode.h"
 
 namespace volley::jinja {
 namespace {

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "runtime/text/jinja/text.h"
 #include "runtime/text/unicode.h"
 
@@ -16,7 +17,7 @@ constexpr size_t kNowhere = std::string_view::npos;
 
 // Every line ends in \n, except the last, and there is no byte order mark.
 std::string clean(std::string_view source) {
-  if (source.starts_with("\xEF\xBB\xBF")) source.remove_prefix(3);
+  source = without_byte_order_mark(source);
   std::string result;
   for (size_t offset = 0; offset < source.size(); ++offset) {
     if (source.substr(offset, 2) != "\r\n") result += source[offset] == '\r' ? '\n' : source[offset];

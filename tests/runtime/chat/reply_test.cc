@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/text.h"
 #include "runtime/chat/json.h"
 #include "runtime/text/unicode.h"
 #include "tests/runtime/chat/test_model.h"

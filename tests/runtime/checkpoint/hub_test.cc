@@ -9,6 +9,7 @@
 
 #include "base/file.h"
 #include "runtime/checkpoint/hub_remote.h"
+#include "runtime/checkpoint/hub_settings.h"
 #include "runtime/checkpoint/weight_source.h"
 #include "tests/runtime/checkpoint/mock_hub.h"
 #include "tests/support/errors.h"
@@ -86,6 +87,12 @@ class HubTest : public testing::Test {
   std::mutex mutex_;
   std::map<std::string, std::optional<std::string>> saved_;
 };
+
+TEST_F(HubTest, TheCacheDoesNotFollowTheWorkingFolderWhereThereIsNoHome) {
+  for (const char* name : {"HOME", "XDG_CACHE_HOME", "HF_HOME"}) set(name, "");
+  set("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1");
+  EXPECT_TRUE(read_hub_settings().cache.is_absolute());
+}
 
 TEST_F(HubTest, FillsTheStandardCacheWithOnlyWhatVolleyReads) {
   std::pair<size_t, size_t> last;
@@ -365,6 +372,8 @@ TEST_F(GgufHubTest, FetchesOnlyTheChosenQuantization) {
   set("HF_HUB_OFFLINE", "1");
   EXPECT_EQ(fetch(id_with("@main:Q2_0")), first);
   EXPECT_THAT(refusal(id_with(":F16")), HasSubstr("no complete copy"));
+  EXPECT_THAT(message_of<BadInput>([&] { fetch_config_from_hub(id_with(":Q2_0"), {}, notice); }),
+              HasSubstr("as GGUF, without a config.json"));
 }
 
 TEST_F(GgufHubTest, ALoneModelNeedsNoChoiceAndSafetensorsComeFirst) {

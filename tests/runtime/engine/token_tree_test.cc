@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <random>
+#include "runtime/engine/scheduler/common_length.h"
 
 namespace volley {
 namespace {

@@ -1,4 +1,4 @@
-#include "runtime/experts/host_pages.h"
+#include "runtime/checkpoint/host_pages.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -10,9 +10,9 @@
 #include <system_error>
 
 #include "base/bytes.h"
+#include "base/descriptor.h"
 #include "base/error.h"
 #include "base/shared_tasks.h"
-#include "runtime/checkpoint/input_file.h"
 
 namespace volley {
 namespace {
