@@ -5,10 +5,12 @@
 #include <CLI/CLI.hpp>
 #include <cctype>
 #include <climits>
+#include <regex>
 #include <sstream>
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "base/text.h"
 #include "launch/usage_error.h"
 #include "launch/version.h"
 
@@ -208,13 +210,34 @@ void add_run(CLI::App& app, Options& options) {
   command.add_option("--seed", run.sampling.seed, "Replays a request. Default: random, and logged");
 }
 
+// As browsers send it.
+std::string as_origin(const std::string& typed) {
+  static const std::regex kOrigin(R"(\*|null|[a-z][-+.a-z0-9]*://[^/*\s]+)");
+  constexpr size_t kLongest = 300;
+  std::string origin = lower_ascii(without_trailing(typed, "/"));
+  if (origin.size() > kLongest || !std::regex_match(origin, kOrigin)) {
+    throw BadInput("--allow-origin takes * or a site like https://example.com:3000, without a path, but is '{}'",
+                   typed);
+  }
+  return origin;
+}
+
+// An IPv6 address has several colons.
+std::string as_host(const std::string& typed) {
+  if (typed.find('/') != std::string::npos || std::ranges::count(typed, ':') == 1) {
+    throw BadInput("--host takes a name or an address alone, and --port the port, but it is '{}'", typed);
+  }
+  return typed;
+}
+
 void add_serve(CLI::App& app, Options& options) {
   CLI::App& command = add_command(app, options, CommandKind::kServe, "serve", "Run an OpenAI-compatible server");
   command.footer("Example: volley serve --pp 2 --context 65536 --max-sequences 8");
   command.remove_option(command.get_option("--json"));
   ServeOptions& serve = options.serve;
   FrontSettings& front = serve.front;
-  command.add_option("--host", front.host, fmt::format("The address to listen on. Default: {}", front.host));
+  command.add_option("--host", front.host, fmt::format("The address to listen on. Default: {}", front.host))
+      ->transform(as_host);
   command.add_option("--port", front.port, fmt::format("0 takes any free one. Default: {}", front.port))
       ->check(CLI::Range(0, 65535).description(""));
   CLI::Option* key = add_text(
@@ -236,6 +259,7 @@ void add_serve(CLI::App& app, Options& options) {
   add_seconds(command, "--drain-timeout", serve.drain_timeout, "How long requests may go on after SIGTERM");
   command.add_option("--allow-origin", front.allowed_origins, "Lets pages of this site call the server; * for all")
       ->type_name("ORIGIN")
+      ->transform(as_origin)
       ->allow_extra_args(false);
   command.add_option("--ignore-field", front.ignored_fields, "Accepts this field of a request, to no effect")
       ->type_name("NAME")
@@ -356,7 +380,8 @@ void add_status(CLI::App& app, Options& options) {
   command.footer("Example: volley status --port 8000");
   command.remove_option(command.get_option("--model"));
   FrontSettings& front = options.serve.front;
-  command.add_option("--host", front.host, fmt::format("The server's address. Default: {}", front.host));
+  command.add_option("--host", front.host, fmt::format("The server's address. Default: {}", front.host))
+      ->transform(as_host);
   command.add_option("--port", front.port, fmt::format("Default: {}", front.port))
       ->check(CLI::Range(1, 65535).description(""));
   CLI::Option* key = add_text(

@@ -97,12 +97,18 @@ std::unique_ptr<Engine> start_engine(World& world, const Job& job, const CacheOp
 
 Job open_job(Options options) {
   if (options.command == CommandKind::kScore && !options.score.text) {
-    options.score.text = read_file(options.score.file, kLargestText);
+    options.score.text = read_text_file(options.score.file, kLargestText);
   }
-  if (options.command == CommandKind::kServe && !options.serve.supervised) prepare_serving(options);
+  const bool starts_server = options.command == CommandKind::kServe && !options.serve.supervised;
+  if (starts_server) prepare_serving(options);
   if (options.trace) check_writable(*options.trace);
-  if (options.plan_file && options.plan_text.empty()) options.plan_text = read_file(*options.plan_file, kLargestPlan);
+  if (options.plan_file && options.plan_text.empty())
+    options.plan_text = read_text_file(*options.plan_file, kLargestPlan);
   const std::optional<SavedPlan> saved = options.plan_file ? std::optional(adopt_plan(options)) : std::nullopt;
+  if (saved && starts_server && saved->settings.sequences == 1 && saved->settings.saved_states == 0) {
+    notice(
+        "this plan is for one request at a time, with no saved states; volley plan --max-sequences N makes a server's");
+  }
   // The host of a cluster's front needs no GPU.
   options.device = options.plan.cluster ? options.device.value_or(DeviceKind::kCuda) : choose_device(options);
   options.model = locate_model(options);

@@ -6,6 +6,7 @@
 
 #include <csignal>
 
+#include <sys/ioctl.h>
 #include "base/error.h"
 #include "launch/calibrate.h"
 #include "launch/child.h"
@@ -85,9 +86,17 @@ int supervise(int ranks, const Arguments& arguments, const Options& prepared) {
   return 0;
 }
 
+bool input_waits() {
+  int bytes = 0;
+  return ioctl(STDIN_FILENO, FIONREAD, &bytes) == 0 && bytes > 0;
+}
+
 int run_bare(const Arguments& arguments, Options options) {
   if (options.command == CommandKind::kServe) return supervise_server(arguments, std::move(options));
   options.run.at_terminal = isatty(STDIN_FILENO) != 0;
+  if (options.run.prompt && !options.run.at_terminal && input_waits()) {
+    notice("standard input is not read beside a prompt; to ask about a file, put \"$(cat FILE)\" in the prompt");
+  }
   Job job = prepare_job(std::move(options));
   job.options.gpu_order = choose_local_ranks(job.weights->model(), job.options);
   const int ranks = static_cast<int>(job.options.gpu_order.size());

@@ -1,5 +1,7 @@
 #include "launch/order.h"
 
+#include <filesystem>
+
 #include "base/error.h"
 #include "launch/command_line.h"
 #include "planner/plan_file.h"
@@ -37,7 +39,10 @@ Options unpack_order(const std::string& packed) {
     options.settings = parse_plan_file(options.plan_text, *options.plan_file).settings;
     options.plan_file.reset();
   }
+  const std::string named_model = options.model;
   std::apply([&]<class... T>(T&... choice) { ((choice = order.read<T>()), ...); }, choices_in(options));
+  // A host that does not share the launcher's files needs a copy of its own.
+  if (std::error_code ignored; !std::filesystem::exists(options.model, ignored)) options.model = named_model;
   return options;
 }
 

@@ -1,6 +1,7 @@
 #include "launch/plan_command.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cctype>
@@ -44,9 +45,11 @@ void add_launch_line(const Options& options, const ModelDescription& description
     report.hostfile_path = plan_file + ".hosts";
     placement = fmt::format("--hostfile {} --map-by seq", shell_word(report.hostfile_path));
   }
+  report.for_server = options.settings.sequences > 1 || options.settings.saved_states > 0;
   report.command =
-      fmt::format("{} -np {} {} --bind-to none {} run --model {} --plan {}", shell_word(mpirun_for_users()),
-                  report.plan.ranks.size(), placement, shell_word(own_program()),
+      fmt::format("{}{} -np {} {} --bind-to none {} {} --model {} --plan {}", shell_word(mpirun_for_users()),
+                  geteuid() == 0 ? " --allow-run-as-root" : "", report.plan.ranks.size(), placement,
+                  shell_word(own_program()), report.for_server ? "serve" : "run",
                   description.shape_only ? "CHECKPOINT" : shell_word(options.model), shell_word(plan_file));
   for (const std::string& file : options.device_files) report.command += " --device-file " + shell_word(file);
   report.saved = options.plan.out.has_value();
@@ -57,7 +60,7 @@ PlanReport make_report(const Options& options, const ModelDescription& descripti
   Settings settings = options.settings;
   if (const auto& file = options.heat) {
     if (model.mixture.experts == 0) throw BadInput("--heat was given, but this model has no routed experts");
-    const std::vector<uint64_t> uses = parse_heat_file(read_file(*file, kLargestHeatFile), *file, model);
+    const std::vector<uint64_t> uses = parse_heat_file(read_text_file(*file, kLargestHeatFile), *file, model);
     settings.hit_curve = hit_curve(uses, model.mixture.experts);
   }
   PlanReport report{.model = model, .devices = hardware.devices, .objective = settings.objective};

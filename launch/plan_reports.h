@@ -18,6 +18,7 @@ struct PlanReport {
   std::optional<Refusal> refusal;
   std::vector<Suggestion> suggestions;
   std::string command;
+  bool for_server = false;
   bool saved = false;    // whether the files that it names were written
   std::string hostfile;  // empty on one host
   std::string hostfile_path;

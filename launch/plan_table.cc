@@ -120,6 +120,8 @@ std::string prediction_lines(const PlanReport& report) {
 std::string launch_lines(const PlanReport& report) {
   std::string text =
       fmt::format("\nTo run it{}\n  {}\n", report.saved ? "" : ", add --out plan.json; then", report.command);
+  if (report.for_server)
+    text += "Without mpirun, and with --cluster for several hosts, a server recovers from faults.\n";
   if (report.hostfile.empty()) return text;
   text += fmt::format("{} has a line for each rank:\n", report.hostfile_path);
   for (const RankPlan& rank : report.plan.ranks) text += fmt::format("  {}\n", rank.device.host);
@@ -152,7 +154,7 @@ std::string settings_line(const PlanReport& report) {
   const WeightSettings& weights = shard.weights;
   std::string line = fmt::format("context {}, chunk {}", shard.limits.context, shard.limits.rows);
   if (shard.limits.sequences > 1) line += fmt::format(", {} sequences", shard.limits.sequences);
-  line += weights.trunk == Precision::kInt8 ? ", int8 trunk" : ", native trunk";
+  line += fmt::format(", {} trunk", name_of(weights.trunk));
   if (weights.hyper_connections == Precision::kInt8) line += ", int8 hyper-connections";
   if (weights.kv == Precision::kInt8) line += ", int8 KV";
   if (weights.qpn8) line += ", QPN8";

@@ -55,6 +55,10 @@ DeviceSpec read_device(const TomlValue& table) {
       .tensor_flops = 1e12 * table.at("tensor_tflops").number(1e-3, 1e6),
       .fp32_flops = 1e12 * table.at("fp32_tflops").number(1e-3, 1e6),
       .pcie = table.at("pcie").integer(1, 7)};
+  constexpr int kVolta = 70;
+  if (device.gpu() && device.compute_capability < kVolta) {
+    table.at("compute_capability").refuse("Volley runs on GPUs from Volta on, whose compute_capability is 7.0 or more");
+  }
   if (const TomlValue* name = table.find("reported_as")) device.reported_as = name->text();
   if (const TomlValue* nvlink = table.find("nvlink")) device.nvlink = nvlink->boolean();
   if (const TomlValue* constants = table.find("constants")) {

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <memory>
 #include <numeric>
+#include <tuple>
 #include <vector>
 
 #include "base/error.h"
@@ -44,7 +45,7 @@ std::string fold_case(std::string_view text) {
 std::string_view nearest_name(std::string_view name, std::span<const std::string_view> names) {
   // A part of a name, like "v100", is nearer to the whole than to another short name.
   return *std::ranges::min_element(names, {}, [&](std::string_view known) {
-    return std::pair(known.find(name) == std::string_view::npos, edit_distance(name, known));
+    return std::tuple(!known.starts_with(name), known.find(name) == std::string_view::npos, edit_distance(name, known));
   });
 }
 

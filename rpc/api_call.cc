@@ -116,7 +116,7 @@ void read_chat(const Json& body, const ServedModel& model, ApiCall& call) {
 
 ApiCall read_call(std::string_view text, Endpoint endpoint, const ServedModel& model,
                   std::span<const std::string> ignored_fields) {
-  const Json body = parse_json(text, kDeepestBody);
+  const Json body = parse_json(text, kDeepestBody, kMostBodyValues);
   if (!body.is_object()) throw ApiError(400, "the body must be a JSON object");
   refuse_unsupported(body, endpoint, ignored_fields);
   if (const Json& name = field_of(body, "model"); !name.is_null()) string_at(name, "model");

@@ -11,6 +11,8 @@
 namespace volley {
 
 inline constexpr int kDeepestBody = 64;
+// Room for a prompt of 2^20 token ids. As a tree, a value takes up to 30 times its text.
+inline constexpr size_t kMostBodyValues = 1'100'000;
 
 // What a response shows, beside the text.
 struct ResponseShape {

@@ -14,7 +14,8 @@ namespace {
 // Gathers an object's members before it makes the object, which would search them for each key and copy them to grow.
 class Builder final : public Json::json_sax_t {
  public:
-  Builder(Json& result, int max_nesting) : result_(result), max_nesting_(max_nesting) {}
+  Builder(Json& result, int max_nesting, size_t most_values)
+      : result_(result), max_nesting_(max_nesting), most_values_(most_values) {}
 
   bool null() override { return add(nullptr); }
   bool boolean(bool value) override { return add(value); }
@@ -74,12 +75,15 @@ class Builder final : public Json::json_sax_t {
   }
 
   bool add(Json value) {
+    if (++values_ > most_values_) throw BadInput("the JSON has more than the limit of {} values", most_values_);
     (open_.empty() ? result_ : open_.back().values.emplace_back()) = std::move(value);
     return true;
   }
 
   Json& result_;
   int max_nesting_;
+  size_t most_values_;
+  size_t values_ = 0;
   std::vector<Container> open_;
 };
 
@@ -88,10 +92,10 @@ size_t find_zero(std::string_view text) { return text.find('\0'); }
 
 }  // namespace
 
-Json parse_json(std::string_view text, int max_nesting) {
+Json parse_json(std::string_view text, int max_nesting, size_t most_values) {
   if (find_zero(text) != std::string_view::npos) throw BadInput("not valid JSON: byte {} is zero", find_zero(text));
   Json result;
-  Builder builder(result, max_nesting);
+  Builder builder(result, max_nesting, most_values);
   Json::sax_parse(text, &builder);
   return result;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
@@ -11,8 +12,8 @@ using Json = nlohmann::ordered_json;
 inline constexpr int kMaxJsonNesting = 128;
 
 // Takes linear time, which Json::parse does not for an object of many members. Of two equal keys the last counts.
-// BadInput for text that is not JSON or is nested deeper than `max_nesting`.
-Json parse_json(std::string_view text, int max_nesting = kMaxJsonNesting);
+// BadInput for text that is not JSON or is past one of the limits.
+Json parse_json(std::string_view text, int max_nesting = kMaxJsonNesting, size_t most_values = SIZE_MAX);
 bool is_json(std::string_view text);
 // `text` is valid UTF-8.
 std::string json_string(std::string_view text);

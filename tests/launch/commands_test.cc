@@ -232,6 +232,38 @@ TEST(Run, AChatRemembersItsTurns) {
   }
 }
 
+TEST(Run, SaysThatItDoesNotReadInputBesideAPrompt) {
+  const TinyModel model("qwen3");
+  const auto log_with = [&](const std::string& file) {
+    return run_to_end(Words{"/bin/sh", "-c", R"(exec "$@" < "$0")", file} +
+                      model.command("run", {"hi", "--max-tokens", "1"}))
+        .err;
+  };
+  EXPECT_THAT(log_with(model.folder.write("input", "text")), HasSubstr("standard input is not read"));
+  EXPECT_THAT(log_with("/dev/null"), testing::Not(HasSubstr("standard input")));
+}
+
+TEST(Run, AChatRefusesAnEndlessLine) {
+  const TinyModel model("qwen3");
+  const Outcome chat = run_to_end(Words{"/bin/sh", "-c", R"(exec "$@" < /dev/zero)", "sh"} + model.command("run", {}));
+  EXPECT_EQ(chat.status, 2);
+  EXPECT_THAT(chat.err, HasSubstr("a line is longer than the limit of 16.00 MiB"));
+}
+
+TEST(Usage, EveryFileInAnotherEncodingIsNamed) {
+  const TinyModel model("qwen3");
+  const std::string wide = model.folder.write("wide", {"\xFF\xFE{\0}\0", 6});
+  for (const Words& flags : {Words{"plan", "--cluster"},
+                             {"plan", "--gpus", "t4", "--device-file"},
+                             {"plan", "--gpus", "t4", "--experts", "q2_0", "--heat"},
+                             {"plan", "--gpus", "t4", "--model"},
+                             {"score", "--text"},
+                             {"run", "hi", "--plan"},
+                             {"status", "--api-key-file"}}) {
+    expect_refusal(Words{volley_binary()} + flags + Words{wide}, wide + ", line 1: the byte 0xFF is not UTF-8");
+  }
+}
+
 TEST(Score, ReadsATextAsWindowsSavesItAndFromAPipe) {
   const TinyModel model("qwen3");
   const Words command = model.command("score", {"--text", "/dev/stdin", "--json", "--pp", "2"});
@@ -290,6 +322,9 @@ TEST(Usage, ASlipIsNamedWithWhatWasMeant) {
   expect_for({"run", "--", "one", "two"}, "A prompt goes in quotes");
   expect_for({"score", "--txt=a"}, "score has no flag --txt; the nearest is --text");
   expect_for({"plan", "-tp", "2"}, "the nearest is --tp");
+  expect_for({"status", "--host", "http://127.0.0.1:8000"}, "--host takes a name or an address alone");
+  expect_for({"run", "-m", "x"}, "the nearest is --model");
+  expect_for({"synth", "--out", "x", "--model", "https://example.com/owner/name"}, "a Hugging Face id is owner/name");
   expect_for({"plan", "t4"}, "no flag takes 't4'");
   expect_for({"plan", "--context", "64k"}, "--context takes a whole number, and cannot take '64k'");
   expect_for({"run", "--temperature", "hot"}, "--temperature takes a number, and cannot take 'hot'");

@@ -50,9 +50,8 @@ TEST(PlanCommand, ItsOwnLaunchLineRunsThePlanUnchanged) {
   const TinyModel model("qwen4_exp");
   const std::string file = model.folder.path() / "plan.json";
   const auto plan = json_of(model.command("plan", {"--tp", "2", "--pp", "2", "--chunk", "9", "--json", "--out", file}));
-  Words line = words_of(plan.at("command"));
+  const Words line = words_of(plan.at("command"));
   EXPECT_EQ(line[0], VOLLEY_MPIRUN);
-  line.insert(line.begin() + 1, "--allow-run-as-root");
   const Words ask{"--raw", "--max-tokens", "2", "--json", TinyModel::text_of(std::span(model.tokens).first(20))};
   for (const Words& command : {line, model.command("run", {"--plan", file})}) {
     const auto ranks = json_of(command + ask).at("ranks");
@@ -65,6 +64,31 @@ TEST(PlanCommand, ItsOwnLaunchLineRunsThePlanUnchanged) {
   EXPECT_EQ(run_to_end(TinyModel("llama").score({"--plan", file})).status, 2);
   EXPECT_EQ(run_to_end(model.score({"--plan", file, "--tp", "2"})).status, 2);
   EXPECT_EQ(run_to_end(model.score({"--plan", file, "--device-memory", "1KiB"})).status, 3);
+}
+
+TEST(PlanCommand, TheLaunchLineOfAServersPlanServes) {
+  const auto plan = json_of(plan_command("--gpus 4xv100-sxm2-32gb --experts awq --max-sequences 2 --json"));
+  EXPECT_THAT(plan.at("command").get<std::string>(), HasSubstr(" serve --model "));
+}
+
+TEST(PlanCommand, RefusesACardFromBeforeVolta) {
+  const TemporaryFolder folder;
+  const auto plan_for = [&](const std::string& capability) {
+    const std::string file = folder.write("card.toml", R"([[device]]
+name = "card"
+memory = "24 GiB"
+context = "300 MiB"
+bandwidth_gb_s = 346
+tensor_tflops = 12
+fp32_tflops = 12
+pcie = 3
+compute_capability = )" + capability);
+    return run_to_end(plan_command("--gpus 4xcard --experts awq --device-file") + Words{file});
+  };
+  EXPECT_EQ(plan_for("7.0").status, 0);
+  const Outcome pascal = plan_for("6.1");
+  EXPECT_EQ(pascal.status, 2);
+  EXPECT_THAT(pascal.err, AllOf(HasSubstr("line 9"), HasSubstr("from Volta on")));
 }
 
 TEST(PlanCommand, UnderMpirunEveryRankReportsItsDevice) {

@@ -163,7 +163,7 @@ TEST_F(Recovery, StatusShowsEachRank) {
   start({"--pp", "2", "--api-key", "sesame"});
   const Words command{volley_binary(), "status", "--port", std::to_string(port)};
   EXPECT_EQ(run_to_end(command).status, 2);
-  const Outcome outcome = run_to_end(command + Words{"--api-key-file", model.folder.write("key", "sesame\r\n")});
+  const Outcome outcome = run_to_end(command + Words{"--api-key-file", model.folder.write("key", "\uFEFF sesame\r\n")});
   EXPECT_EQ(outcome.status, 0);
   EXPECT_THAT(outcome.out, ContainsRegex(fmt::format("\n1 +[^ ]+ +{} +ready +[0-9]-3 ", server->rank(1))));
   EXPECT_EQ(Json::parse(run_to_end(command + Words{"--api-key", "sesame", "--json"}).out)["ranks"].size(), 2);

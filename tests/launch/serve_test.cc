@@ -5,6 +5,8 @@
 
 #include "base/bytes.h"
 #include "base/file.h"
+#include "launch/command_line.h"
+#include "launch/order.h"
 #include "rpc/http_server.h"
 #include "tests/launch/server.h"
 
@@ -178,6 +180,29 @@ TEST_F(Serve, RunsAPlanWithItsSequences) {
   }
 }
 
+TEST_F(Serve, SaysThatAPlanWasNotMadeForAServer) {
+  const std::string file = model.folder.path() / "plan";
+  json_of(model.command("plan", {"--context", "512", "--json", "--out", file}));
+  start({"--plan", file});
+  EXPECT_EQ(status()["requests"]["max_running"], 1);
+  kill(server->id(), SIGTERM);
+  EXPECT_THAT(expect_end(0), HasSubstr("volley plan --max-sequences N"));
+}
+
+TEST(ServeFlags, AnOriginIsTakenAsABrowserSendsIt) {
+  const auto parsed = parse_command_line({"serve", "--allow-origin", "HTTP://Localhost:3000/", "--allow-origin", "*"});
+  EXPECT_THAT(parsed.options.value_or(Options{}).serve.front.allowed_origins,
+              testing::ElementsAre("http://localhost:3000", "*"));
+}
+
+TEST(ServeFlags, ARankWithoutTheFrontsCopyLooksForTheModelAsItWasNamed) {
+  const auto model_of_rank = [](const std::string& found_by_front) {
+    return unpack_order(pack_order({"serve", "--model", "owner/name"}, {.model = found_by_front})).model;
+  };
+  EXPECT_EQ(model_of_rank("tests/data/models/llama"), "tests/data/models/llama");
+  EXPECT_EQ(model_of_rank("/no/such/snapshot"), "owner/name");
+}
+
 TEST_P(ServeOnStages, TheDefaultContextShrinksToFit) {
   Json plan = json_of(model.command("plan", {"--pp", GetParam(), "--max-sequences", "4", "--context", "16384"}));
   std::string sizes;
@@ -206,6 +231,9 @@ TEST_F(Serve, BadSettingsAreRefusedBeforeTheModelIsOpened) {
       {{"--port", std::to_string(other.port())}, "Address already in use"},
       {{"--port", "65536"}, "--port"},
       {{"--port", "0", "--host", ""}, "host"},
+      {{"--host", "127.0.0.1:8000"}, "and --port the port"},
+      {{"--port", "0", "--allow-origin", "localhost:3000"}, "a site like https://"},
+      {{"--port", "0", "--allow-origin", "https://example.com/app"}, "without a path"},
       {{"--port", "0", "--api-key", ""}, "API key"},
       {{"--port", "0", "--api-key-file", model.folder.write("key", "\n")}, "API key"},
       {{"--port", "0", "--plan", "a", "--max-sequences", "2"}, "excludes"}};

@@ -118,6 +118,12 @@ TEST_F(Requests, SizeAndNestingHaveLimits) {
   for (const size_t depth : {kDeepestBody + 1, 1'000'000}) {
     EXPECT_THAT(refusal(kText, nested(depth)), AllOf(StartsWith("400"), HasSubstr("64")));
   }
+  // The object, the prompt and the list are values too.
+  const auto wide = [](size_t values) {
+    return Json{{"prompt", "a"}, {"metadata", std::vector<int>(values - 3)}}.dump();
+  };
+  EXPECT_EQ(refusal(kText, wide(kMostBodyValues)), "accepted");
+  EXPECT_THAT(refusal(kText, wide(kMostBodyValues + 1)), AllOf(StartsWith("400"), HasSubstr("1100000 values")));
 }
 
 TEST_F(Requests, AModelWithoutATemplateStillCompletes) {
