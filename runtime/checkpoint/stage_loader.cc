@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <iterator>
 #include <mutex>
 #include <numeric>
 #include <tuple>
 
 #include "base/error.h"
 #include "base/shared_tasks.h"
+#include "runtime/checkpoint/host_pages.h"
 #include "runtime/checkpoint/needed_tensors.h"
 
 namespace volley {
@@ -20,8 +22,17 @@ constexpr std::string_view kTask = "loading weights";
 
 // One thread's host memory.
 struct Staging {
+  // Pinned, so that no further copy has to be made while other threads wait for the back end.
+  Staging(size_t bytes, Backend& backend) : pages(bytes) { pages.pin(backend, 1); }
+
+  std::span<std::byte> zeros(size_t count) const {
+    const std::span<std::byte> bytes = pages.bytes().first(count);
+    std::ranges::fill(bytes, std::byte{0});
+    return bytes;
+  }
+
+  HostPages pages;
   ReadBuffers read;
-  std::vector<std::byte> codes;
   std::vector<float> floats;
 };
 
@@ -57,7 +68,7 @@ class StageLoader {
 
   void run(int threads, const Progress& progress) {
     size_t total = 0;
-    size_t largest = 0;
+    size_t largest = 1;
     for (const Piece& piece : pieces_) {
       total += piece.extent.bytes;
       largest = std::max(largest, piece.staged_bytes);
@@ -68,9 +79,10 @@ class StageLoader {
     };
     report();
     const int affordable = static_cast<int>(kStagingBudget / (largest + kReadBytes));
-    std::vector<Staging> stagings(std::max(std::min(threads, affordable), 1));
+    std::vector<Staging> stagings;
+    std::generate_n(std::back_inserter(stagings), std::max(std::min(threads, affordable), 1),
+                    [&] { return Staging(largest, backend_); });
     share_tasks(pieces_.size(), static_cast<int>(stagings.size()), [&](size_t index, int thread) {
-      stagings[thread].codes.reserve(largest);
       pieces_[index].load(stagings[thread]);
       done += pieces_[index].extent.bytes;
       if (thread == 0) report();
@@ -113,9 +125,9 @@ class StageLoader {
   }
 
   void load_rows(const MatrixLoad& load, std::span<const Range> sources, const Matrix& target, Staging& staging) {
-    staging.codes.assign(target.code_bytes(), std::byte{0});
+    const std::span<std::byte> codes = staging.zeros(target.code_bytes());
     staging.floats.resize(target.scale_count());
-    const Matrix staged{target.format, target.rows, target.cols, staging.codes.data(), staging.floats.data()};
+    const Matrix staged{target.format, target.rows, target.cols, codes.data(), staging.floats.data()};
     // A cut that would split a packed format's chunks leaves plain weights.
     const MatrixFormat whole = load.whole.packed() ? target.format : load.whole;
     int held = 0;
@@ -131,8 +143,9 @@ class StageLoader {
       }
       held += rows.count;
     }
-    upload(staging.codes, target.codes);
     upload(staging.floats, target.scales);
+    const std::scoped_lock lock(mutex_);
+    send(staging, codes, target.codes);
   }
 
   void load_values(const TensorSpec& tensor, Range rows, std::span<float> target, Staging& staging) {
@@ -149,15 +162,21 @@ class StageLoader {
   void load_expert(const ExpertLoad& load, int expert, Staging& staging) {
     if (load.store.base != nullptr) return reader_.read_expert(load, expert, staging.read, load.store.slot(expert));
     const int slot = load.pool_slots.first + expert;
-    staging.codes.assign(load.pool.layout.weight_bytes(), std::byte{0});
-    reader_.read_expert(load, expert, staging.read, staging.codes);
+    const std::span<std::byte> codes = staging.zeros(load.pool.layout.weight_bytes());
+    reader_.read_expert(load, expert, staging.read, codes);
     const std::scoped_lock lock(mutex_);
-    backend_.upload_bytes(staging.codes, load.pool.slot(slot).data());
+    send(staging, codes, load.pool.slot(slot).data());
     backend_.admit_experts(load.pool, {slot, 1});
   }
 
-  template <class T>
-  void upload(const std::vector<T>& values, T* target) {
+  // With the lock held. The pages are free again on return.
+  void send(const Staging& staging, std::span<const std::byte> codes, std::byte* target) {
+    if (staging.pages.mapped() == nullptr) return backend_.upload_bytes(codes, target);
+    backend_.copy_bytes(codes, target);
+    backend_.wait();
+  }
+
+  void upload(const std::vector<float>& values, float* target) {
     if (values.empty()) return;
     const std::scoped_lock lock(mutex_);
     backend_.upload(std::span(values), target);
