@@ -33,7 +33,8 @@ std::optional<std::string> read_question(bool at_terminal) {
       if (line.size() == kLongestLine)
         throw BadInput("a line is longer than the limit of {}", format_bytes(kLongestLine));
     }
-    line = clean_text(line + '\n');
+    line += '\n';
+    line = clean_text(line);
     line.pop_back();
     if (!trimmed(line).empty()) return line;
   }
