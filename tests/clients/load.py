@@ -28,6 +28,7 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MEAN_DRIFT = 0.005  # what another batch or cache state may cost
 NEAR_TIE = 0.2  # a router's flip can move a log probability by half of this
 MEMORY_GROWTH = 16 << 20
+FULL_STEP_CHARACTERS = 4000  # more tokens than a chunk on the CPU
 
 
 @dataclass
@@ -155,6 +156,12 @@ class Load:
         except Exception as error:
             self.faults.append(f"{what}: {error!r}"[:600])
 
+    def fill_a_step(self) -> None:
+        """A CPU rank's scratch grows to its largest step. Left to chance, that may come late and look like a leak."""
+        prompt = topics["specialnames"][-FULL_STEP_CHARACTERS:]
+        with self.noting_faults("a full step"):
+            ask(self.server, Case(TEXT, {"prompt": prompt, "max_tokens": 1}), False)
+
     def extend_prompts(self) -> None:
         for case in reversed([case for case in self.cases if case.path == TEXT]):
             with self.noting_faults("a follow-up"):
@@ -220,6 +227,7 @@ def run(flags: list[str], requests: int, clients: int, texts: int) -> dict[str, 
             assert case.path == CHAT or case.solo.cached == 0, "a reference must be cold, so use a hybrid model"
     with serving(*flags) as server:
         load, done = Load(server, cases), threading.Event()
+        load.fill_a_step()
         load.extend_prompts()
         watcher = threading.Thread(target=load.watch_health, args=[done], daemon=True)
         watcher.start()
