@@ -55,12 +55,16 @@ struct DeltaNet {
   Rows<float> out;        // [rows, value_width]
 };
 
-// Applies the accepted rows of earlier tentative segments to the recurrent state.
-struct DeltaNetReplay {
-  DeltaNetShape shape;
+struct DeltaNetLayer {
   DeltaNetParameters parameters;
   DeltaNetState state;
-  std::span<const Segment> segments;  // none is empty, and first_row means nothing
+};
+
+// Applies the accepted rows of earlier tentative segments to the recurrent state of each layer.
+struct DeltaNetReplay {
+  DeltaNetShape shape;
+  std::span<const DeltaNetLayer> layers;  // in host memory
+  std::span<const Segment> segments;      // none is empty, and first_row means nothing
 };
 
 }  // namespace volley

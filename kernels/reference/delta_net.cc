@@ -120,15 +120,17 @@ void ReferenceBackend::replay_delta_net(const DeltaNetReplay& op) {
     const Rows<float> gates = all.columns(channels, 2 * heads);
     const Rows<float> z = all.columns(channels + 2 * heads, width);
     std::ranges::fill(all.flat(), 0.0F);
-    std::vector<BatchRow> rows;
-    for (int row = 0; row < kept.rows; ++row) {
-      rows.push_back({0, kept.first_position + row, 0});
-      std::copy_n(op.state.conv.at(kept.slot, kept.first_position + row), qkv.cols, qkv[row]);
-      std::copy_n(op.state.gates.at(kept.slot, kept.first_position + row), gates.cols, gates[row]);
-    }
+    std::vector<BatchRow> rows(kept.rows);
+    for (int row = 0; row < kept.rows; ++row) rows[row].position = kept.first_position + row;
     const Segment segment{0, kept.rows, kept.first_position, kept.slot};
-    delta_net({rows, {&segment, 1}}, {op.shape, op.parameters, op.state, qkv, z, gates.columns(0, heads),
-                                      gates.columns(heads, heads), all.columns(all.cols - width, width)});
+    for (const auto& [parameters, state] : op.layers) {
+      for (int row = 0; row < kept.rows; ++row) {
+        std::copy_n(state.conv.at(kept.slot, rows[row].position), qkv.cols, qkv[row]);
+        std::copy_n(state.gates.at(kept.slot, rows[row].position), gates.cols, gates[row]);
+      }
+      delta_net({rows, {&segment, 1}}, {op.shape, parameters, state, qkv, z, gates.columns(0, heads),
+                                        gates.columns(heads, heads), all.columns(all.cols - width, width)});
+    }
   }
 }
 

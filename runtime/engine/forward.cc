@@ -217,12 +217,4 @@ void forward_draft(const StageMemory& memory, Operators& ops, Communicator& comm
       .run_draft(*memory.head, *memory.draft, pass);
 }
 
-void replay_kept_rows(const StageMemory& memory, Operators& ops, int count) {
-  for (const Layer& layer : memory.layers) {
-    const auto* block = std::get_if<DeltaNetBlock>(&layer.mixer);
-    if (block == nullptr) continue;
-    ops.replay_delta_net({block->shape, block->parameters, block->state, memory.activations.segments.first(count)});
-  }
-}
-
 }  // namespace volley

@@ -27,7 +27,4 @@ enum class DraftPass : uint8_t {
 void forward_draft(const StageMemory& memory, Operators& ops, Communicator& communicator, const Batch& batch,
                    DraftPass pass);
 
-// Queues the DeltaNet state updates for the drafts that were accepted, in the first `count` of Activations::segments.
-void replay_kept_rows(const StageMemory& memory, Operators& ops, int count);
-
 }  // namespace volley

@@ -1,22 +1,19 @@
 #include "runtime/engine/rollback.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
-#include "runtime/engine/forward.h"
 
 namespace volley {
 
 Rollback::Rollback(const StageMemory& memory, const StageShard& shard, Backend& backend)
-    : memory_(memory),
-      backend_(backend),
-      windows_(shard.state_slots),
-      has_matrices_(std::ranges::any_of(
-          memory.layers, [](const Layer& layer) { return std::holds_alternative<DeltaNetBlock>(layer.mixer); })) {
-  if (shard.guesses() == 0 || !has_matrices_) return;
-  replay_ = GraphBuckets(backend, shard.limits.sequences, shard.limits.context,
-                         [&memory, &backend](int count, int) { replay_kept_rows(memory, backend, count); });
+    : memory_(memory), backend_(backend), windows_(shard.state_slots) {
+  for (const Layer& layer : memory.layers) {
+    const auto* block = std::get_if<DeltaNetBlock>(&layer.mixer);
+    if (block == nullptr) continue;
+    shape_ = block->shape;
+    layers_.push_back({block->parameters, block->state});
+  }
 }
 
 void Rollback::settle(const Step& step) {
@@ -34,9 +31,9 @@ void Rollback::settle(const Step& step) {
     }
     kept.push_back({0, next - window.first, window.first, segment.slot});
   }
-  if (kept.empty() || !has_matrices_) return;
+  if (kept.empty() || layers_.empty()) return;
   backend_.upload<Segment>(kept, memory_.activations.segments.data());
-  replay_.run(static_cast<int>(kept.size()), 0);
+  backend_.replay_delta_net({shape_, layers_, memory_.activations.segments.first(kept.size())});
 }
 
 }  // namespace volley

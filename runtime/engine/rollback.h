@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "runtime/engine/batches.h"
+#include "kernels/backend.h"
 #include "runtime/engine/step.h"
 
 namespace volley {
@@ -23,8 +23,8 @@ class Rollback {
   const StageMemory& memory_;
   Backend& backend_;
   std::vector<Range> windows_;  // for each slot, the positions that are not yet accepted or rejected
-  GraphBuckets replay_;
-  bool has_matrices_;
+  DeltaNetShape shape_;
+  std::vector<DeltaNetLayer> layers_;
 };
 
 }  // namespace volley

@@ -72,7 +72,7 @@ void check_delta_net(Twin& twin, DeltaNetCase test) {
     const TwinOutput matrices{"matrices", {4 * kSingleNoise, 1e-3}, delta_net_outputs(twin, op)[1].axes};
     expect_agreement(twin, "the replay after " + what, 0, {matrices}, [=](const Twin::Side& on) {
       const DeltaNet there = on_side(on, op);
-      on->replay_delta_net({there.shape, there.parameters, there.state, on(kept)});
+      on->replay_delta_net({there.shape, std::array{DeltaNetLayer{there.parameters, there.state}}, on(kept)});
     });
   }
 }
@@ -110,6 +110,38 @@ TEST_P(Conformance, DeltaNetLongestWindows) {
   const Schedule schedule{
       {{window(0, 1)}, {window(0, 16)}, {window(0, 9), {1, 3}}, {{1, 70}, window(0, 12)}, {{0, 1}, {1, 1}}}};
   check_delta_net(twin(), {.shape = {4, 12, 128, 128, 4}, .schedule = schedule, .spare_history = 15});
+}
+
+// More layers than one launch takes on a GPU, each with parameters and state of its own.
+TEST_P(Conformance, DeltaNetReplayOfManyLayers) {
+  constexpr int kLayers = 41;
+  constexpr int kSlots = 3;
+  constexpr DeltaNetShape kShape{1, 3, 16, 40, 4};
+  twin().start_case();
+  std::vector<DeltaNet> layers;
+  std::vector<TwinOutput> outputs;
+  for (int layer = 0; layer < kLayers; ++layer) {
+    const auto history = [&](const char* name, int length, int width) {
+      return History{twin().input(text("{} {}", name, layer), kSlots * length, width).data, length, width};
+    };
+    outputs.push_back({text("matrices {}", layer), {4 * kSingleNoise, 1e-3}});
+    layers.push_back({kShape,
+                      {twin().parameter(text("conv {}", layer), kShape.channels() * kShape.taps, 0, 0.6F),
+                       twin().parameter(text("a_log {}", layer), kShape.value_heads, -2, 1.3F),
+                       twin().parameter(text("dt_bias {}", layer), kShape.value_heads, 0, 0.5F),
+                       twin().parameter(text("norm {}", layer), kShape.value_dim, 1, 0.3F)},
+                      {twin().input(outputs.back().name, kSlots, kShape.state_size()).data,
+                       history("history", 8, kShape.channels()), history("gates", 5, 2 * kShape.value_heads)}});
+  }
+  const std::span<Segment> kept = twin().array("kept", std::vector<Segment>{{0, 5, 70, 2}, {0, 2, 0, 0}});
+  expect_agreement(twin(), "a replay of many layers", 0, outputs, [=](const Twin::Side& on) {
+    std::vector<DeltaNetLayer> own;
+    for (const DeltaNet& layer : layers) {
+      const DeltaNet there = on_side(on, layer);
+      own.push_back({there.parameters, there.state});
+    }
+    on->replay_delta_net({kShape, own, on(kept)});
+  });
 }
 
 TEST_P(Conformance, KeepHistory) {
