@@ -56,6 +56,8 @@ class Backend : public Operators {
 
   // `source` may be reused on return.
   virtual void upload_bytes(std::span<const std::byte> source, std::byte* target) = 0;
+  // The same for several whose targets do not overlap. On a GPU the small ones take one launch together.
+  virtual void upload_together(std::span<const Upload> uploads) = 0;
   // Waits for all earlier work.
   virtual void download_bytes(const std::byte* source, std::span<std::byte> target) = 0;
   virtual void copy_bytes(std::span<const std::byte> source, std::byte* target) = 0;

@@ -9,6 +9,7 @@
 #include "kernels/ops/batch.h"
 #include "kernels/ops/delta_net.h"
 #include "kernels/ops/dense.h"
+#include "kernels/ops/drafts.h"
 #include "kernels/ops/moe.h"
 #include "kernels/ops/residual.h"
 #include "kernels/ops/sampling.h"
@@ -45,6 +46,11 @@ class Operators {
   // out[i] = in[indices[i]]; a negative index leaves its row as it is.
   virtual void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) = 0;
   virtual void sample(const Sampling& op) = 0;
+
+  virtual void norm_draft_inputs(const DraftNorms& op) = 0;
+  virtual void start_drafts(const DraftStart& op) = 0;
+  // `guesses` are the samples of the pass that has just run.
+  virtual void advance_drafts(const DraftChains& pass, std::span<const Sample> guesses) = 0;
 
   virtual void prepare_patches(const PatchInputs& op) = 0;
   virtual void layer_norm(const LayerNorm& op) = 0;

@@ -10,6 +10,7 @@
 #include "kernels/cuda/common/handles.h"
 #include "kernels/cuda/devices.h"
 #include "kernels/cuda/ops.h"
+#include "kernels/cuda/packed_upload.h"
 #include "kernels/cuda/peer_sum.h"
 #include "kernels/cuda/stream_uploads.h"
 #include "kernels/cuda/transfers.h"
@@ -92,6 +93,7 @@ class CudaBackend final : public Backend {
     select();
     transfers_.upload(source, target);
   }
+  void upload_together(std::span<const Upload> uploads) override { cuda::upload_packed(queue(), transfers_, uploads); }
   void download_bytes(const std::byte* source, std::span<std::byte> target) override {
     select();
     transfers_.download(source, target);
@@ -159,6 +161,12 @@ class CudaBackend final : public Backend {
     cuda::gather_rows(queue(), in, indices, out);
   }
   void sample(const Sampling& op) override { cuda::sample(queue(), op, scratch_); }
+
+  void norm_draft_inputs(const DraftNorms& op) override { cuda::norm_draft_inputs(queue(), op); }
+  void start_drafts(const DraftStart& op) override { cuda::start_drafts(queue(), op); }
+  void advance_drafts(const DraftChains& pass, std::span<const Sample> guesses) override {
+    cuda::advance_drafts(queue(), pass, guesses);
+  }
 
   void prepare_patches(const PatchInputs& op) override { cuda::prepare_patches(queue(), op); }
   void layer_norm(const LayerNorm& op) override { cuda::layer_norm(queue(), op); }

@@ -69,6 +69,10 @@ void add_experts(const Queue& queue, const Moe& op, Carver scratch);
 void awq_m1(const Queue& queue, const AwqM1& op);
 void sample(const Queue& queue, const Sampling& op, Carver scratch);
 
+void norm_draft_inputs(const Queue& queue, const DraftNorms& op);
+void start_drafts(const Queue& queue, const DraftStart& op);
+void advance_drafts(const Queue& queue, const DraftChains& pass, std::span<const Sample> guesses);
+
 void prepare_patches(const Queue& queue, const PatchInputs& op);
 void layer_norm(const Queue& queue, const LayerNorm& op);
 void add_bias(const Queue& queue, Rows<float> x, std::span<const float> bias, Activation activation);

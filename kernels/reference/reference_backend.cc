@@ -41,6 +41,10 @@ void ReferenceBackend::upload_bytes(std::span<const std::byte> source, std::byte
   copy_bytes(source, target);
 }
 
+void ReferenceBackend::upload_together(std::span<const Upload> uploads) {
+  for (const Upload& upload : uploads) upload_bytes(upload.source, upload.target);
+}
+
 void ReferenceBackend::download_bytes(const std::byte* source, std::span<std::byte> target) {
   copy_bytes({source, target.size()}, target.data());
 }

@@ -37,6 +37,7 @@ class ReferenceBackend : public Backend {
   std::unique_ptr<UploadQueue> make_upload_queue() override;
   void use_workspace(std::span<std::byte> /*workspace*/) override {}
   void upload_bytes(std::span<const std::byte> source, std::byte* target) override;
+  void upload_together(std::span<const Upload> uploads) override;
   void download_bytes(const std::byte* source, std::span<std::byte> target) override;
   void copy_bytes(std::span<const std::byte> source, std::byte* target) override;
   void zero_bytes(std::span<std::byte> target) override;
@@ -61,6 +62,9 @@ class ReferenceBackend : public Backend {
   void keep_history(const Batch& batch, Rows<const float> values, const History& history) override;
   void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) override;
   void sample(const Sampling& op) override;
+  void norm_draft_inputs(const DraftNorms& op) override;
+  void start_drafts(const DraftStart& op) override;
+  void advance_drafts(const DraftChains& pass, std::span<const Sample> guesses) override;
   void prepare_patches(const PatchInputs& op) override;
   void layer_norm(const LayerNorm& op) override;
   void add_bias(Rows<float> x, std::span<const float> bias, Activation activation) override;

@@ -319,7 +319,7 @@ class StageBuilder {
             .logits = buffers.take_rows<float>(logit_rows, shard_rows * shard_.tp),
             .output_rows = buffers.take<int32_t>(limits.rows),
             .requests = buffers.take<SampleRequest>(limits.rows),
-            .samples = buffers.take<Sample>(limits.rows),
+            .samples = buffers.take<Sample>(limits.rows + shard_.drafts * limits.sequences),
             .seen = buffers.take<SeenToken>(shard_.decode_rows() * distinct_tokens),
             .masks = buffers.take<uint32_t>(static_cast<size_t>(shard_.decode_rows()) * mask_words(model_.vocabulary))};
   }
@@ -346,7 +346,12 @@ class StageBuilder {
     draft.hidden = buffers.take_rows<float>(limits.rows, streams_.whole);
     draft.from_step = buffers.take<int32_t>(limits.rows);
     draft.from_history = buffers.take<int32_t>(limits.rows);
-    draft.guesses = buffers.take_rows<Sample>(shard_.drafts, limits.sequences);
+    draft.chains = buffers.take<DraftChain>(limits.sequences);
+    draft.requests = buffers.take<SampleRequest>(limits.sequences);
+    draft.guesses = buffers.take<Sample>(limits.sequences);
+    if (shard_.image_tokens > 0) {
+      draft.shifts_ahead = buffers.take_rows<RowShifts>(limits.sequences, 1 + shard_.guesses() + shard_.drafts);
+    }
     return draft;
   }
 

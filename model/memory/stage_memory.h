@@ -29,9 +29,9 @@ struct Head {
   int first_token = 0;             // of those rows; ranks are ceil(vocabulary / tp) apart, and the last may have fewer
   Rows<float> inputs;              // [min(kLogitRows, limits.rows), hidden]
   Rows<float> logits;              // [as many, the vocabulary rounded up to a multiple of tp]
-  std::span<int32_t> output_rows;  // [limits.rows], as are the next two
+  std::span<int32_t> output_rows;  // [limits.rows], as is the next
   std::span<SampleRequest> requests;
-  std::span<Sample> samples;
+  std::span<Sample> samples;  // [limits.rows + drafts * limits.sequences]: a step's, and then the MTP head's drafts
   std::span<SeenToken> seen;  // [decode_rows() * most_seen_tokens()]
   std::span<uint32_t> masks;  // [decode_rows() * mask_words(vocabulary)]
 };
@@ -51,7 +51,10 @@ struct DraftHead {
   Rows<float> hidden;              // [limits.rows, streams * hidden]: the input of a pass, and then its output
   std::span<int32_t> from_step;    // [limits.rows], as is the next: where each of those rows is taken from
   std::span<int32_t> from_history;
-  Rows<Sample> guesses;  // [drafts, limits.sequences]
+  std::span<DraftChain> chains;  // [limits.sequences], as are the next two, which are those of one pass
+  std::span<SampleRequest> requests;
+  std::span<Sample> guesses;
+  Rows<RowShifts> shifts_ahead;  // [limits.sequences, the positions of a round]; empty without a vision tower
 };
 
 // Sized for limits.rows and shared by all layers.

@@ -10,11 +10,26 @@ Batch device_batch(const Activations& buffers, int rows, int max_length) {
           buffers.shifts.first(buffers.shifts.empty() ? 0 : rows)};
 }
 
-void upload_rows(Backend& backend, const Activations& buffers, std::span<const BatchRow> rows,
-                 std::vector<Segment> segments) {
+DraftChains device_chains(const Activations& buffers, const Head& head, const DraftHead& draft, int count) {
+  return {.chains = draft.chains.first(count),
+          .samples = head.samples,
+          .shifts_ahead = draft.shifts_ahead,
+          .rows = buffers.rows,
+          .segments = buffers.segments,
+          .shifts = buffers.shifts,
+          .requests = draft.requests};
+}
+
+void Uploads::add_rows(const Activations& buffers, std::span<const BatchRow> rows, std::vector<Segment> segments) {
   segments.resize(std::min(rows.size(), buffers.segments.size()));
-  backend.upload(rows, buffers.rows.data());
-  backend.upload<Segment>(segments, buffers.segments.data());
+  add(rows, buffers.rows.data());
+  add<Segment>(segments, buffers.segments.data());
+}
+
+void Uploads::send(Backend& backend) {
+  backend.upload_together(uploads_);
+  uploads_.clear();
+  sources_.clear();
 }
 
 int length_of(std::span<const BatchRow> rows) { return std::ranges::max(rows, {}, &BatchRow::position).position + 1; }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <span>
 #include <vector>
@@ -13,9 +14,25 @@ namespace volley {
 // The stage's batch buffers, as a pass of `rows` rows sees them.
 Batch device_batch(const Activations& buffers, int rows, int max_length);
 
-// These copies also order the queue: no kernel after them starts early, beside one before them.
-void upload_rows(Backend& backend, const Activations& buffers, std::span<const BatchRow> rows,
-                 std::vector<Segment> segments);
+// The batch buffers again, as the first `count` chains of drafts write them.
+DraftChains device_chains(const Activations& buffers, const Head& head, const DraftHead& draft, int count);
+
+// Gathers small uploads, which cost a GPU less together. Their targets must not overlap.
+class Uploads {
+ public:
+  template <class T>
+  void add(std::span<const T> source, T* target) {
+    const std::span<const std::byte> bytes = std::as_bytes(source);
+    uploads_.push_back({sources_.emplace_back(bytes.begin(), bytes.end()), reinterpret_cast<std::byte*>(target)});
+  }
+  void add_rows(const Activations& buffers, std::span<const BatchRow> rows, std::vector<Segment> segments);
+  // This also orders the queue: no kernel after the uploads starts early, beside one before them.
+  void send(Backend& backend);
+
+ private:
+  std::deque<std::vector<std::byte>> sources_;
+  std::vector<Upload> uploads_;
+};
 
 // One more than the highest position among `rows`.
 int length_of(std::span<const BatchRow> rows);

@@ -1,6 +1,7 @@
 #include "runtime/engine/drafter.h"
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <numeric>
 #include <utility>
@@ -15,9 +16,14 @@ constexpr int32_t kNoRow = -1;
 // The token at position 0 has no hidden state before it, and so no entry in the head's KV cache.
 int rows_without_entry(const Segment& segment) { return segment.first_position == 0 ? 1 : 0; }
 
-template <class T>
-std::byte* bytes_at(T* target) {
-  return reinterpret_cast<std::byte*>(target);
+DraftChain describe_chain(const Step& step, const DraftRequest& request, int first_draft) {
+  const Segment& segment = step.segments[request.segment];
+  const int first_row = step.output_rows[request.first_output];
+  DraftChain chain{request.first_output, step.rows[first_row].position, segment.slot, first_draft};
+  for (int row = first_row + 1; row < segment.first_row + segment.rows; ++row) {
+    chain.guesses[chain.guess_count++] = step.rows[row].token;
+  }
+  return chain;
 }
 
 }  // namespace
@@ -39,26 +45,41 @@ Drafter::Drafter(const StageMemory& memory, const Head& head, const DraftHead& d
   guess_ = GraphBuckets(backend, shard.limits.sequences, context_, pass(DraftPass::kGuess));
 }
 
-int32_t Drafter::hidden_row(int slot, int position) const {
-  return slot * draft_.history.length + position % draft_.history.length;
-}
-
-void Drafter::upload_sources(const Step& step) {
+void Drafter::add_sources(const Step& step, Uploads& uploads) const {
+  const int length = draft_.history.length;
   std::vector<int32_t> from_step;
   std::vector<int32_t> from_history;
   for (const Segment& segment : step.segments) {
     for (int offset = rows_without_entry(segment); offset < segment.rows; ++offset) {
       from_step.push_back(offset > 0 ? segment.first_row + offset - 1 : kNoRow);
-      from_history.push_back(offset > 0 ? kNoRow : hidden_row(segment.slot, segment.first_position - 1));
+      from_history.push_back(offset > 0 ? kNoRow : segment.slot * length + (segment.first_position - 1) % length);
     }
   }
   from_step.resize(step.rows.size(), kNoRow);
   from_history.resize(step.rows.size(), kNoRow);
-  backend_.upload<int32_t>(from_step, draft_.from_step.data());
-  backend_.upload<int32_t>(from_history, draft_.from_history.data());
+  uploads.add<int32_t>(from_step, draft_.from_step.data());
+  uploads.add<int32_t>(from_history, draft_.from_history.data());
 }
 
-void Drafter::fill_cache(const Step& step) {
+void Drafter::run(const Step& step) {
+  paged_segments_.resize(step.segments.size());
+  std::iota(paged_segments_.begin(), paged_segments_.end(), 0);
+  Uploads uploads;
+  const std::vector<BatchRow> rows = add_cache_rows(step, uploads);
+  const std::vector<Chain> chains = add_chains(step, uploads);
+  uploads.send(backend_);
+  if (!rows.empty()) fill_.run(static_cast<int>(rows.size()), length_of(rows));
+  if (!chains.empty()) run_chains(step, chains);
+}
+
+// Most often the row already holds these pages, from the step's own pass.
+void Drafter::add_pages(const Step& step, int segment, int row, std::optional<int32_t> next_page, Uploads& uploads) {
+  const std::span<const int32_t> pages = step.pages_of(segment);
+  if (std::exchange(paged_segments_.at(row), segment) != segment) uploads.add(pages, buffers_.pages[row]);
+  if (next_page) uploads.add<int32_t>(std::array{*next_page}, buffers_.pages[row] + pages.size());
+}
+
+std::vector<BatchRow> Drafter::add_cache_rows(const Step& step, Uploads& uploads) {
   std::vector<BatchRow> rows;
   std::vector<Segment> segments;
   for (int index = 0; index < std::ssize(step.segments); ++index) {
@@ -66,97 +87,78 @@ void Drafter::fill_cache(const Step& step) {
     const int skipped = rows_without_entry(segment);
     if (skipped == segment.rows) continue;
     const auto own_index = static_cast<int32_t>(segments.size());
-    if (own_index != index) backend_.upload(step.pages_of(index), buffers_.pages[own_index]);
+    add_pages(step, index, own_index, std::nullopt, uploads);
     segments.push_back({static_cast<int32_t>(rows.size()), segment.rows - skipped, segment.first_position + skipped - 1,
                         segment.slot});
     for (const BatchRow& row : std::span(step.rows).subspan(segment.first_row + skipped, segment.rows - skipped)) {
       rows.push_back({row.token, row.position - 1, own_index});
     }
   }
-  if (rows.empty()) return;
   images_.upload_shifts(rows, segments);
-  upload_rows(backend_, buffers_, rows, std::move(segments));
-  fill_.run(static_cast<int>(rows.size()), length_of(rows));
+  uploads.add_rows(buffers_, rows, std::move(segments));
+  return rows;
 }
 
-Drafter::Chain Drafter::find_chain(const Step& step, std::span<const Sample> samples, int request) const {
-  const DraftRequest& asked = step.drafts[request];
-  const Segment& segment = step.segments[asked.segment];
-  const int last_row = segment.first_row + segment.rows - 1;
-  int output = asked.first_output;
-  int row = step.output_rows[output];
-  while (row < last_row && samples[output].token == step.rows[row + 1].token) ++row, ++output;
-
-  // The head samples with the request's own noise, so it draws the model's token wherever their logits are close.
-  const SampleRequest& sampled = step.requests[output];
-  const std::span<const int32_t> pages = step.pages_of(asked.segment);
-  Chain chain{.request = request,
-              .count = std::min(asked.count, context_ - step.rows[last_row].position),
-              .slot = segment.slot,
-              .position = step.rows[row].position,
-              .token = samples[output].token,
-              .sampling = {.settings = sampled.settings, .seen = sampled.seen},
-              .pages = {pages.begin(), pages.end()}};
-  if (asked.next_page && std::ssize(pages) < buffers_.pages.cols) chain.pages.push_back(*asked.next_page);
-  return chain;
-}
-
-void Drafter::start_drafts(const Step& step, std::span<const Sample> samples) {
-  chains_.clear();
-  for (int request = 0; request < std::ssize(step.drafts); ++request) {
-    chains_.push_back(find_chain(step, samples, request));
+// Returns the longest first, so that each pass takes the first few.
+std::vector<Drafter::Chain> Drafter::add_chains(const Step& step, Uploads& uploads) {
+  std::vector<Chain> chains;
+  drafts_.clear();
+  for (const DraftRequest& request : step.drafts) {
+    const Segment& segment = step.segments[request.segment];
+    const int last_position = segment.first_position + segment.rows - 1;
+    const int first = drafts_.empty() ? static_cast<int>(step.requests.size()) : drafts_.back().end();
+    drafts_.push_back({first, std::min(request.count, context_ - last_position)});
+    chains.push_back({request, drafts_.back(), last_position});
   }
-  std::ranges::stable_sort(chains_, std::greater(), &Chain::count);
-  upload_starts();
-  for (int pass = 0; pass < chains_.front().count; ++pass) run_pass(pass);
-}
-
-void Drafter::upload_starts() {
-  std::vector<int32_t> sources;
-  for (const Chain& chain : chains_) {
-    backend_.upload<int32_t>(chain.pages, buffers_.pages[static_cast<int>(sources.size())]);
-    sources.push_back(hidden_row(chain.slot, chain.position));
-  }
-  backend_.upload<int32_t>(sources, draft_.from_history.data());
-  backend_.gather_rows(draft_.history_rows, draft_.from_history.first(sources.size()), draft_.hidden);
-  std::iota(sources.begin(), sources.end(), 0);
-  backend_.upload<int32_t>(sources, head_.output_rows.data());
-}
-
-void Drafter::run_pass(int pass) {
-  std::vector<BatchRow> rows;
-  std::vector<Segment> segments;
-  std::vector<SampleRequest> requests;
-  for (const Chain& chain : chains_) {
-    if (chain.count <= pass) break;
+  std::ranges::stable_sort(chains, std::greater(), [](const Chain& chain) { return chain.drafts.count; });
+  std::vector<DraftChain> all;
+  std::vector<int32_t> rows;
+  for (const Chain& chain : chains) {
     const auto row = static_cast<int32_t>(rows.size());
-    rows.push_back({chain.token, chain.position + pass, row});
-    segments.push_back({row, 1, chain.position + pass, chain.slot});
-    requests.emplace_back(chain.sampling).position = chain.position + pass + 1;
+    rows.push_back(row);
+    const DraftChain& own = all.emplace_back(describe_chain(step, chain.request, chain.drafts.first));
+    if (draft_.shifts_ahead.empty()) continue;
+    std::vector<RowShifts> shifts;
+    for (int position = own.first_position; position <= chain.last_position + chain.drafts.count; ++position) {
+      shifts.push_back(images_.shifts_at(own.slot, position));
+    }
+    uploads.add<RowShifts>(shifts, draft_.shifts_ahead[row]);
   }
-  images_.upload_shifts(rows, segments);
-  upload_rows(backend_, buffers_, rows, std::move(segments));
-  backend_.upload<SampleRequest>(requests, head_.requests.data());
-  for (size_t row = 0; pass > 0 && row < rows.size(); ++row) {
-    backend_.copy_bytes(std::as_bytes(std::span(&head_.samples[row].token, 1)), bytes_at(&buffers_.rows[row].token));
-  }
-  guess_.run(static_cast<int>(rows.size()), length_of(rows));
-  backend_.copy_bytes(std::as_bytes(head_.samples.first(rows.size())), bytes_at(draft_.guesses[pass]));
+  uploads.add<DraftChain>(all, draft_.chains.data());
+  uploads.add<int32_t>(rows, head_.output_rows.data());
+  return chains;
 }
 
-std::vector<std::vector<int32_t>> Drafter::take_drafts() {
-  const std::vector<Chain> chains = std::exchange(chains_, {});
-  std::vector<std::vector<int32_t>> drafts(chains.size());
-  if (chains.empty()) return drafts;
-  const std::vector<Sample> guesses = backend_.download(draft_.guesses.first(chains.front().count).flat());
-  for (size_t row = 0; row < chains.size(); ++row) {
-    if (chains[row].token == kNoToken) continue;
-    for (int pass = 0; pass < chains[row].count; ++pass) {
-      const int32_t token = guesses[pass * draft_.guesses.stride + row].token;
-      if (token == kNoToken) break;
-      drafts[chains[row].request].push_back(token);
+void Drafter::run_chains(const Step& step, std::span<const Chain> chains) {
+  const int count = static_cast<int>(chains.size());
+  Uploads uploads;
+  for (int row = 0; row < count; ++row) {
+    const auto& [request, drafts, last_position] = chains[row];
+    const bool leaves_page = last_position % kPageTokens + drafts.count > kPageTokens;
+    add_pages(step, request.segment, row, leaves_page ? request.next_page : std::nullopt, uploads);
+  }
+  uploads.send(backend_);
+  backend_.start_drafts(
+      {device_chains(buffers_, head_, draft_, count), head_.requests, draft_.history, draft_.hidden.first(count)});
+  for (int pass = 0; pass < chains.front().drafts.count; ++pass) {
+    while (chains.back().drafts.count <= pass) chains = chains.first(chains.size() - 1);
+    const int last_position = std::ranges::max(chains, {}, &Chain::last_position).last_position;
+    guess_.run(static_cast<int>(chains.size()), last_position + pass + 1);
+  }
+}
+
+size_t Drafter::draft_count() const { return drafts_.empty() ? 0 : drafts_.back().end() - drafts_.front().first; }
+
+std::vector<std::vector<int32_t>> Drafter::take_drafts(std::vector<Sample>& samples) {
+  std::vector<std::vector<int32_t>> drafts;
+  for (const Range own : drafts_) {
+    std::vector<int32_t>& tokens = drafts.emplace_back();
+    for (int index = own.first; index < own.end() && samples.at(index).token != kNoToken; ++index) {
+      tokens.push_back(samples[index].token);
     }
   }
+  samples.resize(samples.size() - draft_count());
+  drafts_.clear();
   return drafts;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -12,7 +13,7 @@ namespace volley {
 
 // Runs the MTP head, on every rank of the last stage. The head's row at position t joins the model's hidden state at t
 // with the token at t + 1, so it lags one position behind a step. The sizes of its passes never depend on a sampled
-// token, so the ranks of a tensor group always enter the same collectives.
+// token, so the host queues them without waiting, and the ranks of a tensor group always enter the same collectives.
 class Drafter {
  public:
   // The arguments must outlive it; `head` and `draft` are those of `memory`.
@@ -20,30 +21,27 @@ class Drafter {
           Backend& backend, Communicator& communicator, ImageFeed& images);
 
   // Before the step's forward pass: tells it where the head's input hidden states come from.
-  void upload_sources(const Step& step);
-  // After that pass: gives the head's KV cache an entry for each of the step's tokens.
-  void fill_cache(const Step& step);
-  // Queues a pass for each draft that the step asks for. A pass takes its tokens from the one before, on the device.
-  void start_drafts(const Step& step, std::span<const Sample> samples);
-  // Waits for those passes, and returns the tokens of each of Step::drafts.
-  std::vector<std::vector<int32_t>> take_drafts();
+  void add_sources(const Step& step, Uploads& uploads) const;
+  // After that pass: gives the head's KV cache an entry for each of the step's tokens, and queues a pass for each draft
+  // that the step asks for.
+  void run(const Step& step);
+  // Those passes leave this many drafts after the step's own samples, so that one download brings both.
+  size_t draft_count() const;
+  // Takes them off the end of `samples`, and returns the tokens of each of Step::drafts.
+  std::vector<std::vector<int32_t>> take_drafts(std::vector<Sample>& samples);
 
  private:
-  // The drafts of one sequence, which continue from its last accepted row.
+  // The host's view of a DraftChain.
   struct Chain {
-    int request = 0;  // among Step::drafts
-    int count = 0;
-    int slot = 0;
-    int position = 0;
-    int32_t token = kNoToken;  // the one after that row
-    SampleRequest sampling;
-    std::vector<int32_t> pages;
+    DraftRequest request;
+    Range drafts;  // among the samples
+    int last_position = 0;
   };
 
-  Chain find_chain(const Step& step, std::span<const Sample> samples, int request) const;
-  void upload_starts();
-  void run_pass(int pass);
-  int32_t hidden_row(int slot, int position) const;
+  std::vector<BatchRow> add_cache_rows(const Step& step, Uploads& uploads);
+  std::vector<Chain> add_chains(const Step& step, Uploads& uploads);
+  void add_pages(const Step& step, int segment, int row, std::optional<int32_t> next_page, Uploads& uploads);
+  void run_chains(const Step& step, std::span<const Chain> chains);
 
   const Activations& buffers_;
   const Head& head_;
@@ -53,7 +51,8 @@ class Drafter {
   ImageFeed& images_;
   GraphBuckets fill_;
   GraphBuckets guess_;
-  std::vector<Chain> chains_;  // the longest first, so that each pass takes the first few
+  std::vector<int> paged_segments_;  // the segment of the step whose pages each row of Activations::pages holds
+  std::vector<Range> drafts_;        // of each of Step::drafts, among the samples
 };
 
 }  // namespace volley

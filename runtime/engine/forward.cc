@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "parallel/activity.h"
+#include "runtime/engine/batches.h"
 #include "runtime/experts/expert_cache.h"
 
 namespace volley {
@@ -62,7 +63,8 @@ class ForwardPass {
     run_layer(draft.layer);
     read(draft.read);
     if (memory_.residual.streams == 1) ops_.gather_rows(hidden(), head.output_rows.first(batch_.size()), residual_);
-    choose_tokens(head, batch_.size(), {});
+    guess_tokens(head, draft);
+    ops_.advance_drafts(device_chains(memory_.activations, head, draft, batch_.size()), draft.guesses);
   }
 
  private:
@@ -85,22 +87,15 @@ class ForwardPass {
   // stream = from_hidden * norm(stream) + from_embedding * norm(embedding)
   void join_inputs(const DraftHead& draft) {
     const auto [width, streams, low_rank, epsilon] = memory_.residual;
-    const ResidualShape one_stream{.hidden = width, .epsilon = epsilon};
     const Rows<float> normed = memory_.activations.residual.first(batch_.size());
-    for (int first = 0; first < normed.cols; first += width) {
-      ops_.read_residual({.shape = one_stream,
-                          .weights = {draft.hidden_norm.subspan(first, width)},
-                          .residual = residual_.columns(first, width),
-                          .out = normed.columns(first, width)});
-    }
+    ops_.embed(batch_, draft.embedding, y_);
+    communicator_.all_reduce(y_.flat());
+    ops_.norm_draft_inputs({width, epsilon, {residual_, draft.hidden_norm, normed}, {y_, draft.embedding_norm, x_}});
     const auto by_stream = [](Rows<float> rows, int count, int cols) {
       return Rows<float>{rows.data, rows.rows * count, cols, cols};
     };
     ops_.linear(by_stream(normed, streams, width),
                 std::array{Gemm{draft.from_hidden, by_stream(residual_, streams, width)}});
-    ops_.embed(batch_, draft.embedding, y_);
-    communicator_.all_reduce(y_.flat());
-    ops_.read_residual({.shape = one_stream, .weights = {draft.embedding_norm}, .residual = y_, .out = x_});
     ops_.linear(x_, std::array{Gemm{draft.from_embedding, y_}});
     pending_ = {.update = y_};
   }
@@ -172,6 +167,22 @@ class ForwardPass {
     cache_ != nullptr ? cache_->mix(block.index, op) : ops_.fused_moe(op);
   }
 
+  void make_logits(const Head& head, Rows<const float> inputs, Rows<float> logits) {
+    ops_.linear(inputs, std::array{Gemm{head.matrix, logits.columns(head.first_token, head.matrix.rows)}});
+    communicator_.all_gather_columns(logits);
+  }
+
+  void guess_tokens(const Head& head, const DraftHead& draft) {
+    for (int first = 0; first < batch_.size(); first += head.logits.rows) {
+      note_operation("the drafts");
+      const int count = std::min(head.logits.rows, batch_.size() - first);
+      const Rows<float> logits = head.logits.first(count);
+      make_logits(head, x_.slice(first, count), logits);
+      ops_.sample({logits.columns(0, head.vocabulary), draft.requests.subspan(first, count), head.seen,
+                   draft.guesses.subspan(first, count), head.masks});
+    }
+  }
+
   void choose_tokens(const Head& head, int outputs, const LogitsObserver& observe) {
     for (int first = 0; first < outputs; first += head.logits.rows) {
       note_operation("the head");
@@ -179,8 +190,7 @@ class ForwardPass {
       const Rows<float> inputs = head.inputs.first(count);
       const Rows<float> logits = head.logits.first(count);
       ops_.gather_rows(x_, head.output_rows.subspan(first, count), inputs);
-      ops_.linear(inputs, std::array{Gemm{head.matrix, logits.columns(head.first_token, head.matrix.rows)}});
-      communicator_.all_gather_columns(logits);
+      make_logits(head, inputs, logits);
       ops_.sample({logits.columns(0, head.vocabulary), head.requests.subspan(first, count), head.seen,
                    head.samples.subspan(first, count), head.masks});
       if (observe) observe(first, logits.columns(0, head.vocabulary));

@@ -20,7 +20,7 @@ void forward(const StageMemory& memory, Operators& ops, Communicator& communicat
 
 enum class DraftPass : uint8_t {
   kFillCache,  // goes only as far as the head's keys and values
-  kGuess,      // samples a token for each row, and leaves the hidden states of the next pass
+  kGuess,      // samples a token for each row, and leaves the batch and the hidden states of the next pass
 };
 
 // Queues a pass of the MTP head over the batch's tokens and the hidden states in DraftHead::hidden.

@@ -24,6 +24,10 @@ RotaryShift ImageFeed::shift_at(int slot, int position) const {
   return {shift, shift, shift};
 }
 
+RowShifts ImageFeed::shifts_at(int slot, int position) const {
+  return {shift_at(slot, position), shift_at(slot, position / block_tokens_ * block_tokens_)};
+}
+
 void ImageFeed::upload_shifts(std::span<const BatchRow> rows, std::span<const Segment> segments) {
   const std::span<RowShifts> target = memory_.activations.shifts;
   if (target.empty()) return;
@@ -32,10 +36,8 @@ void ImageFeed::upload_shifts(std::span<const BatchRow> rows, std::span<const Se
     return;
   }
   std::vector<RowShifts> shifts;
-  for (const BatchRow& row : rows) {
-    const int slot = segments[row.segment].slot;
-    shifts.push_back({shift_at(slot, row.position), shift_at(slot, row.position / block_tokens_ * block_tokens_)});
-  }
+  shifts.reserve(rows.size());
+  for (const BatchRow& row : rows) shifts.push_back(shifts_at(segments[row.segment].slot, row.position));
   backend_.upload<RowShifts>(shifts, target.data());
   holds_zeros_ = false;
 }

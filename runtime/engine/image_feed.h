@@ -19,6 +19,7 @@ class ImageFeed {
   std::span<const int32_t> begin_step(const Step& step);
   // For another pass over the sequences of that step, such as the MTP head's.
   void upload_shifts(std::span<const BatchRow> rows, std::span<const Segment> segments);
+  RowShifts shifts_at(int slot, int position) const;
 
  private:
   RotaryShift shift_at(int slot, int position) const;

@@ -10,6 +10,21 @@
 #include "runtime/engine/tower.h"
 
 namespace volley {
+namespace {
+
+// A CUDA graph samples after every row, so the outputs that nobody asked for are padded with row 0.
+void add_requests(const Step& step, const Head& head, size_t count, Uploads& uploads) {
+  std::vector<int32_t> rows = step.output_rows;
+  std::vector<SampleRequest> requests = step.requests;
+  rows.resize(count);
+  requests.resize(count);
+  uploads.add<int32_t>(rows, head.output_rows.data());
+  uploads.add<SampleRequest>(requests, head.requests.data());
+  uploads.add(std::span(step.seen), head.seen.data());
+  uploads.add(std::span(step.masks), head.masks.data());
+}
+
+}  // namespace
 
 Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
              const Progress& progress, const CacheOptions& cache_options, AllReduce all_reduce,
@@ -54,16 +69,14 @@ void Stage::enqueue(const Step& step) {
   note_operation("finishing the step before");
   backend_->wait();
   note_step();
-  samples_.reset();
   make_copies(step);
   rollback_->settle(step);
   if (memory_.tower) run_tower(*memory_.tower, *backend_, *communicator_, step.tower);
   if (step.rows.empty()) return;
   communicator_->begin_step(step);
   if (cache_) cache_->begin_step(static_cast<int>(step.rows.size()));
-  if (drafter_) drafter_->upload_sources(step);
   run_rows(step);
-  if (drafter_) run_drafter(step);
+  if (drafter_) drafter_->run(step);
   communicator_->end_step();
 }
 
@@ -73,13 +86,6 @@ std::vector<EndedJob> Stage::perform(const ParkingOrder& order) {
   make_copies(copies);
   rollback_->settle(copies);
   return parking_->perform(order, *rollback_);
-}
-
-void Stage::run_drafter(const Step& step) {
-  drafter_->fill_cache(step);
-  if (step.drafts.empty()) return;
-  samples_ = download_samples(step.requests.size());
-  drafter_->start_drafts(step, *samples_);
 }
 
 void Stage::make_copies(const Step& step) {
@@ -94,11 +100,10 @@ void Stage::make_copies(const Step& step) {
 void Stage::run_rows(const Step& step) {
   const int rows = static_cast<int>(step.rows.size());
   const std::span<const int32_t> image_rows = images_.begin_step(step);
-  upload_batch(step);
-  if (ngrams_) ngrams_->upload(step);
   // The graphs are for text, which should not pay for the launches that embed an image.
   const bool has_graph = decode_.has_graph(rows) && image_rows.empty();
-  if (memory_.head) upload_requests(step, *memory_.head, has_graph ? step.rows.size() : step.requests.size());
+  upload_inputs(step, has_graph ? step.rows.size() : step.requests.size());
+  if (ngrams_) ngrams_->upload(step);
   LogitsObserver observe;
   if (memory_.head && plan_.shard.tp_rank == 0) {
     observe = [&](int first, Rows<float> logits) {
@@ -119,27 +124,19 @@ void Stage::run_rows(const Step& step) {
   }
 }
 
-void Stage::upload_batch(const Step& step) {
+void Stage::upload_inputs(const Step& step, size_t outputs) {
   const Activations& buffers = memory_.activations;
-  upload_rows(*backend_, buffers, step.rows, step.segments);
+  Uploads uploads;
+  uploads.add_rows(buffers, step.rows, step.segments);
   std::span<const int32_t> pages = step.pages;
   for (int index = 0; index < std::ssize(step.segments); ++index) {
     const int count = page_count(step.segments[index]);
-    backend_->upload(pages.first(count), buffers.pages[index]);
+    uploads.add(pages.first(count), buffers.pages[index]);
     pages = pages.subspan(count);
   }
-}
-
-// A CUDA graph samples after every row, so the outputs that nobody asked for are padded with row 0.
-void Stage::upload_requests(const Step& step, const Head& head, size_t count) {
-  std::vector<int32_t> rows = step.output_rows;
-  std::vector<SampleRequest> requests = step.requests;
-  rows.resize(count);
-  requests.resize(count);
-  backend_->upload<int32_t>(rows, head.output_rows.data());
-  backend_->upload<SampleRequest>(requests, head.requests.data());
-  backend_->upload(std::span(step.seen), head.seen.data());
-  backend_->upload(std::span(step.masks), head.masks.data());
+  if (memory_.head) add_requests(step, *memory_.head, outputs, uploads);
+  if (drafter_) drafter_->add_sources(step, uploads);
+  uploads.send(*backend_);
 }
 
 void Stage::describe_outputs(const Step& step, int first, Rows<float> logits) {
@@ -164,8 +161,10 @@ std::vector<Sample> Stage::download_samples(size_t count) {
 }
 
 StepResult Stage::result(size_t count) {
-  if (!samples_) return {download_samples(count), std::exchange(alternatives_, {})};
-  return {*samples_, std::exchange(alternatives_, {}), drafter_->take_drafts()};
+  StepResult result{download_samples(count + (drafter_ ? drafter_->draft_count() : 0)),
+                    std::exchange(alternatives_, {})};
+  if (drafter_) result.drafts = drafter_->take_drafts(result.samples);
+  return result;
 }
 
 CacheShape Stage::cache_shape() const {

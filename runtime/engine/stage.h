@@ -34,8 +34,7 @@ class Stage {
   Stage(const Stage&) = delete;
   Stage& operator=(const Stage&) = delete;
 
-  // Waits for the step before, and may return while this one still runs. If it asks for drafts, the last
-  // stage waits for its samples.
+  // Waits for the step before, and may return while this one still runs.
   void enqueue(const Step& step);
   // On the last stage: waits for the results of the latest step.
   StepResult result(size_t count);
@@ -63,9 +62,7 @@ class Stage {
  private:
   void make_copies(const Step& step);
   void run_rows(const Step& step);
-  void run_drafter(const Step& step);
-  void upload_batch(const Step& step);
-  void upload_requests(const Step& step, const Head& head, size_t count);
+  void upload_inputs(const Step& step, size_t outputs);
   std::vector<Sample> download_samples(size_t count);
   void describe_outputs(const Step& step, int first, Rows<float> logits);
   void rank_outputs(const Step& step, int first, Rows<float> logits);
@@ -83,8 +80,6 @@ class Stage {
   std::unique_ptr<Rollback> rollback_;
   std::unique_ptr<Drafter> drafter_;
   std::unique_ptr<RankParking> parking_;
-  // The latest step's samples, if drafting has overwritten them on the device.
-  std::optional<std::vector<Sample>> samples_;
   uint64_t placement_ = 0;
   std::vector<Distribution> distributions_;
   std::vector<std::vector<TokenLogprob>> alternatives_;  // of the latest step
