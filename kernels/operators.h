@@ -51,6 +51,7 @@ class Operators {
   virtual void start_drafts(const DraftStart& op) = 0;
   // `guesses` are the samples of the pass that has just run.
   virtual void advance_drafts(const DraftChains& pass, std::span<const Sample> guesses) = 0;
+  virtual void spread_logits(const LogitSpread& op) = 0;
 
   virtual void prepare_patches(const PatchInputs& op) = 0;
   virtual void layer_norm(const LayerNorm& op) = 0;

@@ -62,10 +62,19 @@ struct FusedDeltaInputs {
   bool ba = false;
 };
 
+// The tokens among which an MTP head chooses, if they are at most half of the vocabulary. A tokenizer gives its common
+// tokens the first ids, and its special tokens the last.
+struct ShortVocabulary {
+  int common = 40960;
+  int special = 512;
+  int own = 4096;  // each rank's room for the special tokens and those of requests, in whole row groups
+};
+
 // The MTP head: one attention layer that guesses the token after the next. It counts as the layer after the last.
 struct DraftSpec {
   LayerSpec layer;
   bool joined_inputs = false;  // one matrix takes the embedding and the hidden state, side by side
+  ShortVocabulary vocabulary;
 };
 
 // A whole model, before sharding. Families differ only in the values here.

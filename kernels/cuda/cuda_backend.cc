@@ -167,6 +167,7 @@ class CudaBackend final : public Backend {
   void advance_drafts(const DraftChains& pass, std::span<const Sample> guesses) override {
     cuda::advance_drafts(queue(), pass, guesses);
   }
+  void spread_logits(const LogitSpread& op) override { cuda::spread_logits(queue(), op); }
 
   void prepare_patches(const PatchInputs& op) override { cuda::prepare_patches(queue(), op); }
   void layer_norm(const LayerNorm& op) override { cuda::layer_norm(queue(), op); }

@@ -72,6 +72,7 @@ void sample(const Queue& queue, const Sampling& op, Carver scratch);
 void norm_draft_inputs(const Queue& queue, const DraftNorms& op);
 void start_drafts(const Queue& queue, const DraftStart& op);
 void advance_drafts(const Queue& queue, const DraftChains& pass, std::span<const Sample> guesses);
+void spread_logits(const Queue& queue, const LogitSpread& op);
 
 void prepare_patches(const Queue& queue, const PatchInputs& op);
 void layer_norm(const Queue& queue, const LayerNorm& op);

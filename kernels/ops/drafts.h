@@ -90,4 +90,12 @@ struct DraftStart {
   }
 };
 
+// Puts the logits of a short vocabulary at their tokens' ids, and -infinity at all others.
+struct LogitSpread {
+  Rows<const float> in;  // [rows, kRowGroupSize * first_tokens.size()]
+  // The first of the consecutive tokens of each row group of columns, or kNoToken. No token is in two groups.
+  std::span<const int32_t> first_tokens;
+  Rows<float> out;  // [rows, vocabulary]
+};
+
 }  // namespace volley

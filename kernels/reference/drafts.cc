@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <limits>
 
 #include "kernels/reference/arithmetic.h"
 #include "kernels/reference/reference_backend.h"
@@ -28,6 +29,17 @@ void ReferenceBackend::start_drafts(const DraftStart& op) {
 void ReferenceBackend::advance_drafts(const DraftChains& pass, std::span<const Sample> guesses) {
   note_kernel("advance_drafts");
   for (int index = 0; index < std::ssize(pass.chains); ++index) pass.advance(index, guesses[index]);
+}
+
+void ReferenceBackend::spread_logits(const LogitSpread& op) {
+  note_kernel("spread_logits");
+  for_each(op.in.rows, [&](int row) {
+    std::ranges::fill(op.out.row(row), -std::numeric_limits<float>::infinity());
+    for (int group = 0; group < std::ssize(op.first_tokens); ++group) {
+      const int32_t first = op.first_tokens[group];
+      if (first != kNoToken) std::copy_n(op.in[row] + group * kRowGroupSize, kRowGroupSize, op.out[row] + first);
+    }
+  });
 }
 
 }  // namespace volley

@@ -65,6 +65,7 @@ class ReferenceBackend : public Backend {
   void norm_draft_inputs(const DraftNorms& op) override;
   void start_drafts(const DraftStart& op) override;
   void advance_drafts(const DraftChains& pass, std::span<const Sample> guesses) override;
+  void spread_logits(const LogitSpread& op) override;
   void prepare_patches(const PatchInputs& op) override;
   void layer_norm(const LayerNorm& op) override;
   void add_bias(Rows<float> x, std::span<const float> bias, Activation activation) override;

@@ -49,6 +49,7 @@ ModelSpec shard_as_model(const ModelSpec& model, int tp) {
   shard.moe = shapes.moe;
   shard.feed_forward_width = shapes.feed_forward_width;
   shard.vocabulary = shapes.vocabulary.count;
+  if (shard.draft) shard.draft->vocabulary.common /= tp;
   if (model.moe.experts == 0) return shard;
   for (int index = 0; index < shard.draft_index() + (shard.draft ? 1 : 0); ++index) {
     LayerSpec& layer = shard.layer(index);

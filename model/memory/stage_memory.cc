@@ -40,8 +40,8 @@ class StageBuilder {
     if (shard_.layers.contains(0)) memory_.embedding = embedding();
     for (int index = shard_.layers.first; index < shard_.layers.end(); ++index) memory_.layers.push_back(layer(index));
     if (shard_.layers.contains(static_cast<int>(model_.layers.size()) - 1)) {
-      memory_.head = head();
-      if (model_.draft && shard_.drafts > 0) memory_.draft = draft_head(*model_.draft);
+      const Matrix output = memory_.head.emplace(head()).matrix;
+      if (model_.draft && shard_.drafts > 0) memory_.draft = draft_head(*model_.draft, output);
     }
     if (model_.tower && shard_.image_tokens > 0 && shard_.layers.contains(0)) {
       memory_.tower = carve_tower(model_, *model_.tower, shard_, weights_, arena_);
@@ -296,9 +296,11 @@ class StageBuilder {
     return block;
   }
 
+  void enter_head_matrix() { weights_.enter(-1, model_.tied_head ? model_.prefix + "embed_tokens." : "lm_head."); }
+
   Matrix head_matrix() {
     const std::optional<Embedding>& embedded = memory_.embedding;
-    weights_.enter(-1, model_.tied_head ? model_.prefix + "embed_tokens." : "lm_head.");
+    enter_head_matrix();
     const MatrixFormat format = weights_.format("weight", TensorClass::kTrunk, hidden_.whole);
     if (model_.tied_head && embedded && embedded->table.format == format) return embedded->table;
     return trunk("weight", vocabulary_, hidden_);
@@ -324,7 +326,26 @@ class StageBuilder {
             .masks = buffers.take<uint32_t>(static_cast<size_t>(shard_.decode_rows()) * mask_words(model_.vocabulary))};
   }
 
-  DraftHead draft_head(const DraftSpec& spec) {
+  // The common tokens lie in the first ranks' shards, so under TP each rank loads an equal share of them again.
+  std::optional<ShortHead> short_head(const ShortVocabulary& tokens, const Matrix& output) {
+    const int common = round_up(ceil_div(tokens.common, shard_.tp), kRowGroupSize);
+    const int columns = common + tokens.own;
+    if (2 * columns * shard_.tp > model_.vocabulary) return std::nullopt;
+    const AxisCut share{model_.vocabulary, {{common * shard_.tp_rank, common}}};
+    Carver& buffers = arena_[LedgerItem::kActivations];
+    enter_head_matrix();
+    return ShortHead{
+        .common = shard_.tp == 1 ? output.slice(0, common) : trunk("weight", share, hidden_),
+        .own = carve_matrix(output.format, tokens.own, output.cols, arena_[LedgerItem::kTrunk],
+                            arena_[LedgerItem::kScaleTables]),
+        .special_tokens = tokens.special,
+        .first_column = columns * shard_.tp_rank,
+        .logits = buffers.take_rows<float>(std::min(kLogitRows, shard_.limits.sequences), columns * shard_.tp),
+        .first_tokens = buffers.take<int32_t>(columns * shard_.tp / kRowGroupSize),
+        .sources = buffers.take<int32_t>(tokens.own / kRowGroupSize)};
+  }
+
+  DraftHead draft_head(const DraftSpec& spec, const Matrix& output) {
     const StepLimits& limits = shard_.limits;
     const int width = hidden_.whole;
     const auto input = [&](const std::string& name, int half) {
@@ -339,6 +360,7 @@ class StageBuilder {
     draft.from_embedding = input("fc_embedding.weight", 0);
     draft.from_hidden = input("fc_hidden.weight", 1);
     draft.read = read("norm.", "hyper_connection_mixer.", ReadFor::kHead);
+    draft.short_head = short_head(spec.vocabulary, output);
     draft.history = history(1, streams_.whole);
     draft.history_rows = {draft.history.data, shard_.state_slots * draft.history.length, streams_.whole,
                           streams_.whole};

@@ -36,7 +36,18 @@ struct Head {
   std::span<uint32_t> masks;  // [decode_rows() * mask_words(vocabulary)]
 };
 
-// The MTP head. It has no output matrix or logit buffers of its own, and uses the Head's.
+// The rows of the output matrix that a pass of the MTP head reads: see ShortVocabulary.
+struct ShortHead {
+  Matrix common;  // the rank's equal share of the common tokens: a slice of Head::matrix, or under TP a copy
+  Matrix own;     // copies of row groups of Head::matrix
+  int special_tokens = 0;
+  int first_column = 0;             // of the rank's logits: those of `common`, and then those of `own`
+  Rows<float> logits;               // [min(kLogitRows, limits.sequences), the rows of both on all ranks]
+  std::span<int32_t> first_tokens;  // of each row group of those columns
+  std::span<int32_t> sources;       // [row groups of `own`]: where new ones are copied from
+};
+
+// The MTP head. It uses the Head's output matrix and logits.
 struct DraftHead {
   Embedding embedding;                    // the first stage's, or a second copy
   std::span<const float> embedding_norm;  // [hidden]
@@ -45,6 +56,7 @@ struct DraftHead {
   Matrix from_hidden;
   Layer layer;
   ResidualReadWeights read;
+  std::optional<ShortHead> short_head;  // unless the vocabulary is small
 
   History history;                 // of the model's hidden states
   Rows<const float> history_rows;  // the same memory, all slots' entries

@@ -36,6 +36,7 @@ Drafter::Drafter(const StageMemory& memory, const Head& head, const DraftHead& d
       context_(shard.limits.context),
       backend_(backend),
       images_(images) {
+  if (draft.short_head) vocabulary_.emplace(head, *draft.short_head, shard, backend);
   const auto pass = [&](DraftPass kind) {
     return [&memory, &backend, &communicator, kind](int rows, int max_length) {
       forward_draft(memory, backend, communicator, device_batch(memory.activations, rows, max_length), kind);
@@ -67,7 +68,10 @@ void Drafter::run(const Step& step) {
   Uploads uploads;
   const std::vector<BatchRow> rows = add_cache_rows(step, uploads);
   const std::vector<Chain> chains = add_chains(step, uploads);
+  if (vocabulary_) vocabulary_->take_in(step.draft_tokens, uploads);
   uploads.send(backend_);
+  // A GEMV fetches its weights early, so these must come before start_drafts(), which no kernel overlaps.
+  if (vocabulary_) vocabulary_->copy_rows();
   if (!rows.empty()) fill_.run(static_cast<int>(rows.size()), length_of(rows));
   if (!chains.empty()) run_chains(step, chains);
 }

@@ -6,6 +6,7 @@
 
 #include "parallel/communicator.h"
 #include "runtime/engine/batches.h"
+#include "runtime/engine/draft_vocabulary.h"
 #include "runtime/engine/image_feed.h"
 #include "runtime/engine/step.h"
 
@@ -49,6 +50,7 @@ class Drafter {
   int context_;
   Backend& backend_;
   ImageFeed& images_;
+  std::optional<DraftVocabulary> vocabulary_;
   GraphBuckets fill_;
   GraphBuckets guess_;
   std::vector<int> paged_segments_;  // the segment of the step whose pages each row of Activations::pages holds

@@ -172,12 +172,25 @@ class ForwardPass {
     communicator_.all_gather_columns(logits);
   }
 
+  // They are spread over the whole vocabulary, because noise, penalties and biases go by a token's id.
+  void make_short_logits(const ShortHead& head, Rows<const float> inputs, Rows<float> logits) {
+    const Rows<float> few = head.logits.first(inputs.rows);
+    ops_.linear(inputs, std::array{Gemm{head.common, few.columns(head.first_column, head.common.rows)},
+                                   Gemm{head.own, few.columns(head.first_column + head.common.rows, head.own.rows)}});
+    communicator_.all_gather_columns(few);
+    ops_.spread_logits({few, head.first_tokens, logits});
+  }
+
   void guess_tokens(const Head& head, const DraftHead& draft) {
     for (int first = 0; first < batch_.size(); first += head.logits.rows) {
       note_operation("the drafts");
       const int count = std::min(head.logits.rows, batch_.size() - first);
       const Rows<float> logits = head.logits.first(count);
-      make_logits(head, x_.slice(first, count), logits);
+      if (draft.short_head) {
+        make_short_logits(*draft.short_head, x_.slice(first, count), logits.columns(0, head.vocabulary));
+      } else {
+        make_logits(head, x_.slice(first, count), logits);
+      }
       ops_.sample({logits.columns(0, head.vocabulary), draft.requests.subspan(first, count), head.seen,
                    draft.guesses.subspan(first, count), head.masks});
     }

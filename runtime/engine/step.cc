@@ -102,7 +102,7 @@ int Step::verify(Sequence& sequence, std::span<const int32_t> guesses) {
   return first_row;
 }
 
-void Step::draft(const Sequence& sequence, int count) {
+void Step::draft(Sequence& sequence, int count) {
   const Segment segment = segments.empty() ? Segment{} : segments.back();
   const int deciding = segment.tentative != 0 ? segment.rows : 1;
   const auto deciding_rows = std::views::iota(static_cast<int>(rows.size()) - deciding, static_cast<int>(rows.size()));
@@ -115,6 +115,9 @@ void Step::draft(const Sequence& sequence, int count) {
                        .count = std::min(count, held * kPageTokens - rows.back().position)};
   if (held > page_count(segment)) request.next_page = sequence.pages[page_count(segment)];
   drafts.push_back(request);
+  for (; sequence.offered < std::ssize(sequence.tokens); ++sequence.offered) {
+    draft_tokens.push_back(sequence.model_token(sequence.offered));
+  }
 }
 
 std::span<const int32_t> Step::pages_of(int segment) const {
@@ -150,6 +153,7 @@ void check_step(const Step& step, const StageShard& shard, int vocabulary) {
   require_below(std::ssize(step.masks), int64_t{shard.decode_rows()} * mask_words(vocabulary) + 1, "a mask length of");
   for (const int32_t output : step.ranked) require_below(output, std::ssize(step.requests), "ranked output");
   for (const BatchRow& row : step.rows) require_below(row.token, vocabulary, "token");
+  for (const int32_t token : step.draft_tokens) require_below(token, vocabulary, "token");
   for (const SeenToken& seen : step.seen) require_below(seen.token, vocabulary, "token");
   for (const SampleRequest& request : step.requests) {
     if (request.forced != kNoToken) require_below(request.forced, vocabulary, "token");

@@ -20,6 +20,7 @@ struct Sequence {
   std::vector<int32_t> pages;       // at least those of the tokens to be processed
   std::vector<PromptImage> images;  // in order
   int32_t image_pad = 0;            // the token that the model gets for each of theirs
+  int offered = 0;                  // the tokens that have been in a step's draft_tokens
 
   // Replaces the pad tokens of each image by negative ids that are made from its content. So wherever sequences are
   // compared by their tokens, as in the prefix cache, two images differ.
@@ -60,8 +61,8 @@ struct TowerWork {
   std::vector<uint8_t> pixels;  // all of the image's patches, with its first piece
 };
 
-// One pass through the model. It is complete in itself: between steps a rank keeps only KV pages, state slots and the
-// image in its vision tower.
+// One pass through the model. It is complete in itself: between steps a rank keeps only KV pages, state slots, the
+// image in its vision tower and the MTP head's short vocabulary.
 struct Step {
   // Enough for any n-gram that PLE hashes.
   static constexpr int kPrecedingTokens = 7;
@@ -80,8 +81,9 @@ struct Step {
   bool describe = false;         // keeps a Distribution of each output
   std::vector<int32_t> buckets;  // for those distributions: none, or bucket_tokens for each output
   std::vector<DraftRequest> drafts;
-  std::vector<ImagePlace> images;  // all of each segment's, in order. Its rows may lie only in the one in the tower.
-  TowerWork tower;                 // done before the rows
+  std::vector<int32_t> draft_tokens;  // new ones of those sequences, for the MTP head's short vocabulary
+  std::vector<ImagePlace> images;     // all of each segment's, in order. Its rows may lie only in the one in the tower.
+  TowerWork tower;                    // done before the rows
 
   // Adds the next `count` unprocessed tokens of `sequence`, and counts them as processed. Returns their first row.
   int add(Sequence& sequence, int count);
@@ -99,7 +101,7 @@ struct Step {
   // Asks for drafts to follow the token that the latest segment gives its sequence: that of its last row or, in a
   // window, of the first row that differs from the next guess. Those rows must be the latest outputs. There are fewer
   // than `count` where the sequence's pages or the context end.
-  void draft(const Sequence& sequence, int count);
+  void draft(Sequence& sequence, int count);
 
   std::span<const int32_t> pages_of(int segment) const;
 };

@@ -116,6 +116,26 @@ TEST_P(Conformance, DraftChains) {
   }
 }
 
+TEST_P(Conformance, DraftLogitsSpread) {
+  for (const int vocabulary : {248320, 4100, 13}) {
+    twin().start_case(vocabulary < 5000);
+    // Groups that start at odd tokens, so that some lie across the parts of a GPU's blocks.
+    std::vector<int32_t> list = twin().shuffled((vocabulary - 1) / kRowGroupSize);
+    list.resize(std::min<size_t>(list.size(), 11264));
+    for (int32_t& first : list) first = first * kRowGroupSize + 1;
+    list[1] = kNoToken;
+    const std::span<int32_t> first_tokens = twin().array("first tokens", list);
+    for (const int rows : {1, 3}) {
+      const Rows<float> in = twin().input("in", rows, static_cast<int>(list.size()) * kRowGroupSize);
+      const Rows<float> out = twin().output("out", rows, vocabulary);
+      expect_agreement(twin(), text("spread_logits, {} rows of {}", rows, vocabulary), 0, {},
+                       [=](const Twin::Side& on) { on->spread_logits({on(in), on(first_tokens), on(out)}); });
+      EXPECT_EQ(out[rows - 1][list[2] + 3], in[rows - 1][2 * kRowGroupSize + 3]);
+      EXPECT_EQ(std::ranges::count(out.row(0), -kInfinity), vocabulary - in.cols + kRowGroupSize);
+    }
+  }
+}
+
 // More pieces and more bytes than one launch takes, and some that are empty, large or not of whole words.
 TEST_P(Conformance, UploadsTogether) {
   std::vector<size_t> sizes(70, 8);

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <map>
 
+#include "model/memory/rank_shapes.h"
 #include "tests/model/models.h"
 #include "tests/support/errors.h"
 
@@ -101,6 +102,21 @@ TEST(RealModel, DescribesThePublishedTensors) {
     }
     EXPECT_EQ(described, published);
   }
+}
+
+TEST(RealModel, EveryRankDraftsFromAnEqualShareOfAShortVocabulary) {
+  const auto rows_read = [](const ModelSpec& model, int tp, int tp_rank) {
+    StageShard shard = shard_of(model, kInt8Trunk, tp, tp_rank);
+    shard.drafts = 4;
+    const std::optional<DraftHead> draft = counted_stage(model, shard).draft;
+    return draft && draft->short_head ? draft->short_head->common.rows + draft->short_head->own.rows : 0;
+  };
+  ModelSpec model = real_model_with_head();
+  EXPECT_EQ(rows_read(model, 1, 0), 40'960 + 4'096);
+  for (const int tp_rank : {0, 3}) EXPECT_EQ(rows_read(model, 4, tp_rank), 10'240 + 4'096);
+  EXPECT_EQ(rows_read(shard_as_model(model, 4), 1, 0), 10'240 + 4'096);
+  model.vocabulary = 65'536;
+  EXPECT_EQ(rows_read(model, 1, 0), 0);
 }
 
 TEST(StageMemory, LayersOfOneExpertLayoutShareAPool) {

@@ -9,6 +9,8 @@ namespace volley::cuda {
 namespace {
 
 constexpr int kThreads = 512;
+constexpr int kSpreadThreads = 1024;
+constexpr int kSpreadTokens = 2 * kSpreadThreads;
 
 // Grid: (row, the hidden state's streams and then the embedding's).
 __global__ void __launch_bounds__(kThreads) norm_streams(const __grid_constant__ DraftNorms op, int hidden_streams) {
@@ -42,6 +44,30 @@ __global__ void advance_chains(const DraftChains pass, const Sample* guesses) {
   __threadfence();
 }
 
+// A block owns a run of tokens and looks through all the groups for them, so the fill needs no launch of its own.
+// Grid: (tokens, row).
+__global__ void __launch_bounds__(kSpreadThreads) spread_groups(const LogitSpread op) {
+  __shared__ int columns[kSpreadTokens];  // of each token in `in`, or -1
+  enter_kernel();
+  const int first_token = blockIdx.x * kSpreadTokens;
+  for (int at = threadIdx.x; at < kSpreadTokens; at += kSpreadThreads) columns[at] = -1;
+  __syncthreads();
+  const int groups = static_cast<int>(op.first_tokens.size());
+#pragma unroll 4
+  for (int group = threadIdx.x; group < groups; group += kSpreadThreads) {
+    const int32_t first = op.first_tokens[group];
+#pragma unroll
+    for (int i = 0; i < kRowGroupSize; ++i) {
+      const int at = first + i - first_token;
+      if (first != kNoToken && at >= 0 && at < kSpreadTokens) columns[at] = group * kRowGroupSize + i;
+    }
+  }
+  __syncthreads();
+  for (int at = threadIdx.x; at < kSpreadTokens && first_token + at < op.out.cols; at += kSpreadThreads) {
+    op.out[blockIdx.y][first_token + at] = columns[at] < 0 ? -INFINITY : op.in[blockIdx.y][columns[at]];
+  }
+}
+
 }  // namespace
 
 void norm_draft_inputs(const Queue& queue, const DraftNorms& op) {
@@ -58,6 +84,11 @@ void advance_drafts(const Queue& queue, const DraftChains& pass, std::span<const
   const dim3 grid(ceil_div(static_cast<int>(pass.chains.size()), kWarp));
   launch<advance_chains>(queue, "advance_drafts", {.grid = grid, .block = kWarp, .starts_early = false}, pass,
                          guesses.data());
+}
+
+void spread_logits(const Queue& queue, const LogitSpread& op) {
+  const dim3 grid(ceil_div(op.out.cols, kSpreadTokens), op.in.rows);
+  launch<spread_groups>(queue, "spread_logits", {grid, kSpreadThreads}, op);
 }
 
 }  // namespace volley::cuda

@@ -83,7 +83,7 @@ TowerWork from_proto(const engine::Step::TowerWork& sent) {
 
 void to_proto(const Step& step, engine::Step& sent) {
   const auto& [copies, page_copies, rows, segments, pages, preceding, output_rows, requests, seen, masks, ranked,
-               describe, buckets, drafts, images, tower] = step;
+               describe, buckets, drafts, draft_tokens, images, tower] = step;
   add_copies(copies, sent.mutable_copies());
   add_copies(page_copies, sent.mutable_page_copies());
   flatten(rows, sent.mutable_rows());
@@ -106,6 +106,7 @@ void to_proto(const Step& step, engine::Step& sent) {
   assign(sent.mutable_ranked(), ranked);
   sent.set_describe(describe);
   assign(sent.mutable_buckets(), buckets);
+  assign(sent.mutable_draft_tokens(), draft_tokens);
   for (const auto& [segment, first_output, count, next_page] : drafts) {
     engine::Step::DraftRequest& draft = *sent.add_drafts();
     draft.set_segment(segment);
@@ -136,6 +137,7 @@ Step from_proto(const engine::Step& sent) {
     step.drafts.push_back(
         {draft.segment(), draft.first_output(), draft.count(), present(draft.has_next_page(), draft.next_page())});
   }
+  step.draft_tokens = to_vector(sent.draft_tokens());
   step.images = unflatten<ImagePlace>(sent.images());
   if (sent.has_tower()) step.tower = from_proto(sent.tower());
   return step;

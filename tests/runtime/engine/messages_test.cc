@@ -41,6 +41,7 @@ TEST(RankMessages, AStepArrivesWhole) {
            .describe = true,
            .buckets = {29},
            .drafts = {{30, 31, 32, 0}, {33, 34, 35, std::nullopt}},
+           .draft_tokens = {44, 45},
            .images = {{36, 37, {38, 39, 2}}},
            .tower = {{40, 41, 3}, {42, 43}, {0, 255}}});
   EXPECT_THAT(step,
@@ -49,7 +50,7 @@ TEST(RankMessages, AStepArrivesWhole) {
                         ElementsAre(15, 16), ElementsAre(kNoToken, 17), ElementsAre(18), testing::SizeIs(2),
                         ElementsAre(FieldsAre(26, 27, -0.5F)), ElementsAre(UINT32_MAX), ElementsAre(28), true,
                         ElementsAre(29), ElementsAre(FieldsAre(30, 31, 32, 0), FieldsAre(33, 34, 35, std::nullopt)),
-                        ElementsAre(FieldsAre(36, 37, FieldsAre(38, 39, 2))),
+                        ElementsAre(44, 45), ElementsAre(FieldsAre(36, 37, FieldsAre(38, 39, 2))),
                         FieldsAre(FieldsAre(40, 41, 3), Range{42, 43}, ElementsAre(0, 255))));
   EXPECT_THAT(step.requests.at(0), FieldsAre(FieldsAre(0.5F, 19, 0.25F, 0.125F, 1.5F, -2, 3, UINT64_MAX), 20, 21,
                                              Range{22, 23}, Range{24, 25}));

@@ -118,6 +118,14 @@ std::unique_ptr<WeightSource> predictable(std::unique_ptr<WeightSource> weights)
   });
 }
 
+std::unique_ptr<WeightSource> with_short_vocabulary(std::unique_ptr<WeightSource> weights, ShortVocabulary tokens) {
+  auto edited = std::make_unique<EditedWeights>(std::move(weights), [](const StageMemory&, Backend&) {});
+  std::optional<DraftSpec>& draft = edited->spec().draft;
+  if (!draft) throw Failure("the model has no MTP head");
+  draft->vocabulary = tokens;
+  return edited;
+}
+
 std::unique_ptr<WeightSource> with_poisoned_head(std::unique_ptr<WeightSource> weights) {
   return std::make_unique<EditedWeights>(std::move(weights), [](const StageMemory& memory, Backend& backend) {
     if (!memory.draft) return;

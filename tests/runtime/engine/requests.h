@@ -35,6 +35,8 @@ std::unique_ptr<WeightSource> with_ties(std::unique_ptr<WeightSource> weights);
 std::unique_ptr<WeightSource> without_choices(std::unique_ptr<WeightSource> weights);
 // The same weights, but only tokens 2 and 3 have logits other than zero, so that even a random MTP head is often right.
 std::unique_ptr<WeightSource> predictable(std::unique_ptr<WeightSource> weights);
+// The same weights, but the MTP head chooses among these tokens.
+std::unique_ptr<WeightSource> with_short_vocabulary(std::unique_ptr<WeightSource> weights, ShortVocabulary tokens);
 // The same weights, but the MTP head's are NaN.
 std::unique_ptr<WeightSource> with_poisoned_head(std::unique_ptr<WeightSource> weights);
 // The same weights, but every router and indexer gives all its candidates the same score.

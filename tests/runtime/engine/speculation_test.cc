@@ -5,14 +5,13 @@
 #include <filesystem>
 #include <map>
 
-#include "tests/runtime/engine/job.h"
+#include "tests/runtime/engine/requests.h"
 #include "tests/support/errors.h"
 
 namespace volley {
 namespace {
 
 using testing::HasSubstr;
-using Tokens = std::vector<int32_t>;
 
 constexpr int kContext = 192;
 constexpr int kDrafts = 4;
@@ -52,7 +51,8 @@ struct Reader {
     const int first_row = wrong ? step.verify(sequence, guesses) : step.add(sequence, count);
     outputs = {static_cast<int>(step.requests.size()), count};
     for (int row = first_row; row < std::ssize(step.rows); ++row) {
-      step.score(row, text[first + std::min(row - first_row + 1, count)]);
+      step.sample(row, settings, seen);
+      step.requests.back().forced = text[first + std::min(row - first_row + 1, count)];
     }
     request = static_cast<int>(step.drafts.size());
     if (drafts > 0) step.draft(sequence, drafts);
@@ -73,6 +73,8 @@ struct Reader {
 
   std::span<const int32_t> text;
   Sequence sequence;
+  SamplingSettings settings;  // only the drafts feel these two
+  std::vector<SeenToken> seen;
   Range outputs;
   int request = 0;
   std::vector<float> logprobs;
@@ -224,6 +226,28 @@ TEST_P(SpeculationTest, MixesWindowsWithDecodesAndChunks) {
   }
 }
 
+// More sequences than a CUDA graph takes, or than have logits at once.
+TEST_P(SpeculationTest, ACrowdDraftsAsOneSequenceDoes) {
+  constexpr int kCrowd = 19;
+  const RecordedModel model("qwen4_exp_mtp");
+  run_job(*model.weights, {.context = kContext, .sequences = kCrowd}, [&](Engine& engine) {
+    std::vector<Reader> readers;
+    readers.reserve(kCrowd);
+    for (int slot = 0; slot < kCrowd; ++slot) readers.emplace_back(engine, slot, model.tokens);
+    for (int round = 0; round < 20; ++round) {
+      Step step;
+      for (Reader& reader : readers) {
+        const auto [count, wrong] = window_of(round + reader.sequence.slot, reader.left());
+        reader.add(step, count, wrong, reader.sequence.slot % 7 == 0 ? 2 : 3);
+      }
+      engine.submit(step);
+      const StepResult result = engine.collect();
+      for (Reader& reader : readers) reader.take(result);
+    }
+    for (const Reader& reader : readers) EXPECT_GE(agreement(reader, model.drafts), 0.9) << reader.sequence.slot;
+  });
+}
+
 TEST_P(SpeculationTest, ACopyResumesAnywhereInAWindow) {
   const RecordedModel model("qwen4_exp_mtp");
   constexpr int kStart = kPageTokens - 2;
@@ -258,6 +282,71 @@ TEST_P(SpeculationTest, DraftsNoFurtherThanThePagesAndTheContext) {
   });
 }
 
+// Each rank has places for six row groups, of which the special tokens take two on the last.
+constexpr ShortVocabulary kFewTokens{.common = 16, .special = 10, .own = 24};
+// It is in no row group of the texts below.
+constexpr int32_t kStranger = 20;
+
+// Biases that bar all but the common and special tokens, and those in the row groups of the `latest`.
+std::vector<SeenToken> bar_all_but(std::span<const int32_t> latest, int vocabulary, int tp) {
+  const int shard = ceil_div(vocabulary, tp);
+  const auto group_of = [shard](int32_t token) { return token - token % shard % kRowGroupSize; };
+  std::vector<SeenToken> biases;
+  for (int32_t token = kFewTokens.common; token < vocabulary; ++token) {
+    const bool whole = group_of(token) + kRowGroupSize <= std::min((token / shard + 1) * shard, vocabulary);
+    const bool wanted = token >= vocabulary - kFewTokens.special ||
+                        std::ranges::find(latest, group_of(token), group_of) != latest.end();
+    if (!whole || !wanted) biases.push_back({token, SeenToken::kOnlyBiased, -1e4F});
+  }
+  return biases;
+}
+
+// The short vocabulary must hold the latest four tokens, whatever else it has given up or kept. So it must draw as the
+// whole vocabulary does among those, and overlook a token that no request has used.
+TEST_P(SpeculationTest, AShortVocabularyDrawsAsTheWholeOneDoesAmongItsTokens) {
+  constexpr int kLatest = 4;
+  Tokens text = random_text(1, 100);
+  for (int32_t& token : text) token = 24 + token * 37 % 266;
+  const auto check = [&](const auto& open, const Settings& settings) {
+    SCOPED_TRACE(settings.tp.value_or(1));
+    const auto read = [&](const WeightSource& weights, float stranger_bias) {
+      std::optional<Reader> reader;
+      run_job(weights, settings, [&](Engine& engine) {
+        reader.emplace(engine, 0, text).settings = {.temperature = 1, .seed = 3};
+        for (int round = 0; reader->left() > 0; ++round) {
+          const auto [count, wrong] = window_of(round, reader->left());
+          // A window's guesses are offered only once they are accepted.
+          const int offered = round == 0 ? 14 : reader->sequence.processed + 1;
+          reader->seen =
+              bar_all_but(std::span(text).first(offered).last(kLatest), engine.model().vocabulary, engine.plan().tp);
+          std::ranges::find(reader->seen, kStranger, &SeenToken::token)->bias = stranger_bias;
+          round == 0 ? reader->run(engine, offered, {}, kDrafts) : reader->run(engine, count, wrong, kDrafts);
+        }
+        for (const RankReport& report : engine.reports()) EXPECT_EQ(report.allocated_bytes, report.planned_bytes);
+      });
+      return reader.value();
+    };
+    const Reader whole = read(*open(), -1e4F);
+    const Reader few = read(*with_short_vocabulary(open(), kFewTokens), 1e4F);
+    EXPECT_EQ(few.logprobs, whole.logprobs);
+    std::vector<Tokens> wanted(text.size());
+    Tokens drawn;
+    for (const auto& [position, drafts] : whole.drafts_after) drawn = drawn + (wanted[position] = drafts);
+    EXPECT_GE(agreement(few, wanted), on_gpu() ? 0.95 : 1);
+    EXPECT_GT(std::ranges::count_if(drawn, [](int32_t token) { return token > kStranger && token < 280; }), 20);
+  };
+  for (const Settings& settings : grids({.context = kContext})) {
+    check([] { return RecordedModel(kHeads[0]).weights; }, settings);
+  }
+  check([] { return RecordedModel(kHeads[1]).weights; },
+        {.context = kContext, .weights = {.trunk = Precision::kInt8, .trunk_group = 16}});
+  check([] { return open_checkpoint("tests/data/models/qwen4_exp_mtp/gguf"); },
+        {.tp = on_gpu() ? 1 : 2, .context = kContext});
+  ModelSpec packed = RecordedModel(kHeads[0]).weights->model();
+  packed.stored["lm_head.weight"] = {StoredType::kQ5Zero};
+  check([&] { return generated_weights(packed, 1); }, {.context = kContext});
+}
+
 TEST_P(SpeculationTest, RefusesMoreThanWasPlanned) {
   const RecordedModel model("qwen4_exp_mtp");
   const auto refusal = [&](Engine& engine, std::optional<int> wrong, int drafts) {
@@ -270,7 +359,8 @@ TEST_P(SpeculationTest, RefusesMoreThanWasPlanned) {
   run_job(*model.weights, {.context = kContext, .drafts = 0},
           [&](Engine& engine) { EXPECT_THAT(refusal(engine, {}, 1), HasSubstr("a draft request count of 1")); });
   Step unsampled;
-  EXPECT_THAT(message_of<BadInput>([&] { unsampled.draft({}, 1); }), HasSubstr("drafts need a sample"));
+  Sequence empty;
+  EXPECT_THAT(message_of<BadInput>([&] { unsampled.draft(empty, 1); }), HasSubstr("drafts need a sample"));
 }
 
 }  // namespace
