@@ -17,6 +17,7 @@ namespace {
 
 // Whether the token is forced or plain greedy, so that only its log probability needs a pass over the logits.
 bool draws_nothing(const SampleRequest& request) {
+  if (request.ranked) return false;
   return request.forced != kNoToken ||
          (request.settings.temperature <= 0 && request.seen.count == 0 && request.mask.count == 0);
 }
@@ -98,7 +99,7 @@ void CpuBackend::sample(const Sampling& op) {
   if (!std::ranges::all_of(op.requests, draws_nothing)) return ReferenceBackend::sample(op);
   note_kernel("cpu_sample");
   for_each_row(op.logits.first(static_cast<int>(op.requests.size())),
-               [&](int row) { op.out[row] = sample_without_draw(simd_, op.logits.row(row), op.requests[row].forced); });
+               [&](int row) { op.put(row, sample_without_draw(simd_, op.logits.row(row), op.requests[row].forced)); });
 }
 
 }  // namespace cpu

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <span>
@@ -53,6 +54,7 @@ struct SampleRequest {
   int32_t forced = kNoToken;  // taken in place of a draw, to score a given text
   Range seen;                 // within Sampling::seen, in rising token order
   Range mask;                 // within Sampling::masks; if empty, any token may come
+  bool ranked = false;        // asks for RankedSample::alternatives
 };
 
 struct Sample {
@@ -61,12 +63,35 @@ struct Sample {
   int32_t argmax;  // of that distribution
 };
 
+inline constexpr int kMaxAlternatives = 20;
+
+// In the model's own distribution, before any setting or mask.
+struct TokenLogprob {
+  int32_t token = kNoToken;
+  float logprob = 0;
+};
+
+// The sample is repeated here so that one download brings all of a step's results.
+struct RankedSample {
+  Sample sample;
+  // The likeliest tokens, best first, ties to the lower id. They are kNoToken past a smaller vocabulary, and if the
+  // sample failed. Left as they are unless the request is `ranked`.
+  std::array<TokenLogprob, kMaxAlternatives> alternatives;
+};
+
 struct Sampling {
   Rows<float> logits;  // [requests, vocabulary]; left as they are
   std::span<const SampleRequest> requests;
   std::span<const SeenToken> seen;
   std::span<Sample> out;
   std::span<const uint32_t> masks;
+  std::span<RankedSample> ranked;  // one for each request, or none if no request can be `ranked`
+
+  constexpr bool ranks(int row) const { return !ranked.empty() && requests[row].ranked; }
+  constexpr void put(int row, Sample sample) const {
+    out[row] = sample;
+    if (!ranked.empty()) ranked[row].sample = sample;
+  }
 };
 
 constexpr int mask_words(int vocabulary) { return (vocabulary + 31) / 32; }
@@ -85,13 +110,16 @@ constexpr float penalized(float logit, const SamplingSettings& settings, SeenTok
   return logit - settings.presence_penalty - settings.frequency_penalty * static_cast<float>(seen.times_generated);
 }
 
+// Small uniforms give large noise, and they keep 40 bits, so that even very unlikely tokens get their share.
+constexpr float noise_uniform(uint64_t seed, int32_t position, int32_t token) {
+  const uint64_t bits = random_bits(random_bits(mix_bits(seed), position), token);
+  return (static_cast<float>(bits >> 24) + 0.5F) * 0x1.fffffep-41F;
+}
+
 // The draw is the kept token with the largest (logit - best logit) / temperature + noise. Keyed by token, the noise
 // makes a draw independent of any order of summation, and stable under small changes of the logits.
 VOLLEY_ANYWHERE inline float gumbel_noise(uint64_t seed, int32_t position, int32_t token) {
-  const uint64_t bits = random_bits(random_bits(mix_bits(seed), position), token);
-  // Small uniforms give large noise, and they keep 40 bits, so that even very unlikely tokens get their share.
-  const float uniform = (static_cast<float>(bits >> 24) + 0.5F) * 0x1.fffffep-41F;
-  return -logf(-log1pf(-uniform));
+  return -logf(-log1pf(-noise_uniform(seed, position, token)));
 }
 
 }  // namespace volley

@@ -1,7 +1,10 @@
+#include "kernels/reference/sampling.h"
+
 #include <algorithm>
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <numeric>
 #include <vector>
 
 #include "kernels/reference/reference_backend.h"
@@ -92,24 +95,45 @@ int32_t choose(std::span<const float> logits, const SampleRequest& request, cons
   return std::ranges::max(adjusted) == -kInfinity ? kNoToken : draw(adjusted, request);
 }
 
-Sample sample_row(std::span<const float> logits, const SampleRequest& request, const Sampling& op) {
-  constexpr Sample kNoSample{kNoToken, std::numeric_limits<float>::quiet_NaN(), kNoToken};
+RankedSample sample_row(std::span<const float> logits, const SampleRequest& request, const Sampling& op) {
+  constexpr RankedSample kNoSample{{kNoToken, std::numeric_limits<float>::quiet_NaN(), kNoToken}};
   const int32_t argmax = likeliest(logits);
   double total = 0;
   for (const float logit : logits) total += std::exp(logit - logits[argmax]);
   // Exactly if a logit is NaN or +infinity, or all are -infinity.
   if (std::isnan(total)) return kNoSample;
-  const int32_t token = choose(logits, request, op);
-  if (token < 0 || token >= std::ssize(logits)) return kNoSample;
-  return {token, static_cast<float>(double{logits[token]} - logits[argmax] - std::log(total)), argmax};
+  const int32_t chosen = choose(logits, request, op);
+  if (chosen < 0 || chosen >= std::ssize(logits)) return kNoSample;
+  const auto logprob = [&](int32_t token) {
+    return static_cast<float>(double{logits[token]} - logits[argmax] - std::log(total));
+  };
+  RankedSample result{{chosen, logprob(chosen), argmax}};
+  if (request.ranked) {
+    std::ranges::transform(reference::likeliest_tokens(logits, kMaxAlternatives), result.alternatives.begin(),
+                           [&](int32_t token) { return TokenLogprob{token, logprob(token)}; });
+  }
+  return result;
 }
 
 }  // namespace
 
+std::vector<int32_t> reference::likeliest_tokens(std::span<const float> logits, int count) {
+  std::vector<int32_t> tokens(logits.size());
+  std::iota(tokens.begin(), tokens.end(), 0);
+  const auto end = tokens.begin() + std::min<ptrdiff_t>(count, std::ssize(logits));
+  std::ranges::partial_sort(tokens, end, [&](int32_t left, int32_t right) {
+    return logits[left] > logits[right] || (logits[left] == logits[right] && left < right);
+  });
+  return {tokens.begin(), end};
+}
+
 void ReferenceBackend::sample(const Sampling& op) {
   note_kernel("sample");
-  for_each(static_cast<int>(op.requests.size()),
-           [&](int row) { op.out[row] = sample_row(op.logits.row(row), op.requests[row], op); });
+  for_each(static_cast<int>(op.requests.size()), [&](int row) {
+    const RankedSample result = sample_row(op.logits.row(row), op.requests[row], op);
+    op.put(row, result.sample);
+    if (op.ranks(row)) op.ranked[row].alternatives = result.alternatives;
+  });
 }
 
 }  // namespace volley

@@ -320,6 +320,7 @@ class StageBuilder {
             .output_rows = buffers.take<int32_t>(limits.rows),
             .requests = buffers.take<SampleRequest>(limits.rows),
             .samples = buffers.take<Sample>(limits.rows),
+            .ranked = buffers.take<RankedSample>(limits.rows),
             .seen = buffers.take<SeenToken>(shard_.decode_rows() * distinct_tokens),
             .masks = buffers.take<uint32_t>(static_cast<size_t>(shard_.decode_rows()) * mask_words(model_.vocabulary))};
   }

@@ -29,9 +29,10 @@ struct Head {
   int first_token = 0;             // of those rows; ranks are ceil(vocabulary / tp) apart, and the last may have fewer
   Rows<float> inputs;              // [min(kLogitRows, limits.rows), hidden]
   Rows<float> logits;              // [as many, the vocabulary rounded up to a multiple of tp]
-  std::span<int32_t> output_rows;  // [limits.rows], as are the next two
+  std::span<int32_t> output_rows;  // [limits.rows], as are the next three
   std::span<SampleRequest> requests;
   std::span<Sample> samples;
+  std::span<RankedSample> ranked;
   std::span<SeenToken> seen;  // [decode_rows() * most_seen_tokens()]
   std::span<uint32_t> masks;  // [decode_rows() * mask_words(vocabulary)]
 };

@@ -4,19 +4,10 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "kernels/reference/sampling.h"
 
 namespace volley {
 namespace {
-
-std::vector<int32_t> likeliest_tokens(std::span<const float> logits, int count) {
-  std::vector<int32_t> tokens(logits.size());
-  std::iota(tokens.begin(), tokens.end(), 0);
-  const auto end = tokens.begin() + std::min<ptrdiff_t>(count, std::ssize(logits));
-  std::ranges::partial_sort(tokens, end, [&](int32_t left, int32_t right) {
-    return logits[left] > logits[right] || (logits[left] == logits[right] && left < right);
-  });
-  return {tokens.begin(), end};
-}
 
 // The terms q - p add up to zero. With them each bucket's share is at least zero, and rounding in the log probabilities
 // counts only squared, so that the smallest divergences can still be told apart.
@@ -50,7 +41,7 @@ double quantile(std::span<const double> sorted, double share) {
 }  // namespace
 
 Distribution describe_logits(std::span<const float> logits, std::span<const int32_t> buckets) {
-  Distribution result{.likeliest = likeliest_tokens(logits, bucket_tokens(static_cast<int>(logits.size())))};
+  Distribution result{.likeliest = reference::likeliest_tokens(logits, bucket_tokens(static_cast<int>(logits.size())))};
   if (buckets.empty()) buckets = result.likeliest;
   const double best = logits[result.likeliest.front()];
   std::vector<double> weights(logits.size());
@@ -64,15 +55,6 @@ Distribution describe_logits(std::span<const float> logits, std::span<const int3
   const double rest = std::accumulate(weights.begin(), weights.end(), 0.0);
   result.logprobs.push_back(static_cast<float>(std::log(rest) - log_total));
   return result;
-}
-
-std::vector<TokenLogprob> alternatives_to(const Sample& sample, std::span<const float> logits) {
-  std::vector<TokenLogprob> alternatives;
-  if (sample.token == kNoToken) return alternatives;
-  for (const int32_t token : likeliest_tokens(logits, kMaxAlternatives)) {
-    alternatives.push_back({token, sample.logprob + (logits[token] - logits[sample.token])});
-  }
-  return alternatives;
 }
 
 Divergence compare(std::span<const Distribution> reference, std::span<const Distribution> other) {

@@ -21,17 +21,6 @@ struct Distribution {
 // The buckets are those given, which must be distinct tokens, or else the likeliest.
 Distribution describe_logits(std::span<const float> logits, std::span<const int32_t> buckets);
 
-inline constexpr int kMaxAlternatives = 20;
-
-// In the model's own distribution, before any setting or constraint.
-struct TokenLogprob {
-  int32_t token = kNoToken;
-  float logprob = 0;
-};
-
-// The likeliest tokens, best first, of the logits that gave `sample`; none if it failed.
-std::vector<TokenLogprob> alternatives_to(const Sample& sample, std::span<const float> logits);
-
 struct Divergence {
   // KL(reference || other) in nats, over the positions.
   double kl_mean = 0;

@@ -55,6 +55,7 @@ void Stage::enqueue(const Step& step) {
   backend_->wait();
   note_step();
   samples_.reset();
+  ranked_ = step.ranked;
   make_copies(step);
   rollback_->settle(step);
   if (memory_.tower) run_tower(*memory_.tower, *backend_, *communicator_, step.tower);
@@ -100,11 +101,8 @@ void Stage::run_rows(const Step& step) {
   const bool has_graph = decode_.has_graph(rows) && image_rows.empty();
   if (memory_.head) upload_requests(step, *memory_.head, has_graph ? step.rows.size() : step.requests.size());
   LogitsObserver observe;
-  if (memory_.head && plan_.shard.tp_rank == 0) {
-    observe = [&](int first, Rows<float> logits) {
-      if (step.describe) describe_outputs(step, first, logits);
-      rank_outputs(step, first, logits);
-    };
+  if (step.describe && plan_.shard.tp_rank == 0) {
+    observe = [&](int first, Rows<float> logits) { describe_outputs(step, first, logits); };
   }
   if (has_graph) {
     static_assert(GraphBuckets::kMostGraphs <= kLogitRows);
@@ -136,6 +134,7 @@ void Stage::upload_requests(const Step& step, const Head& head, size_t count) {
   std::vector<SampleRequest> requests = step.requests;
   rows.resize(count);
   requests.resize(count);
+  for (const int32_t output : step.ranked) requests[output].ranked = true;
   backend_->upload<int32_t>(rows, head.output_rows.data());
   backend_->upload<SampleRequest>(requests, head.requests.data());
   backend_->upload(std::span(step.seen), head.seen.data());
@@ -150,17 +149,18 @@ void Stage::describe_outputs(const Step& step, int first, Rows<float> logits) {
   }
 }
 
-void Stage::rank_outputs(const Step& step, int first, Rows<float> logits) {
-  for (const int32_t output : step.ranked) {
-    if (output < first || output >= first + logits.rows) continue;
-    const Sample sample = download_samples(output + 1).back();
-    alternatives_.push_back(alternatives_to(sample, backend_->download(logits.row(output - first))));
-  }
-}
-
 std::vector<Sample> Stage::download_samples(size_t count) {
   if (!memory_.head) throw Failure("stage {} has no head to sample from", plan_.stage);
-  return backend_->download(memory_.head->samples.first(count));
+  alternatives_.clear();
+  if (ranked_.empty()) return backend_->download(memory_.head->samples.first(count));
+  const std::vector<RankedSample> outputs = backend_->download(memory_.head->ranked.first(count));
+  for (const int32_t output : ranked_) {
+    const auto& tokens = outputs.at(output).alternatives;
+    alternatives_.emplace_back(tokens.begin(), std::ranges::find(tokens, kNoToken, &TokenLogprob::token));
+  }
+  std::vector<Sample> samples(count);
+  std::ranges::transform(outputs, samples.begin(), &RankedSample::sample);
+  return samples;
 }
 
 StepResult Stage::result(size_t count) {

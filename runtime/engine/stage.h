@@ -66,9 +66,9 @@ class Stage {
   void run_drafter(const Step& step);
   void upload_batch(const Step& step);
   void upload_requests(const Step& step, const Head& head, size_t count);
+  // The alternatives of the ranked outputs come in the same download.
   std::vector<Sample> download_samples(size_t count);
   void describe_outputs(const Step& step, int first, Rows<float> logits);
-  void rank_outputs(const Step& step, int first, Rows<float> logits);
 
   RankPlan plan_;
   std::unique_ptr<Backend> backend_;
@@ -87,7 +87,8 @@ class Stage {
   std::optional<std::vector<Sample>> samples_;
   uint64_t placement_ = 0;
   std::vector<Distribution> distributions_;
-  std::vector<std::vector<TokenLogprob>> alternatives_;  // of the latest step
+  std::vector<int32_t> ranked_;                          // the latest step's
+  std::vector<std::vector<TokenLogprob>> alternatives_;  // of those outputs
 };
 
 }  // namespace volley

@@ -92,7 +92,7 @@ struct Step {
   void sample(int row, const SamplingSettings& settings, std::span<const SeenToken> seen_tokens = {});
   // Limits the latest output to the tokens of a mask (see mask_allows); at most StageShard::decode_rows() of them.
   void restrict_to(std::span<const uint32_t> mask);
-  // Asks for the kMaxAlternatives likeliest tokens of the latest output. That copies its logits to the host.
+  // Asks for the kMaxAlternatives likeliest tokens of the latest output.
   void rank_alternatives() { ranked.push_back(static_cast<int32_t>(requests.size()) - 1); }
   // Asks for the log probability of `token` after `row`.
   void score(int row, int32_t token);

@@ -38,7 +38,8 @@ void add_copies(const auto& copies, google::protobuf::RepeatedPtrField<engine::S
 }
 
 void to_proto(const SampleRequest& request, engine::Step::SampleRequest& sent) {
-  const auto& [settings, position, forced, seen, mask] = request;
+  // `ranked` travels as Step::ranked.
+  const auto& [settings, position, forced, seen, mask, ranked] = request;
   const auto& [temperature, top_k, top_p, min_p, repetition, presence, frequency, seed] = settings;
   sent.set_temperature(temperature);
   sent.set_top_k(top_k);
