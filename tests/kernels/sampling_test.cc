@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <set>
 
 #include "tests/kernels/conformance.h"
@@ -76,12 +77,49 @@ Sampling make_requests(Twin& twin, int vocabulary, int count, int first_settings
           twin.table<Sample>("out", count, 1).flat()};
 }
 
+bool same_logprob(float got, float want) { return got == want || std::abs(got - want) < kSingleNoise * (1 - want); }
+
+// The likeliest tokens are found here one by one, so that the reference is checked too.
+void check_alternatives(std::span<const float> logits, const RankedSample& got, const RankedSample& want) {
+  std::vector<bool> taken(logits.size(), want.sample.token == kNoToken);
+  for (int place = 0; place < kMaxAlternatives; ++place) {
+    int32_t best = kNoToken;
+    for (int32_t token = 0; token < std::ssize(logits); ++token) {
+      if (!taken[token] && (best == kNoToken || logits[token] > logits[best])) best = token;
+    }
+    const auto [token, logprob] = got.alternatives[place];
+    ASSERT_EQ(token, best) << "in place " << place;
+    if (best == kNoToken) continue;
+    taken[best] = true;
+    ASSERT_PRED2(same_logprob, logprob, want.alternatives[place].logprob) << "in place " << place;
+    if (token == got.sample.token) {
+      EXPECT_EQ(logprob, got.sample.logprob);
+    }
+  }
+}
+
+void check_ranked(const Twin& twin, const Sampling& op) {
+  for (int row = 0; row < std::ssize(op.ranked); ++row) {
+    SCOPED_TRACE(text("request {} over {} tokens", row, op.logits.cols));
+    const RankedSample& got = twin.result<RankedSample>("ranked")[row];
+    const auto same_bytes = [](const auto& a, const auto& b) {
+      return std::ranges::equal(std::as_bytes(std::span(&a, 1)), std::as_bytes(std::span(&b, 1)));
+    };
+    EXPECT_TRUE(same_bytes(got.sample, twin.result<Sample>("out")[row]));
+    if (op.requests[row].ranked) {
+      check_alternatives(op.logits.row(row), got, op.ranked[row]);
+    } else {
+      EXPECT_TRUE(same_bytes(got.alternatives, op.ranked[row].alternatives));
+    }
+  }
+}
+
 void check_samples(Twin& twin, const Sampling& op) {
   const std::string what = text("sample, {} requests over {} tokens", op.logits.rows, op.logits.cols);
   // The samples are compared below, field by field.
-  expect_agreement(twin, what, sampling_scratch_bytes(op.logits.cols, op.logits.rows), {{"out", {1e30, 1}}},
-                   [=](const Twin::Side& on) {
-                     on->sample({on(op.logits), on(op.requests), on(op.seen), on(op.out), on(op.masks)});
+  expect_agreement(twin, what, sampling_scratch_bytes(op.logits.cols, op.logits.rows),
+                   {{"out", {1e30, 1}}, {"ranked", {1e30, 1}}}, [=](const Twin::Side& on) {
+                     on->sample({on(op.logits), on(op.requests), on(op.seen), on(op.out), on(op.masks), on(op.ranked)});
                    });
   const std::span<const Sample> results = twin.result<Sample>("out");
   std::string report;
@@ -89,8 +127,7 @@ void check_samples(Twin& twin, const Sampling& op) {
   for (size_t row = 0; row < results.size(); ++row) {
     const Sample got = results[row];
     const Sample want = op.out[row];
-    const bool close =
-        got.logprob == want.logprob || std::abs(got.logprob - want.logprob) < kSingleNoise * (1 - want.logprob);
+    const bool close = same_logprob(got.logprob, want.logprob);
     if (got.token == want.token && (want.token == kNoToken || (got.argmax == want.argmax && close))) continue;
     if (++wrong > 6) continue;
     report +=
@@ -98,6 +135,27 @@ void check_samples(Twin& twin, const Sampling& op) {
              describe(op.requests[row]), got.token, got.logprob, got.argmax, want.token, want.logprob, want.argmax);
   }
   if (wrong > 0) ADD_FAILURE() << what << ": " << wrong << " are wrong" << report;
+  check_ranked(twin, op);
+}
+
+std::span<SampleRequest> editable_requests(const Sampling& op) {
+  return {const_cast<SampleRequest*>(op.requests.data()), op.requests.size()};
+}
+
+// Every `step`-th request asks for alternatives.
+Sampling with_alternatives(Twin& twin, Sampling op, int step = 1) {
+  for (int row = 0; row < op.logits.rows; row += step) editable_requests(op)[row].ranked = true;
+  op.ranked = twin.table<RankedSample>("ranked", op.logits.rows, 1).flat();
+  return op;
+}
+
+// Gives the requests these settings in turn, each with its own seed.
+void use_settings(const Sampling& op, std::span<const SamplingSettings> settings) {
+  for (size_t row = 0; SampleRequest& request : editable_requests(op)) {
+    const uint64_t seed = request.settings.seed;
+    request.settings = settings[row++ % settings.size()];
+    request.settings.seed = seed;
+  }
 }
 
 const int kAllSettings = static_cast<int>(kSettings.size());
@@ -117,7 +175,7 @@ TEST_P(Conformance, SampleOnlyWhatAMaskAllows) {
     }
     op.requests = twin().array("masked requests", requests);
     op.masks = twin().array("masks", masks);
-    check_samples(twin(), op);
+    check_samples(twin(), with_alternatives(twin(), op, 3));
     EXPECT_EQ(op.out[0].token, kNoToken);
     for (int row = 1; row < op.logits.rows; ++row) {
       const int32_t token = op.out[row].token;
@@ -162,6 +220,102 @@ TEST_P(Conformance, SampleRealVocabulary) {
   for (const int settings : {0, 1, 12}) check_samples(twin(), make_requests(twin(), kRealVocabulary, 1, settings));
 }
 
+// Filters that leave many tokens, or whose cut depends on many.
+const std::vector<SamplingSettings> kWideSettings{
+    {.temperature = 1, .top_p = 0.95F},
+    {.temperature = 0.6F, .top_p = 0.5F},
+    {.temperature = 1, .top_p = 0.02F},
+    {.temperature = 1, .min_p = 0.05F},
+    {.temperature = 1.5F, .top_k = 64},
+    {.temperature = 1, .top_k = 2500},
+    {.temperature = 2, .top_k = 15000, .top_p = 0.7F},
+    {.temperature = 1, .top_k = 1000, .top_p = 0.8F, .min_p = 1e-4F},
+};
+
+enum class Shape { kFlat, kVeryFlat, kPeaked, kTied };
+
+void reshape(Twin& twin, std::span<float> logits, Shape shape) {
+  const auto uniform = [&] { return (static_cast<float>(twin.random_below(1 << 23)) + 0.5F) * 0x1p-23F; };
+  for (int token = 0; float& logit : logits) {
+    logit = std::sqrt(-2 * std::log(uniform())) * std::cos(2 * std::numbers::pi_v<float> * uniform());
+    if (shape == Shape::kVeryFlat) logit *= 0.003F;
+    // As in a trained model, the likely tokens have low ids.
+    if (shape == Shape::kPeaked) logit += 20 - 1.5F * std::log(static_cast<float>(++token));
+    if (shape == Shape::kTied) logit = std::round(2 * logit) / 2;
+  }
+}
+
+TEST_P(Conformance, SampleFlatPeakedAndTiedLogits) {
+  for (const Shape shape : {Shape::kFlat, Shape::kVeryFlat, Shape::kPeaked, Shape::kTied}) {
+    // The fewer the requests, the more blocks a GPU gives each.
+    for (const int count : {1, 16}) {
+      SCOPED_TRACE(text("shape {}", static_cast<int>(shape)));
+      Sampling op = make_requests(twin(), kRealVocabulary, count, 0);
+      for (int row = 0; row < count; ++row) reshape(twin(), op.logits.row(row), shape);
+      use_settings(op, kWideSettings);
+      // The second round of the settings has a mask, with some pieces wholly left out.
+      std::vector<uint32_t> mask(mask_words(kRealVocabulary));
+      for (size_t word = 0; word < mask.size(); ++word) mask[word] = word / 50 % 2 == 0 ? random_bits(1, word) : 0;
+      op.masks = twin().array("masks", mask);
+      for (int row = 8; row < count; ++row) editable_requests(op)[row].mask = {0, static_cast<int>(mask.size())};
+      check_samples(twin(), with_alternatives(twin(), op, 9));
+    }
+  }
+}
+
+// Most of the weight lies in a narrow band of logits, so only the exact threshold tells which of them stay.
+TEST_P(Conformance, SampleWhereAFilterCutsAmongCloseLogits) {
+  constexpr int kVocabulary = 20000;
+  for (const int every : {1, 7}) {
+    for (const bool tied : {false, true}) {
+      const Sampling op = make_requests(twin(), kVocabulary, 24, 0);
+      for (int row = 0; row < op.logits.rows; ++row) {
+        for (int token = 0; token < kVocabulary; token += every) {
+          op.logits[row][token] =
+              30 + static_cast<float>(twin().random_below(tied ? 5 : 5000)) * (tied ? 2e-3F : 2e-6F);
+        }
+        op.logits[row][twin().random_below(kVocabulary)] = 32.5F;
+      }
+      use_settings(op, kWideSettings);
+      check_samples(twin(), op);
+    }
+  }
+}
+
+TEST_P(Conformance, SampleWithThousandsOfSeenTokens) {
+  for (const int vocabulary : {1000, kRealVocabulary}) {
+    Sampling op = make_requests(twin(), vocabulary, 4, 14);
+    std::vector<SeenToken> seen;
+    for (int row = 0; row < op.logits.rows; ++row) {
+      // All but one of the first and last tokens, and a sprinkling between.
+      const int spared = twin().random_below(300);
+      const int first = static_cast<int>(seen.size());
+      for (int token = 0; token < vocabulary; ++token) {
+        const bool at_an_end = token < 300 || token >= vocabulary - 300;
+        if (token == spared || (!at_an_end && twin().random_below(1 + 10 * row) != 0)) continue;
+        seen.push_back({token, 1 + twin().random_below(3), -100});
+        op.logits[row][token] += 50;
+      }
+      editable_requests(op)[row].seen = {first, static_cast<int>(seen.size()) - first};
+    }
+    op.seen = twin().array("many seen", seen);
+    check_samples(twin(), op);
+    for (int row = 0; row < op.logits.rows; ++row) EXPECT_LT(op.logits[row][op.out[row].token], 20);
+  }
+}
+
+TEST_P(Conformance, SampleAlternatives) {
+  for (const int vocabulary : {1, 5, kMaxAlternatives, 1000, 20000}) {
+    for (const bool tied : {false, true}) {
+      check_samples(twin(), with_alternatives(twin(), make_requests(twin(), vocabulary, kAllSettings, 0, tied), 2));
+    }
+  }
+  // A back end may have a path of its own for a greedy request that asks for none.
+  const Sampling greedy = with_alternatives(twin(), make_requests(twin(), 1000, 1, 0));
+  editable_requests(greedy)[0].ranked = false;
+  check_samples(twin(), greedy);
+}
+
 TEST_P(Conformance, SampleOddStrides) {
   twin().start_case(true);
   for (const int vocabulary : {5, 1000}) check_samples(twin(), make_requests(twin(), vocabulary, kAllSettings, 0));
@@ -173,7 +327,7 @@ TEST_P(Conformance, SampleTies) {
     const Sampling flat = make_requests(twin(), vocabulary, kAllSettings, 0);
     std::fill_n(flat.logits.data, flat.logits.rows * vocabulary, 0.0F);
     for (int row = 0; row < flat.logits.rows; ++row) flat.logits[row][0] = -0.0F;
-    check_samples(twin(), flat);
+    check_samples(twin(), with_alternatives(twin(), flat, 5));
     EXPECT_EQ(flat.out[0].token, 0);
   }
 }
@@ -181,11 +335,11 @@ TEST_P(Conformance, SampleTies) {
 TEST_P(Conformance, SampleForcedTokens) {
   for (const int vocabulary : {5, 1000, kRealVocabulary}) {
     const Sampling op = make_requests(twin(), vocabulary, 5, 13);
-    auto* requests = const_cast<SampleRequest*>(op.requests.data());
+    const std::span<SampleRequest> requests = editable_requests(op);
     requests[0].forced = vocabulary / 2;
     requests[1].forced = 0;
     requests[4].forced = vocabulary - 1;
-    check_samples(twin(), op);
+    check_samples(twin(), with_alternatives(twin(), op, 4));
     EXPECT_EQ(op.out[0].token, vocabulary / 2);
   }
 }
@@ -199,7 +353,7 @@ TEST_P(Conformance, SampleLogitsThatAreNotFinite) {
       op.logits[2][vocabulary / 2] = kInfinity;
       std::fill_n(op.logits[3], vocabulary, -kInfinity);
       std::fill_n(op.logits[4], vocabulary - 2, -kInfinity);
-      check_samples(twin(), op);
+      check_samples(twin(), with_alternatives(twin(), op));
       for (int row = 0; row < 4; ++row) EXPECT_EQ(op.out[row].token, kNoToken);
       EXPECT_GE(op.out[4].token, vocabulary - 2);
     }
@@ -208,7 +362,9 @@ TEST_P(Conformance, SampleLogitsThatAreNotFinite) {
 
 TEST_P(Conformance, SampleReplaysOnNewRequests) {
   twin().replay_first_run();
-  for (int first = 0; first < kAllSettings; first += 2) check_samples(twin(), make_requests(twin(), 20000, 2, first));
+  for (int first = 0; first < kAllSettings; first += 2) {
+    check_samples(twin(), with_alternatives(twin(), make_requests(twin(), 20000, 2, first), 1 + first / 2 % 2));
+  }
 }
 
 // Draws from probabilities of 1, 8, 2, 5 and 4 twentieths, having generated token 1 twice and been given token 3.
