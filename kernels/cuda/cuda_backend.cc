@@ -1,8 +1,8 @@
 // The CUDA back end: one GPU's memory, stream and CUDA graphs. Each operator forwards to its function in ops.h.
 
 #include <algorithm>
-#include <array>
 #include <chrono>
+#include <limits>
 #include <utility>
 
 #include "base/error.h"
@@ -13,6 +13,7 @@
 #include "kernels/cuda/peer_sum.h"
 #include "kernels/cuda/stream_uploads.h"
 #include "kernels/cuda/transfers.h"
+#include "kernels/launch_times.h"
 #include "kernels/scratch/workspace.h"
 
 namespace volley {
@@ -116,15 +117,12 @@ class CudaBackend final : public Backend {
   }
 
   std::vector<LaunchTime> time_launches(const std::function<void()>& work) override {
-    std::vector<LaunchTime> times;
-    double before = 0;
-    for (int count = 1;; ++count) {
+    cuda::LaunchLog all{.limit = std::numeric_limits<int>::max()};
+    make_graph(work, all);
+    return sample_launch_times(all.order, [&](int count) {
       cuda::LaunchLog part{.limit = count};
-      const cuda::GraphExec graph = make_graph(work, part);
-      if (part.launches < count) return times;
-      const double seconds = time_graph(graph.get());
-      times.push_back({std::string(part.order.back()), seconds - std::exchange(before, seconds)});
-    }
+      return time_graph(make_graph(work, part).get());
+    });
   }
 
   std::vector<std::string> kernels_run() const override { return {log_.kernels.begin(), log_.kernels.end()}; }
@@ -198,15 +196,17 @@ class CudaBackend final : public Backend {
     return executable;
   }
 
-  // The median of a few runs, in seconds.
+  // The median of some runs, in seconds. A short graph gets more of them.
   double time_graph(cudaGraphExec_t graph) {
-    std::array<double, 5> times{};
+    constexpr size_t kFewestRuns = 3;
+    constexpr double kEnoughSeconds = 0.01;
+    std::vector<double> times;
     wait();
-    for (double& time : times) {
+    for (double spent = 0; times.size() < kFewestRuns || spent < kEnoughSeconds; spent += times.back()) {
       const auto start = std::chrono::steady_clock::now();
       check(cudaGraphLaunch(graph, queue_.stream), "launching a graph");
       wait();
-      time = Seconds(std::chrono::steady_clock::now() - start).count();
+      times.push_back(Seconds(std::chrono::steady_clock::now() - start).count());
     }
     std::ranges::sort(times);
     return times[times.size() / 2];

@@ -457,7 +457,7 @@ void add_bench(CLI::App& app, Options& options) {
       ->check(CLI::Range(1, 1000).description(""));
   command.add_option("--sequences", bench.sequences, "Different prompts that are decoded together. Default: 1");
   command.add_flag("--profile", bench.profile,
-                   "Also give the time and bandwidth of each class of kernels in a decode step");
+                   "Also give the time of each kernel in the decode step, and the bandwidth of each class");
   command.add_option("--shard", bench.shard, "Time the part of one of this many tensor ranks alone")->needs(synthetic);
   add_choice<std::optional<Locality>>(
       command, "--locality", options.host.cache.locality,

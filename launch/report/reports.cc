@@ -191,8 +191,13 @@ std::string bench_json(const BenchmarkResult& result, const std::optional<Reserv
               {"used_at_end", reserve->at_end}};
   }
   Json profile = Json::array();
-  for (const auto& [name, launches, seconds, bytes] : result.profile) {
-    profile.push_back({{"class", name}, {"launches", launches}, {"seconds", seconds}, {"bytes", bytes}});
+  for (const auto& [name, launches, seconds, bytes, kernels] : result.profile) {
+    Json list = Json::array();
+    for (const KernelProfile& kernel : kernels) {
+      list.push_back({{"name", kernel.name}, {"launches", kernel.launches}, {"seconds", kernel.seconds}});
+    }
+    profile.push_back(
+        {{"class", name}, {"launches", launches}, {"seconds", seconds}, {"bytes", bytes}, {"kernels", list}});
   }
   return line_of({{"decode_tokens_per_second", result.decode_tokens_per_second},
                   {"prefill_tokens_per_second", result.prefill_tokens_per_second},
@@ -256,9 +261,13 @@ std::string bench_table(const BenchmarkResult& result, const std::optional<Reser
                  fmt::format("{:.1f} a layer in one step, {:.1f} in 4, {:.1f} in all", result.distinct_experts_step,
                              result.distinct_experts_4, result.distinct_experts_64));
   }
-  for (const auto& [name, launches, seconds, bytes] : result.profile) {
+  for (const auto& [name, launches, seconds, bytes, kernels] : result.profile) {
     table += row(name, fmt::format("{:.0f} us in {} launches", 1e6 * seconds, launches) +
                            (bytes > 0 ? fmt::format(", {:.0f} GB/s", 1e-9 * bytes / seconds) : ""));
+    for (const KernelProfile& kernel : kernels) {
+      table += fmt::format("  {:<28}{:7.0f} us = {:3} x {:.1f}\n", kernel.name, 1e6 * kernel.seconds, kernel.launches,
+                           1e6 * kernel.seconds / kernel.launches);
+    }
   }
   return table;
 }

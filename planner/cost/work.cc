@@ -26,13 +26,13 @@ int further_planes(Packing packing) {
 
 class WorkCounter {
  public:
-  WorkCounter(const ResidualShape& residual, const StepLimits& limits)
-      : residual_(residual), limits_(limits), tokens_(limits.context), chunks_(prefill_chunks(limits)) {}
+  WorkCounter(const ResidualShape& residual, const StepLimits& limits, const DecodeLoad& load = {})
+      : residual_(residual), limits_(limits), load_(load), tokens_(limits.context), chunks_(prefill_chunks(limits)) {}
 
   void count(const StageMemory& memory) {
     if (memory.embedding) {
       launches(1, 1);
-      small_bytes_ += memory.embedding->table.row_bytes();
+      small_bytes_ += memory.embedding->table.row_bytes() * load_.sequences;
     }
     // Their sizes come from their descriptions, since the spans of a counting arena are empty.
     for (const VectorLoad& load : memory.vectors) {
@@ -68,7 +68,7 @@ class WorkCounter {
   }
 
   // A decode step reads the earlier positions and writes one.
-  void add(const History& history) { small_bytes_ += sizeof(float) * history.length * history.width; }
+  void add(const History& history) { small_bytes_ += sizeof(float) * history.length * history.width * load_.sequences; }
 
   // GEMMs that share their input, which decode runs in one launch.
   void linear(std::span<const Matrix> matrices, Cost bytes_cost = kDenseBytes) {
@@ -115,7 +115,7 @@ class WorkCounter {
     add(block.state.conv);
     launches(1, 4);
     const auto state = static_cast<double>(block.shape.state_size());
-    work_[kStateBytes] += 2 * sizeof(float) * state;
+    work_[kStateBytes] += 2 * sizeof(float) * state * load_.sequences;
     work_[kPrefillScanRow] += tokens_;
     work_[kPrefillScanFlops] += 7 * state * tokens_;
   }
@@ -128,12 +128,12 @@ class WorkCounter {
     const double visible = selects ? indexer.budget : tokens_;
     const auto vector_bytes = static_cast<double>(block.cache.keys.format.vector_bytes());
     launches(3, 2);
-    work_[kKvBytes] += 2 * visible * shape.kv_heads * vector_bytes;
+    work_[kKvBytes] += 2 * visible * shape.kv_heads * vector_bytes * load_.sequences;
     work_[kPrefillAttentionFlops] += 4 * visible * (tokens_ - visible / 2) * shape.out_width();
     if (!selects) return;
     const double key_values = static_cast<double>(indexer.dim) / indexer.ratio;  // for each token
     launches(2, 2);
-    work_[kIndexBytes] += sizeof(Half) * key_values * tokens_;
+    work_[kIndexBytes] += sizeof(Half) * key_values * tokens_ * load_.sequences;
     work_[kPrefillIndexFlops] += indexer.heads * key_values * (tokens_ * tokens_ - visible * visible);
   }
 
@@ -152,7 +152,7 @@ class WorkCounter {
     const auto bytes = static_cast<double>(layout.weight_bytes());
     const double in_blocks = layout.format.gate_up.packed() ? count : 0;
     const double reads = experts_in_chunk(block.shape, limits_) * chunks_;
-    work_[kExpertBytes] += block.shape.top_k * bytes;
+    work_[kExpertBytes] += std::max<double>(block.shape.top_k, load_.experts) * bytes;
     work_[kExpertUnpack] += block.shape.top_k * (to_unpack(count, bytes) - in_blocks);
     work_[has_q2_tiles(layout) ? kExpertDp4a : kExpertBlocks] += block.shape.top_k * in_blocks;
     work_[kPrefillExpertBytes] += reads * bytes;
@@ -173,11 +173,16 @@ class WorkCounter {
 
   ResidualShape residual_;
   StepLimits limits_;
+  DecodeLoad load_;
   double tokens_;
   double chunks_;
   ByCost work_;
   size_t small_bytes_ = 0;  // of vectors and histories, whose time is within that of their launches
 };
+
+WorkCounter counter_for(const StageMemory& memory, const DecodeLoad& load) {
+  return {memory.residual, {.rows = 1, .sequences = 1, .context = load.context + 1}, load};
+}
 
 }  // namespace
 
@@ -194,8 +199,14 @@ ByCost count_work(const StageMemory& memory, const StepLimits& limits) {
   return counter.work();
 }
 
+ByCost decode_work(const StageMemory& memory, const DecodeLoad& load) {
+  WorkCounter counter = counter_for(memory, load);
+  counter.count(memory);
+  return counter.work();
+}
+
 size_t decode_bytes(const StageMemory& memory, int context) {
-  WorkCounter counter(memory.residual, {.rows = 1, .sequences = 1, .context = context + 1});
+  WorkCounter counter = counter_for(memory, {context});
   counter.count(memory);
   size_t bytes = counter.small_bytes();
   for (const Cost cost : kAllCosts) {

@@ -9,6 +9,16 @@ namespace volley {
 // What a rank does to decode one token at the end of a full context, and to prefill a full context.
 ByCost count_work(const StageMemory& memory, const StepLimits& limits);
 
+// A decode step. Its further rows read no further weights, but for their experts.
+struct DecodeLoad {
+  int context = 0;  // the tokens behind each sequence
+  int sequences = 1;
+  double experts = 0;  // the distinct ones that a layer uses, if they are more than those of one row
+};
+
+// What the step does on this rank. Only the bytes of decode follow the load.
+ByCost decode_work(const StageMemory& memory, const DecodeLoad& load);
+
 // The bytes that decoding one token moves on this rank with `context` tokens behind it: each weight that it uses once,
 // the recurrent state in and out, and the visible KV.
 size_t decode_bytes(const StageMemory& memory, int context);

@@ -15,10 +15,27 @@ namespace {
 using Clock = std::chrono::steady_clock;
 constexpr int kDecodeTokens = BenchmarkOptions::kDecodeTokens;
 
+// Passes steps on to an engine, and keeps a copy of the latest.
+class StepRecorder final : public StepRunner {
+ public:
+  explicit StepRecorder(Engine& engine) : engine_(engine) {}
+
+  const Plan& plan() const override { return engine_.plan(); }
+  const ModelSpec& model() const override { return engine_.model(); }
+  void submit(const Step& step) override { engine_.submit(latest_ = step); }
+  StepResult collect() override { return engine_.collect(); }
+
+  const Step& latest() const { return latest_; }
+
+ private:
+  Engine& engine_;
+  Step latest_;
+};
+
 // One set of prompts on its way through the scheduler's loop.
 class Run {
  public:
-  Run(Engine& engine, const BenchmarkOptions& options, int prompt_tokens, int index)
+  Run(StepRunner& engine, const BenchmarkOptions& options, int prompt_tokens, int index)
       : batcher_(engine, {.prefix_cache = false}) {
     for (int sequence = 0; sequence < options.sequences; ++sequence) {
       const uint64_t key = static_cast<uint64_t>(index) * options.sequences + sequence;
@@ -69,8 +86,9 @@ class Run {
   std::vector<std::shared_ptr<RequestOutput>> outputs_;
 };
 
-// Reading the counters stalls the pipeline, so this run is not timed. It doubles as the warm-up.
-void count_experts(Engine& engine, const BenchmarkOptions& options, BenchmarkResult& result) {
+// Reading the counters stalls the pipeline, so this run is not timed. It doubles as the warm-up. Returns one of its
+// decode steps.
+Step count_experts(Engine& engine, const BenchmarkOptions& options, BenchmarkResult& result) {
   constexpr int kSteps = 4;
   using Uses = std::vector<uint64_t>;
   const auto distinct = [&](const Uses& before, const Uses& after) {
@@ -78,7 +96,8 @@ void count_experts(Engine& engine, const BenchmarkOptions& options, BenchmarkRes
     for (size_t index = 0; index < after.size(); ++index) used += after[index] != before[index] ? 1 : 0;
     return used / std::max(engine.model().moe_layer_count(), 1);
   };
-  Run run(engine, options, result.prompt_tokens, 0);
+  StepRecorder recorder(engine);
+  Run run(recorder, options, result.prompt_tokens, 0);
   run.prefill();
   std::vector<Uses> uses{engine.expert_uses()};
   for (int step = 0; step < kSteps; ++step) {
@@ -87,8 +106,10 @@ void count_experts(Engine& engine, const BenchmarkOptions& options, BenchmarkRes
     result.distinct_experts_step += distinct(uses[step], uses.back()) / kSteps;
   }
   result.distinct_experts_4 = distinct(uses.front(), uses.back());
+  Step typical = recorder.latest();
   run.decode();
   result.distinct_experts_64 = distinct(uses.front(), engine.expert_uses());
+  return typical;
 }
 
 std::pair<double, double> hits_and_routes(Engine& engine) {
@@ -98,13 +119,12 @@ std::pair<double, double> hits_and_routes(Engine& engine) {
   return {static_cast<double>(hits), static_cast<double>(hits + misses)};
 }
 
-void check_profile(const Plan& plan, const BenchmarkOptions& options) {
+void check_profile(const Plan& plan) {
   const RankPlan& first = plan.ranks.front();
   if (plan.ranks.size() > 1 || !first.device.spec.gpu()) {
     throw BadInput("--profile needs one rank on a GPU; --shard times the part of one of several");
   }
   if (!plan.all_experts_resident() || first.shard.cold) throw BadInput("--profile needs every expert resident");
-  if (options.sequences > 1 || plan.drafts() > 0) throw BadInput("--profile needs one sequence and no drafts");
 }
 
 double median(std::vector<double> values) {
@@ -123,8 +143,10 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
   if (const int most = engine.plan().limits().sequences; options.sequences < 1 || options.sequences > most) {
     throw BadInput("a benchmark of {} sequences was asked for, and the plan runs 1 to {}", options.sequences, most);
   }
-  if (options.profile) check_profile(engine.plan(), options);
-  count_experts(engine, options, result);
+  if (options.profile) check_profile(engine.plan());
+  const Step step = count_experts(engine, options, result);
+  const DecodeLoad load{
+      .context = context, .sequences = static_cast<int>(step.segments.size()), .experts = result.distinct_experts_step};
 
   std::vector<double> prefill;
   std::vector<double> decode;
@@ -156,7 +178,7 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
     result.launches_per_token += reports[rank].decode_launches;
   }
   result.floor_tokens_per_second = 1 / engine.decode_floor(context).count();
-  if (options.profile) result.profile = engine.profile();
+  if (options.profile) result.profile = engine.profile(step, load);
   return result;
 }
 

@@ -27,7 +27,7 @@ struct BenchmarkResult {
   double distinct_experts_step = 0;   // used by an average layer in one decode step
   double distinct_experts_4 = 0;      // in four steps
   double distinct_experts_64 = 0;     // in all decode steps of a run
-  std::vector<ClassProfile> profile;  // of the last step, if asked for
+  std::vector<ClassProfile> profile;  // of a decode step without its drafting, if asked for
 };
 
 // Each run prefills different random tokens for every sequence, then decodes the kDecodeTokens that fill the context.

@@ -227,7 +227,9 @@ Seconds Engine::decode_floor(int context) {
   return total;
 }
 
-std::vector<ClassProfile> Engine::profile() { return stage_->profile(); }
+std::vector<ClassProfile> Engine::profile(const Step& step, const DecodeLoad& load) {
+  return stage_->profile(step, load);
+}
 
 void Engine::start_trace() {
   broadcast(encode_command(RankAction::kStartTrace));

@@ -10,6 +10,7 @@
 #include "base/progress.h"
 #include "parallel/all_reduce.h"
 #include "parallel/world.h"
+#include "planner/cost/work.h"
 #include "planner/plan.h"
 #include "runtime/checkpoint/weight_source.h"
 #include "runtime/diagnostics/rank/profile.h"
@@ -70,7 +71,7 @@ class Engine final : public StepRunner {
   // The time that a decode step would take if every rank did nothing but read its bytes, at its measured bandwidth.
   Seconds decode_floor(int context);
   // As Stage::profile, for a job of one rank with all its experts resident.
-  std::vector<ClassProfile> profile();
+  std::vector<ClassProfile> profile(const Step& step, const DecodeLoad& load);
   // Times every step from now on. That is slower, since each rank must then wait for its device.
   void start_trace();
   // Ends the trace, and returns the steps of each stage's first rank.

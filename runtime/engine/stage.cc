@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "parallel/activity.h"
-#include "planner/cost/work.h"
 #include "runtime/engine/forward.h"
 #include "runtime/engine/tower.h"
 
@@ -221,12 +220,17 @@ RankReport Stage::report() {
   return report;
 }
 
-std::vector<ClassProfile> Stage::profile() {
-  const StepLimits& limits = plan_.shard.limits;
-  const std::vector<LaunchTime> launches = backend_->time_launches([&] {
-    forward(memory_, *backend_, *communicator_, nullptr, device_batch(memory_.activations, 1, limits.context), 1);
-  });
-  return profile_by_class(launches, count_work(memory_, limits));
+std::vector<ClassProfile> Stage::profile(const Step& step, const DecodeLoad& load) {
+  // This leaves the step's inputs on the device.
+  run_rows(step);
+  const int rows = static_cast<int>(step.rows.size());
+  const Batch batch =
+      device_batch(memory_.activations, rows, decode_.has_graph(rows) ? load.context : length_of(step.rows));
+  const auto pass = [&](int outputs) {
+    return [this, &batch, outputs] { forward(memory_, *backend_, *communicator_, nullptr, batch, outputs); };
+  };
+  const int first_of_head = backend_->capture(pass(0)).launches;
+  return profile_by_class(backend_->time_launches(pass(rows)), first_of_head, decode_work(memory_, load));
 }
 
 Seconds Stage::decode_floor(int context) {

@@ -7,6 +7,7 @@
 
 #include "kernels/backend.h"
 #include "parallel/communicator.h"
+#include "planner/cost/work.h"
 #include "planner/plan.h"
 #include "runtime/checkpoint/weight_source.h"
 #include "runtime/diagnostics/rank/profile.h"
@@ -55,8 +56,8 @@ class Stage {
   RankReport report();
   SelfTestResult self_test() { return test_stage(memory_, *backend_); }
   Seconds decode_floor(int context);
-  // Runs the latest step, which must have been one row, many times. That spoils the state of the row's sequence.
-  std::vector<ClassProfile> profile();
+  // Runs the rows of an earlier decode step many times. That spoils the state of their sequences.
+  std::vector<ClassProfile> profile(const Step& step, const DecodeLoad& load);
   void start_trace() { communicator_->start(); }
   std::vector<StepSpan> take_trace() { return communicator_->take(); }
 

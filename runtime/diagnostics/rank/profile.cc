@@ -29,19 +29,21 @@ Part part_of(std::string_view kernel) {
 
 }  // namespace
 
-std::vector<ClassProfile> profile_by_class(std::span<const LaunchTime> launches, const ByCost& work) {
-  std::vector<Part> parts(launches.size());
-  std::ranges::transform(launches, parts.begin(), part_of, &LaunchTime::kernel);
-  // The last GEMM of a step is the LM head's.
-  if (const auto last = std::find(parts.rbegin(), parts.rend(), Part::kProjections); last != parts.rend())
-    *last = Part::kHead;
-
+std::vector<ClassProfile> profile_by_class(std::span<const LaunchTime> launches, int first_of_head,
+                                           const ByCost& work) {
   std::vector<ClassProfile> classes(kParts);
-  for (size_t index = 0; index < launches.size(); ++index) {
-    ClassProfile& own = classes[static_cast<size_t>(parts[index])];
-    own.name = parts[index] == kOther ? "other" : part_name(parts[index]);
+  for (int index = 0; index < std::ssize(launches); ++index) {
+    const auto& [name, seconds] = launches[index];
+    Part part = part_of(name);
+    if (part == Part::kProjections && index >= first_of_head) part = Part::kHead;
+    ClassProfile& own = classes[static_cast<size_t>(part)];
+    own.name = part == kOther ? "other" : part_name(part);
     ++own.launches;
-    own.seconds += launches[index].seconds;
+    own.seconds += seconds;
+    auto kernel = std::ranges::find(own.kernels, name, &KernelProfile::name);
+    if (kernel == own.kernels.end()) kernel = own.kernels.insert(kernel, {name});
+    ++kernel->launches;
+    kernel->seconds += seconds;
   }
   for (const Cost cost : kAllCosts) {
     if (!for_prefill(cost) && info(cost).unit == Unit::kBytes)
