@@ -22,7 +22,9 @@ def main() -> None:
     classes = sorted(result["profile"], key=lambda each: -each["seconds"])
     if not classes:
         sys.exit("the result has no profile; give bench --profile")
-    bandwidth = sum(each["bytes"] for each in classes) * result["floor_tokens_per_second"]
+    if result["draft"]["proposed"]:
+        sys.exit("the floor of a round includes its drafting, and a profile does not; give bench --draft 0")
+    bandwidth = sum(each["bytes"] for each in classes) / (result["floor_milliseconds"] / 1000)
     scale = LONGEST / classes[0]["seconds"]
     height = TOP + ROW * len(classes) + 8
     parts = [

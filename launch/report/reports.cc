@@ -66,11 +66,6 @@ SelfTestResult combine(std::span<const SelfTestResult> ranks) {
 
 double milliseconds(Seconds time) { return std::chrono::duration<double, std::milli>(time).count(); }
 
-// The bandwidth floor assumes one row in each step, so it does not apply to batches or drafts.
-bool has_floor(const BenchmarkResult& result, const BenchOptions& options) {
-  return options.sequences == 1 && result.drafts.proposed == 0;
-}
-
 double floor_share(const BenchmarkResult& result) {
   return result.decode_tokens_per_second / result.floor_tokens_per_second;
 }
@@ -203,7 +198,8 @@ std::string bench_json(const BenchmarkResult& result, const std::optional<Reserv
                   {"prefill_tokens_per_second", result.prefill_tokens_per_second},
                   {"round_milliseconds", milliseconds(result.round)},
                   {"floor_tokens_per_second", result.floor_tokens_per_second},
-                  {"floor_share", has_floor(result, options) ? Json(floor_share(result)) : Json()},
+                  {"floor_milliseconds", milliseconds(result.floor)},
+                  {"floor_share", floor_share(result)},
                   {"decode_hit_rate", result.decode_hit_rate},
                   {"launches_per_token", result.launches_per_token},
                   {"distinct_experts_step", result.distinct_experts_step},
@@ -230,16 +226,16 @@ std::string bench_table(const BenchmarkResult& result, const std::optional<Reser
   const bool several = options.sequences > 1;
   std::string decode = fmt::format("{:.1f} tok/s", result.decode_tokens_per_second);
   if (several) decode += fmt::format(" over {} sequences", options.sequences);
-  if (has_floor(result, options)) {
-    decode += fmt::format(", {:.0f}% of the bandwidth floor of {:.1f}", 100 * floor_share(result),
-                          result.floor_tokens_per_second);
-  }
+  decode += fmt::format(", {:.0f}% of the bandwidth floor of {:.1f}", 100 * floor_share(result),
+                        result.floor_tokens_per_second);
   std::string table =
       row("device", fmt::format("{}, tp {} x pp {}", device_names(plan), plan.tp, plan.pp)) +
       row("weights", options.synthetic ? "generated" : "the checkpoint's") + row("runs", std::to_string(options.runs)) +
       row("prefill", fmt::format("{:.1f} tok/s over {}{} tokens", result.prefill_tokens_per_second,
                                  several ? fmt::format("{} x ", options.sequences) : "", result.prompt_tokens)) +
-      row("decode", decode) + row("a round", fmt::format("{:.2f} ms", milliseconds(result.round)));
+      row("decode", decode) +
+      row("a round",
+          fmt::format("{:.2f} ms, with a floor of {:.2f}", milliseconds(result.round), milliseconds(result.floor)));
   if (plan.drafts() > 0) {
     table += row("drafts", fmt::format("{} of {} accepted, after random prompts", result.drafts.accepted,
                                        result.drafts.proposed));

@@ -43,8 +43,24 @@ class WorkCounter {
     if (memory.head) add(*memory.head);
   }
 
+  // One pass of the MTP head. Its vectors are among the stage's.
+  void count(const DraftHead& draft, Head head) {
+    linear(std::array{draft.from_hidden});
+    linear(std::array{draft.from_embedding});
+    for_each_op(draft.layer, [this](const auto& op) { add(op); });
+    head.read = draft.read;
+    add(head);
+  }
+
   const ByCost& work() const { return work_; }
-  size_t small_bytes() const { return small_bytes_; }
+
+  size_t decode_bytes() const {
+    size_t bytes = small_bytes_;
+    for (const Cost cost : kAllCosts) {
+      if (!for_prefill(cost) && info(cost).unit == Unit::kBytes) bytes += static_cast<size_t>(work_[cost]);
+    }
+    return bytes;
+  }
 
  private:
   void launches(int in_decode, int in_a_chunk) {
@@ -205,14 +221,18 @@ ByCost decode_work(const StageMemory& memory, const DecodeLoad& load) {
   return counter.work();
 }
 
-size_t decode_bytes(const StageMemory& memory, int context) {
-  WorkCounter counter = counter_for(memory, {context});
-  counter.count(memory);
-  size_t bytes = counter.small_bytes();
-  for (const Cost cost : kAllCosts) {
-    if (!for_prefill(cost) && info(cost).unit == Unit::kBytes) bytes += static_cast<size_t>(counter.work()[cost]);
+size_t decode_bytes(const StageMemory& memory, const DecodeLoad& load) {
+  WorkCounter step = counter_for(memory, load);
+  step.count(memory);
+  if (!memory.head || !memory.draft) return step.decode_bytes();
+  // A pass has a row for each sequence. Nothing counts the head's experts, so their routing is taken to be even.
+  DecodeLoad of_pass{.context = load.context, .sequences = load.sequences};
+  if (const auto* moe = std::get_if<MoeBlock>(&memory.draft->layer.feed_forward)) {
+    of_pass.experts = experts_in_chunk(moe->shape, {.rows = load.sequences, .context = load.sequences});
   }
-  return bytes;
+  WorkCounter pass = counter_for(memory, of_pass);
+  pass.count(*memory.draft, *memory.head);
+  return step.decode_bytes() + load.drafts * pass.decode_bytes();
 }
 
 StepTimes time_work(const ByCost& work, const DeviceSpec& device) {

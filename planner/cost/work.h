@@ -14,14 +14,15 @@ struct DecodeLoad {
   int context = 0;  // the tokens behind each sequence
   int sequences = 1;
   double experts = 0;  // the distinct ones that a layer uses, if they are more than those of one row
+  int drafts = 0;      // the passes of the MTP head that follow the step
 };
 
-// What the step does on this rank. Only the bytes of decode follow the load.
+// What the step does on this rank, without drafting. Only the bytes of decode follow the load.
 ByCost decode_work(const StageMemory& memory, const DecodeLoad& load);
 
-// The bytes that decoding one token moves on this rank with `context` tokens behind it: each weight that it uses once,
+// The bytes that the step and its drafting move on this rank: each weight that a pass uses once, and for each sequence
 // the recurrent state in and out, and the visible KV.
-size_t decode_bytes(const StageMemory& memory, int context);
+size_t decode_bytes(const StageMemory& memory, const DecodeLoad& load);
 
 // The chunks of a prefill of the full context, and how many of a layer's experts one of them uses if routing is even.
 int prefill_chunks(const StepLimits& limits);

@@ -145,8 +145,9 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
   }
   if (options.profile) check_profile(engine.plan());
   const Step step = count_experts(engine, options, result);
-  const DecodeLoad load{
+  DecodeLoad load{
       .context = context, .sequences = static_cast<int>(step.segments.size()), .experts = result.distinct_experts_step};
+  for (const DraftRequest& request : step.drafts) load.drafts = std::max(load.drafts, request.count);
 
   std::vector<double> prefill;
   std::vector<double> decode;
@@ -177,7 +178,10 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
   for (size_t rank = 0; rank < reports.size(); rank += engine.plan().tp) {
     result.launches_per_token += reports[rank].decode_launches;
   }
-  result.floor_tokens_per_second = 1 / engine.decode_floor(context).count();
+  result.floor = engine.decode_floor(load);
+  const double tokens_a_round =
+      result.drafts.proposed > 0 ? result.decode_tokens_per_second * result.round.count() : sequences;
+  result.floor_tokens_per_second = tokens_a_round / result.floor.count();
   if (options.profile) result.profile = engine.profile(step, load);
   return result;
 }

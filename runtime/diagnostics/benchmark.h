@@ -19,8 +19,9 @@ struct BenchmarkResult {
   int prompt_tokens = 0;  // of each sequence
   double prefill_tokens_per_second = 0;
   double decode_tokens_per_second = 0;
-  double floor_tokens_per_second = 0;  // for one sequence, without drafts
+  double floor_tokens_per_second = 0;  // if every round took `floor`
   Seconds round{};                     // from one decode step of a sequence to its next
+  Seconds floor{};                     // of a round that did nothing but read its bytes
   DraftCounts drafts;                  // of all runs
   double decode_hit_rate = 1;
   int launches_per_token = 0;         // on the first rank of each stage, summed

@@ -127,8 +127,8 @@ void Engine::follow() {
       const Busy busy;
       const std::vector<EndedJob> ended = stage_->perform(*order);
       if (order->kind == ParkingOrder::Kind::kReport) world_.send(0, Channel::kParking, encode_reply(ended));
-    } else if (const auto* floor = std::get_if<FloorRequest>(&command)) {
-      world_.send(0, Channel::kReport, encode_reply(stage_->decode_floor(floor->context)));
+    } else if (const auto* load = std::get_if<DecodeLoad>(&command)) {
+      world_.send(0, Channel::kReport, encode_reply(stage_->decode_floor(*load)));
     } else {
       const auto action = std::get<RankAction>(command);
       if (auto reply = perform(action, *stage_)) world_.send(0, Channel::kReport, std::move(*reply));
@@ -216,9 +216,9 @@ std::vector<uint64_t> Engine::expert_uses() {
   return uses;
 }
 
-Seconds Engine::decode_floor(int context) {
-  broadcast(encode_command(FloorRequest{context}));
-  const std::vector<Seconds> floors = gather(world_, stage_->decode_floor(context));
+Seconds Engine::decode_floor(const DecodeLoad& load) {
+  broadcast(encode_command(load));
+  const std::vector<Seconds> floors = gather(world_, stage_->decode_floor(load));
   // A token passes the stages one after another, and each takes as long as its slowest rank.
   Seconds total{};
   for (int stage = 0; stage < plan_.pp; ++stage) {

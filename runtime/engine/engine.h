@@ -68,8 +68,8 @@ class Engine final : public StepRunner {
   std::vector<uint64_t> expert_uses();
   // Checks each rank's weights on its device against host code.
   std::vector<SelfTestResult> self_test();
-  // The time that a decode step would take if every rank did nothing but read its bytes, at its measured bandwidth.
-  Seconds decode_floor(int context);
+  // The time that a round would take if every rank did nothing but read its bytes, at its measured bandwidth.
+  Seconds decode_floor(const DecodeLoad& load);
   // As Stage::profile, for a job of one rank with all its experts resident.
   std::vector<ClassProfile> profile(const Step& step, const DecodeLoad& load);
   // Times every step from now on. That is slower, since each rank must then wait for its device.

@@ -233,7 +233,7 @@ std::vector<ClassProfile> Stage::profile(const Step& step, const DecodeLoad& loa
   return profile_by_class(backend_->time_launches(pass(rows)), first_of_head, decode_work(memory_, load));
 }
 
-Seconds Stage::decode_floor(int context) {
+Seconds Stage::decode_floor(const DecodeLoad& load) {
   constexpr int kTries = 3;
   // Far more than the device's caches hold, and enough that the launch's own time does not count.
   const std::span<std::byte> memory = device_memory_.bytes().first(std::min(device_memory_.bytes().size(), 16 * kGiB));
@@ -245,7 +245,7 @@ Seconds Stage::decode_floor(int context) {
     backend_->wait();
     fastest = std::min<Seconds>(fastest, std::chrono::steady_clock::now() - start);
   }
-  return fastest * static_cast<double>(decode_bytes(memory_, context)) / static_cast<double>(memory.size());
+  return fastest * static_cast<double>(decode_bytes(memory_, load)) / static_cast<double>(memory.size());
 }
 
 }  // namespace volley

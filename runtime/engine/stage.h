@@ -55,7 +55,7 @@ class Stage {
 
   RankReport report();
   SelfTestResult self_test() { return test_stage(memory_, *backend_); }
-  Seconds decode_floor(int context);
+  Seconds decode_floor(const DecodeLoad& load);
   // Runs the rows of an earlier decode step many times. That spoils the state of their sequences.
   std::vector<ClassProfile> profile(const Step& step, const DecodeLoad& load);
   void start_trace() { communicator_->start(); }

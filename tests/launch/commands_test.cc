@@ -125,6 +125,12 @@ TEST_P(Commands, BenchTimesARoundOfDrafts) {
   EXPECT_EQ(plain.at("draft").at("proposed"), 0);
   EXPECT_GT(drafting.at("draft").at("proposed"), 200);
   EXPECT_GT(drafting.at("round_milliseconds"), 0);
+  EXPECT_NEAR(drafting.at("floor_share").get<double>() * drafting.at("round_milliseconds").get<double>() /
+                  drafting.at("floor_milliseconds").get<double>(),
+              1, 1e-9);
+  const json batch = json_of(bench + Words{"--sequences", "3"});
+  EXPECT_NEAR(batch.at("floor_tokens_per_second").get<double>() * batch.at("floor_milliseconds").get<double>(), 3000,
+              1e-6);
   EXPECT_GT(drafting.at("distinct_experts_step"), plain.at("distinct_experts_step"));
 }
 

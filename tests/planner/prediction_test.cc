@@ -27,7 +27,7 @@ TEST(Work, CountsTheBytesOfTheBandwidthFloor) {
   for (const Cost cost : kAllCosts) {
     if (!for_prefill(cost) && info(cost).unit == Unit::kBytes) bytes += work_of(model, shard)[cost];
   }
-  EXPECT_NEAR(bytes / static_cast<double>(decode_bytes(counted_stage(model, shard), 8191)), 1, 0.005);
+  EXPECT_NEAR(bytes / static_cast<double>(decode_bytes(counted_stage(model, shard), {8191})), 1, 0.005);
 }
 
 TEST(Work, OfAShardAloneIsThatOfARank) {

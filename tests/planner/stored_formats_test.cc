@@ -38,7 +38,7 @@ TEST(StoredFormats, Qpn8DoublesOnlyQ2_0SlotsAndNoTraffic) {
   EXPECT_EQ(plain.pools[0].layout.slot_bytes(), 1'382'400U);
   EXPECT_EQ(doubled.pools[0].layout.slot_bytes(), 2'764'800U);
   EXPECT_EQ(doubled.pools[1].layout.slot_bytes(), plain.pools[1].layout.slot_bytes());
-  EXPECT_EQ(decode_bytes(doubled, 100), decode_bytes(plain, 100));
+  EXPECT_EQ(decode_bytes(doubled, {100}), decode_bytes(plain, {100}));
 }
 
 TEST(StoredFormats, QuantizedMatricesStayCompact) {

@@ -192,9 +192,14 @@ Message encode_command(const ParkingOrder& order) {
   return serialize(command);
 }
 
-Message encode_command(FloorRequest request) {
+Message encode_command(const DecodeLoad& load) {
+  const auto& [context, sequences, experts, drafts] = load;
   engine::Command command;
-  command.set_floor_context(request.context);
+  engine::DecodeLoad& sent = *command.mutable_load();
+  sent.set_context(context);
+  sent.set_sequences(sequences);
+  sent.set_experts(experts);
+  sent.set_drafts(drafts);
   return serialize(command);
 }
 
@@ -208,7 +213,10 @@ RankCommand decode_command(const Message& message) {
   const auto command = parse<engine::Command>(message);
   if (command.has_step()) return from_proto(command.step());
   if (command.has_parking()) return from_proto(command.parking());
-  if (command.has_floor_context()) return FloorRequest{command.floor_context()};
+  if (command.has_load()) {
+    const engine::DecodeLoad& load = command.load();
+    return DecodeLoad{load.context(), load.sequences(), load.experts(), load.drafts()};
+  }
   if (command.has_action()) return static_cast<RankAction>(command.action());
   if (!command.has_placement()) throw Failure("a command from rank 0 is empty");
   const engine::Placement& placement = command.placement();

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "parallel/world.h"
+#include "planner/cost/work.h"
 #include "runtime/diagnostics/rank/self_test.h"
 #include "runtime/engine/distribution.h"
 #include "runtime/engine/parking/order.h"
@@ -19,18 +20,13 @@ namespace volley {
 // The commands that have no argument.
 enum class RankAction : uint8_t { kTakeDistributions, kReport, kSelfTest, kStartTrace, kTakeTrace, kStop };
 
-// Asks a rank for its part of Engine::decode_floor.
-struct FloorRequest {
-  int context = 0;
-};
-
-// What rank 0 tells the other ranks to do.
-using RankCommand = std::variant<Step, Placement, ParkingOrder, FloorRequest, RankAction>;
+// What rank 0 tells the other ranks to do. A DecodeLoad asks for their parts of Engine::decode_floor.
+using RankCommand = std::variant<Step, Placement, ParkingOrder, DecodeLoad, RankAction>;
 
 Message encode_command(const Step& step);
 Message encode_command(const Placement& placement);
 Message encode_command(const ParkingOrder& order);
-Message encode_command(FloorRequest request);
+Message encode_command(const DecodeLoad& load);
 Message encode_command(RankAction action);
 RankCommand decode_command(const Message& message);
 

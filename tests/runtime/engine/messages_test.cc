@@ -60,7 +60,7 @@ TEST(RankMessages, AStepArrivesWhole) {
 TEST(RankMessages, CommandsThatHoldOnlyZerosKeepTheirKind) {
   EXPECT_THAT(sent_as_command(Step{}).rows, IsEmpty());
   EXPECT_EQ(sent_as_command(Placement{}).version, 0);
-  EXPECT_EQ(sent_as_command(FloorRequest{0}).context, 0);
+  EXPECT_THAT(sent_as_command(DecodeLoad{0, 2, 3.5, 4}), testing::FieldsAre(0, 2, 3.5, 4));
   EXPECT_EQ(sent_as_command(RankAction{}), RankAction{});
 }
 
