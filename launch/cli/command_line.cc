@@ -462,7 +462,7 @@ void add_bench(CLI::App& app, Options& options) {
   add_choice<std::optional<Locality>>(
       command, "--locality", options.host.cache.locality,
       {{"prose", Locality::kProse}, {"code", Locality::kCode}, {"none", std::nullopt}},
-      "Steers generated routers as the real ones behave, if experts are cached. Default: prose for one sequence")
+      "Steers generated routers as the real ones behave. Default: prose for one sequence with cached experts")
       ->needs(synthetic);
   add_trace_flag(command, options);
   add_file(command, "--calibrate", bench.calibrate,
@@ -667,6 +667,7 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
   if (options.bench.synthetic && options.bench.sequences == 1 &&
       app.get_subcommand("bench")->count("--locality") == 0) {
     options.host.cache.locality = Locality::kProse;
+    options.host.cache.steers_only_cached = true;
   }
   choose_vision(*app.get_subcommands().front(), options);
   complete(options);

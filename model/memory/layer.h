@@ -32,6 +32,7 @@ struct MoeBlock {
   MoeShape shape;
   MoeWeights weights;
   ExpertCounters counters;
+  RouteScript script;  // only in a benchmark
 };
 
 struct NgramBlock {

@@ -168,6 +168,7 @@ class ForwardPass {
                  .counters = block.counters,
                  .x = x_,
                  .out = y_,
+                 .script = block.script,
                  .upcoming = upcoming_.matrices()};
     cache_ != nullptr ? cache_->mix(block.index, op) : ops_.fused_moe(op);
   }

@@ -23,6 +23,9 @@ Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, c
       communicator_(std::make_unique<TracedCommunicator>(
           connect_communicator(world, {plan.tp, plan.pp}, *backend_, all_reduce), *backend_)) {
   backend_->use_workspace(memory_.workspace);
+  if (cache_options.locality && (memory_.cache || !cache_options.steers_only_cached)) {
+    script_.emplace(memory_, plan_.shard, *cache_options.locality, *backend_);
+  }
   if (memory_.cache) cache_ = std::make_unique<ExpertCache>(world, plan, memory_, *backend_, threads, cache_options);
   for (const Layer& layer : memory_.layers) {
     if (!layer.ngram) continue;
@@ -93,6 +96,7 @@ void Stage::make_copies(const Step& step) {
 void Stage::run_rows(const Step& step) {
   const int rows = static_cast<int>(step.rows.size());
   const std::span<const int32_t> image_rows = images_.begin_step(step);
+  if (script_) script_->begin_step(step.segments);
   upload_batch(step);
   if (ngrams_) ngrams_->upload(step);
   // The graphs are for text, which should not pay for the launches that embed an image.

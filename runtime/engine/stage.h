@@ -23,6 +23,7 @@
 #include "runtime/engine/trace.h"
 #include "runtime/experts/coordinator.h"
 #include "runtime/experts/expert_cache.h"
+#include "runtime/experts/scripted_routes.h"
 
 namespace volley {
 
@@ -76,6 +77,7 @@ class Stage {
   DeviceMemory device_memory_;
   Arena arena_;
   StageMemory memory_;
+  std::optional<ScriptedRoutes> script_;
   ImageFeed images_;
   std::optional<NgramFeed> ngrams_;  // if the stage has a PLE layer
   std::unique_ptr<TracedCommunicator> communicator_;

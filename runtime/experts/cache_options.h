@@ -19,6 +19,7 @@ struct CacheOptions {
   std::string store_folder = "/var/tmp";
   std::vector<uint64_t> heat;        // earlier uses of the model's [layers, experts], if any are known
   std::optional<Locality> locality;  // steers a benchmark's routers
+  bool steers_only_cached = false;   // if so, resident experts are left to the routers
 };
 
 }  // namespace volley

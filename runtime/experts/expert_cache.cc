@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <optional>
 
 #include "base/error.h"
 #include "planner/hardware/hardware.h"
@@ -74,7 +75,6 @@ ExpertCache::ExpertCache(const World& world, const Plan& plan, const StageMemory
     policy_.set_heat(
         std::span(options.heat).subspan(static_cast<size_t>(layers_.first) * shape_.experts, counted_.size()));
   }
-  if (options.locality) script_.emplace(shape_, layers_, *options.locality, backend);
 }
 
 // The device may still be reading the store, or waiting for the worker.
@@ -149,7 +149,6 @@ void ExpertCache::begin_step(int rows) {
   }
   rows_ = rows;
   book_.publish(backend_, ++step_);
-  if (script_) script_->begin_step(rows);
   if (rows <= kMaxMissRows && host_may_help(rows)) worker_.follow(step_, rows);
   for (int layer = 0; streams_ahead(rows) && layer < layers_.count; ++layer) {
     stream_.send_for(layer, absent_experts(layer, false));
@@ -158,7 +157,6 @@ void ExpertCache::begin_step(int rows) {
 
 void ExpertCache::mix(int moe_layer, Moe op) {
   const int layer = moe_layer - layers_.first;
-  if (script_) op.script = script_->script(layer);
   if (op.x.rows <= kMaxMissRows) op.misses = &paths_[layer];
   backend_.fused_moe(op);
   if (op.misses != nullptr) return;

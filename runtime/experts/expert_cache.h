@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "parallel/world.h"
@@ -12,7 +11,6 @@
 #include "runtime/experts/expert_store.h"
 #include "runtime/experts/expert_stream.h"
 #include "runtime/experts/miss_worker.h"
-#include "runtime/experts/scripted_routes.h"
 #include "runtime/experts/slot_book.h"
 
 namespace volley {
@@ -87,7 +85,6 @@ class ExpertCache {
   std::unique_ptr<UploadQueue> uploads_;
   ExpertStream stream_;
   MissWorker worker_;
-  std::optional<ScriptedRoutes> script_;
   std::vector<MissPath> paths_;  // of each layer
 
   uint32_t step_ = 0;

@@ -1,5 +1,7 @@
 #include "runtime/experts/scripted_routes.h"
 
+#include <algorithm>
+
 #include "base/carver.h"
 
 namespace volley {
@@ -10,20 +12,42 @@ constexpr int kTokens = 20'011;
 
 }  // namespace
 
-ScriptedRoutes::ScriptedRoutes(const MoeShape& shape, Range layers, Locality locality, Backend& backend)
-    : backend_(backend), top_k_(shape.top_k) {
-  const std::vector<int16_t> routes =
-      generate_routes(kTokens, layers.count, shape.experts, top_k_, locality, layers.first);
-  memory_ = backend.allocate(routes.size() * sizeof(int16_t) + 2 * Carver::kAlignment);
+ScriptedRoutes::ScriptedRoutes(StageMemory& memory, const StageShard& shard, Locality locality, Backend& backend)
+    : backend_(backend) {
+  std::vector<MoeBlock*> blocks;
+  for (Layer& layer : memory.layers) {
+    if (auto* block = std::get_if<MoeBlock>(&layer.feed_forward)) blocks.push_back(block);
+  }
+  if (blocks.empty()) return;
+  const MoeShape& shape = blocks.front()->shape;
+  const auto layers = static_cast<int>(blocks.size());
+  routes_ = generate_routes(kTokens, layers, shape.experts, shape.top_k, locality, blocks.front()->index);
+  // Sequences start far apart, so that they share only the popular experts.
+  for (int slot = 0; slot < shard.state_slots; ++slot) next_token_.push_back(slot * (kTokens / shard.state_slots));
+
+  const int rows = std::min(shard.limits.rows, kTokens);
+  memory_ = backend.allocate(sizeof(int16_t) * rows * layers * shape.top_k + 2 * Carver::kAlignment);
+  backend.zero_bytes(memory_.bytes());
   Carver carver(memory_.bytes());
-  first_token_ = carver.take<int32_t>(1).data();
-  routes_ = carver.take_rows<int16_t>(kTokens, layers.count * top_k_);
-  backend.upload<int16_t>(routes, routes_.data);
+  const int32_t* zero = carver.take<int32_t>(1).data();
+  of_step_ = carver.take_rows<int16_t>(rows, layers * shape.top_k);
+  for (int layer = 0; layer < layers; ++layer) {
+    blocks[layer]->script = {of_step_.columns(layer * shape.top_k, shape.top_k), zero};
+  }
 }
 
-void ScriptedRoutes::begin_step(int rows) {
-  backend_.upload<int32_t>({&next_token_, 1}, first_token_);
-  next_token_ = (next_token_ + rows) % kTokens;
+void ScriptedRoutes::begin_step(std::span<const Segment> segments) {
+  if (routes_.empty()) return;
+  std::vector<int16_t> routes;
+  for (const Segment& segment : segments) {
+    int& token = next_token_.at(segment.slot);
+    for (int row = 0; row < std::min(segment.rows, of_step_.rows - segment.first_row); ++row) {
+      const auto own = std::span(routes_).subspan(static_cast<size_t>(token) * of_step_.cols, of_step_.cols);
+      routes.insert(routes.end(), own.begin(), own.end());
+      token = (token + 1) % kTokens;
+    }
+  }
+  backend_.upload<int16_t>(routes, of_step_.data);
 }
 
 }  // namespace volley

@@ -1,27 +1,29 @@
 #pragma once
 
+#include <span>
+#include <vector>
+
 #include "kernels/backend.h"
+#include "model/memory/stage_memory.h"
 #include "runtime/experts/generated_routes.h"
 
 namespace volley {
 
-// Generated routes on the device, through which a benchmark's steps advance. They take up to 20 MiB of the reserve.
+// Generated routes, through which each of a benchmark's sequences advances. Those of one step are on the device, where
+// they take up to 20 MiB of the reserve.
 class ScriptedRoutes {
  public:
-  // For these layers of a model.
-  ScriptedRoutes(const MoeShape& shape, Range layers, Locality locality, Backend& backend);
+  // Gives each MoE layer of the stage its script, so it must be made before the CUDA graphs.
+  ScriptedRoutes(StageMemory& memory, const StageShard& shard, Locality locality, Backend& backend);
 
-  void begin_step(int rows);
-  // `layer` counts from the first of those.
-  RouteScript script(int layer) const { return {routes_.columns(layer * top_k_, top_k_), first_token_}; }
+  void begin_step(std::span<const Segment> segments);
 
  private:
   Backend& backend_;
-  int top_k_;
+  std::vector<int16_t> routes_;  // [tokens, layers * top_k]
+  std::vector<int> next_token_;  // of each state slot
   DeviceMemory memory_;
-  Rows<int16_t> routes_;
-  int32_t* first_token_ = nullptr;
-  int32_t next_token_ = 0;
+  Rows<int16_t> of_step_;
 };
 
 }  // namespace volley

@@ -147,13 +147,14 @@ Settings from_proto(const startup::Settings& sent) {
 
 void to_proto(const HostConfig& host, startup::HostConfig& sent) {
   const auto& [threads, cache] = host;
-  const auto& [misses, instructions, store_folder, heat, locality] = cache;
+  const auto& [misses, instructions, store_folder, heat, locality, steers_only_cached] = cache;
   if (threads) sent.set_threads(*threads);
   sent.set_misses(static_cast<int>(misses));
   sent.set_instructions(instructions);
   sent.set_store_folder(store_folder);
   assign(sent.mutable_heat(), heat);
   if (locality) sent.set_locality(static_cast<int>(*locality));
+  sent.set_steers_only_cached(steers_only_cached);
 }
 
 HostConfig from_proto(const startup::HostConfig& sent) {
@@ -162,7 +163,8 @@ HostConfig from_proto(const startup::HostConfig& sent) {
                     .instructions = sent.instructions(),
                     .store_folder = sent.store_folder(),
                     .heat = to_vector(sent.heat()),
-                    .locality = present(sent.has_locality(), static_cast<Locality>(sent.locality()))}};
+                    .locality = present(sent.has_locality(), static_cast<Locality>(sent.locality())),
+                    .steers_only_cached = sent.steers_only_cached()}};
 }
 
 void to_proto(const DeviceSpec& spec, startup::DeviceSpec& sent) {

@@ -130,10 +130,15 @@ TEST_P(CacheTest, ScriptedRoutesAreTheOnesThatRun) {
   const std::vector<int16_t> routes = generate_routes(kTokens, layers, 32, 4, Locality::kProse, 0);
   std::vector<uint64_t> uses(size_t{32} * layers);
   for (size_t at = 0; at < routes.size(); ++at) ++uses[at / 4 % layers * 32 + routes[at]];
-  for (const int chunk : {1, 40}) {
-    const Settings settings{.context = 64, .chunk = chunk, .expert_slots = 40};
-    const CachedRun run = run_cached(*weights, settings, some_tokens(kTokens + 1), {.locality = Locality::kProse});
-    EXPECT_EQ(run.ranks[0].expert_uses, uses);
+  for (const int chunk : {1, 5, 40}) {
+    const auto uses_with = [&](std::optional<int> slots, bool only_cached) {
+      const Settings settings{.context = 64, .chunk = chunk, .expert_slots = slots};
+      const CacheOptions options{.locality = Locality::kProse, .steers_only_cached = only_cached};
+      return run_cached(*weights, settings, some_tokens(kTokens + 1), options).ranks[0].expert_uses;
+    };
+    EXPECT_EQ(uses_with(40, true), uses);
+    EXPECT_EQ(uses_with({}, false), uses);
+    EXPECT_NE(uses_with({}, true), uses);
   }
 }
 

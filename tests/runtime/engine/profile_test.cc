@@ -79,6 +79,22 @@ TEST_P(EngineTest, AProfileHasEveryLaunchOfAStepOnAGpu) {
   });
 }
 
+TEST_P(EngineTest, WithLocalityAWindowSharesMoreExpertsThanABatch) {
+  ModelSpec model = RecordedModel("qwen4_exp_mtp").weights->model();
+  model.moe.experts = 512;
+  model.moe.top_k = 10;
+  const auto distinct = [&](int sequences, int drafts) {
+    BenchmarkResult result;
+    const auto drive = [&](Engine& engine) { result = benchmark(engine, {.runs = 1, .sequences = sequences}); };
+    run_job(*generated_weights(model, 1), {.context = 128, .sequences = sequences, .drafts = drafts}, drive,
+            {.locality = Locality::kProse});
+    return result.distinct_experts_step;
+  };
+  const double window = distinct(1, 4);
+  EXPECT_GT(window, 20);
+  EXPECT_LT(window, 0.9 * distinct(5, 0));
+}
+
 TEST_P(EngineTest, AStepOfSeveralWindowsCanBeRunAgainForAProfile) {
   const RecordedModel model("qwen4_exp");
   const RankDevice device{.host = "host", .free_bytes = kGiB, .spec = {.compute_capability = on_gpu() ? 70 : 0}};

@@ -36,7 +36,7 @@ TEST(StartupMessages, AConfigArrivesWhole) {
       {"path \xff", GeneratedWeights{"awq", "q8_0", 11}, {true, "a/b", "head"}, {false, "c/d", "tower"}, Yarn{4, 20}},
       {DeviceKind::kCuda, {1ULL << 40}, {12, 13}, true, {{"name", "text"}}, Seconds{14}, 19, {1ULL << 43}},
       {settings, TextFile{"plan", "{}"}},
-      {15, {MissWay::kHost, "avx2", "/store", {16}, Locality::kProse}},
+      {15, {MissWay::kHost, "avx2", "/store", {16}, Locality::kProse, true}},
       AllReduce::kPeer,
       "heat",
       PrefixStoreConfig{"/prefixes", 1ULL << 42}}));
@@ -52,7 +52,7 @@ TEST(StartupMessages, AConfigArrivesWhole) {
                         1ULL << 41, true, Vision::kOn, 18));
   EXPECT_THAT(config.planning.saved_plan, Optional(FieldsAre("plan", "{}")));
   EXPECT_THAT(config.host,
-              FieldsAre(15, FieldsAre(MissWay::kHost, "avx2", "/store", ElementsAre(16), Locality::kProse)));
+              FieldsAre(15, FieldsAre(MissWay::kHost, "avx2", "/store", ElementsAre(16), Locality::kProse, true)));
   EXPECT_EQ(config.all_reduce, AllReduce::kPeer);
   EXPECT_EQ(config.heat_file, "heat");
   EXPECT_THAT(config.prefix_store, Optional(FieldsAre("/prefixes", 1ULL << 42)));
