@@ -18,6 +18,7 @@
 #include "planner/hardware/replicas.h"
 #include "planner/parking.h"
 #include "runtime/capacity/capacity.h"
+#include "runtime/engine/distribution.h"
 
 namespace volley {
 namespace {
@@ -247,8 +248,8 @@ CLI::App& add_command(CLI::App& app, Options& options, CommandKind kind, const s
   return command;
 }
 
-void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
-  command.option_defaults()->group("Sampling (defaults: the model's own)");
+void add_sampling_flags(CLI::App& command, SamplingFlags& flags, std::string_view defaults = "the model's own") {
+  command.option_defaults()->group(fmt::format("Sampling (defaults: {})", defaults));
   command.add_option("--temperature", flags.temperature, "0 takes the likeliest token");
   command.add_option("--top-k", flags.top_k, "Keep this many tokens; 0 keeps all");
   command.add_option("--top-p", flags.top_p, "Keep the likeliest tokens up to this probability");
@@ -467,6 +468,9 @@ void add_bench(CLI::App& app, Options& options) {
   add_trace_flag(command, options);
   add_file(command, "--calibrate", bench.calibrate,
            "Time generated settings on one device, and write its constants for --device-file");
+  add_sampling_flags(command, bench.sampling, "Qwen3.8-Flash-Next's");
+  command.add_option("--top-logprobs", bench.top_logprobs, "Also find this many of the likeliest tokens at each step")
+      ->check(CLI::Range(0, kMaxAlternatives).description(""));
 }
 
 void add_plan(CLI::App& app, Options& options) {
@@ -499,12 +503,18 @@ void add_plan(CLI::App& app, Options& options) {
 
 // Calibration chooses all of these itself.
 void check_calibration_flags(const CLI::App& bench) {
+  const auto refuse = [&](const std::string& flag) {
+    if (bench.count(flag) > 0) throw BadInput("--calibrate has settings of its own, so leave out {}", flag);
+  };
+  for (const CLI::Option* option : bench.get_options()) {
+    if (option->get_group().starts_with("Sampling")) refuse(option->get_name());
+  }
   for (const char* flag :
        {"--experts", "--dense",        "--shard", "--plan",         "--tp",     "--pp",          "--context",
         "--chunk",   "--expert-slots", "--cold",  "--expert-store", "--trunk",  "--trunk-group", "--hc",
         "--kv",      "--awq-metadata", "--qpn8",  "--draft",        "--lookup", "--runs",        "--sequences",
         "--trace",   "--profile",      "--yarn",  "--vision"}) {
-    if (bench.count(flag) > 0) throw BadInput("--calibrate has settings of its own, so leave out {}", flag);
+    refuse(flag);
   }
 }
 

@@ -72,6 +72,8 @@ struct BenchOptions {
   bool profile = false;
   std::optional<int> shard;              // the TP degree of which one rank's part is timed
   std::optional<std::string> calibrate;  // the device file to write
+  SamplingFlags sampling;
+  int top_logprobs = 0;
 };
 
 struct PlanOptions {

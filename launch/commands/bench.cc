@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "launch/cli/console.h"
+#include "launch/cli/generate_options.h"
 #include "launch/commands/command.h"
 #include "launch/report/reports.h"
 #include "runtime/diagnostics/benchmark.h"
@@ -9,7 +10,8 @@ namespace {
 
 class BenchCommand final : public Command {
  public:
-  BenchCommand(const BenchConfig& config, const CommandModel& model) : json_(config.json), options_(config.options) {
+  BenchCommand(const BenchConfig& config, const CommandModel& model)
+      : json_(config.json), options_(config.options), sampling_(with_flags(kBenchSampling, options_.sampling)) {
     const std::optional<int> asked = model.settings.context;
     if (asked && *asked <= BenchmarkOptions::kDecodeTokens) {
       throw BadInput("bench decodes {} tokens after a prompt, which --context {} cannot hold",
@@ -35,13 +37,15 @@ class BenchCommand final : public Command {
   BenchmarkResult timed_runs(Engine& engine) const {
     const WaitDisplay wait("timing");
     return benchmark(engine, {.runs = options_.runs,
-                              .sampling = kBenchSampling,
+                              .sampling = sampling_,
+                              .alternatives = options_.top_logprobs,
                               .sequences = options_.sequences,
                               .profile = options_.profile});
   }
 
   bool json_;
   BenchOptions options_;
+  SamplingSettings sampling_;
 };
 
 }  // namespace

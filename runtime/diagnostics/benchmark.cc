@@ -39,7 +39,8 @@ class Run {
       : batcher_(engine, {.prefix_cache = false}) {
     for (int sequence = 0; sequence < options.sequences; ++sequence) {
       const uint64_t key = static_cast<uint64_t>(index) * options.sequences + sequence;
-      Request request{.sampling = options.sampling, .max_tokens = kDecodeTokens + 1};
+      Request request{
+          .sampling = options.sampling, .max_tokens = kDecodeTokens + 1, .alternatives = options.alternatives};
       request.sampling.seed += sequence;
       for (int position = 0; position < prompt_tokens; ++position) {
         request.prompt.push_back(

@@ -10,6 +10,7 @@ struct BenchmarkOptions {
 
   int runs = 5;
   SamplingSettings sampling;
+  int alternatives = 0;  // as in Request
   int sequences = 1;
   bool profile = false;
 };

@@ -108,6 +108,20 @@ TEST_P(Commands, BenchNeedsOnlyAConfig) {
   }
 }
 
+TEST_P(Commands, BenchSamplesAsItIsTold) {
+  const Words bench = Words{volley_binary(), "bench", "--synthetic", "--device", GetParam()} +
+                      Words{"--model", "tests/data/models/qwen4_exp_mtp/config.json"};
+  const auto accepted = [&](const Words& flags) {
+    return json_of(bench + Words{"--context", "80", "--runs", "2", "--draft", "2"} + flags).at("draft").at("accepted");
+  };
+  // Drafts are drawn with the model's noise, so they are right where that outweighs the logits.
+  EXPECT_GT(accepted({"--temperature", "100", "--top-k", "0", "--top-p", "1"}), 60);
+  EXPECT_LT(accepted({"--temperature", "0", "--presence-penalty", "1", "--top-logprobs", "5"}), 30);
+  expect_refusal(bench + Words{"--top-p", "2"}, "top-p is 2");
+  expect_refusal(bench + Words{"--top-logprobs", "21"}, "--top-logprobs");
+  expect_refusal(bench + Words{"--calibrate", "unwritten.toml", "--min-p", "0.1"}, "leave out --min-p");
+}
+
 TEST_P(Commands, BenchTimesARoundOfDrafts) {
   const Words bench{volley_binary(),
                     "bench",
