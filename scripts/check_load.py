@@ -52,8 +52,12 @@ def serving(command: list[str]) -> Iterator[str]:
             server.communicate()
 
 
-def ask(url: str, prompt: int, answer: int) -> Timing:
-    body = {"prompt": random.choices(range(100), k=prompt), "max_tokens": answer, "ignore_eos": True, "stream": True}
+def random_prompt(length: int) -> list[int]:
+    return random.choices(range(100), k=length)
+
+
+def ask(url: str, prompt: list[int], answer: int) -> Timing:
+    body = {"prompt": prompt, "max_tokens": answer, "ignore_eos": True, "stream": True}
     request = urllib.request.Request(
         url + "/v1/completions", json.dumps(body | {"temperature": 0}).encode(), {"Content-Type": "application/json"}
     )
@@ -69,11 +73,11 @@ def play(url: str, load: Workload) -> list[Timing]:
     timings: list[Timing] = []
 
     def user(index: int) -> None:
-        ask(url, 1, math.ceil(load.answer * (index + 1) / load.users))
+        ask(url, random_prompt(1), math.ceil(load.answer * (index + 1) / load.users))
         for _ in range(rounds):
-            timings.append(ask(url, load.prompt, load.answer))
+            timings.append(ask(url, random_prompt(load.prompt), load.answer))
         while len(timings) < load.users * rounds:
-            ask(url, load.prompt, load.answer)
+            ask(url, random_prompt(load.prompt), load.answer)
 
     with concurrent.futures.ThreadPoolExecutor(load.users) as pool:
         list(pool.map(user, range(load.users)))
