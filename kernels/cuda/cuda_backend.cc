@@ -201,12 +201,14 @@ class CudaBackend final : public Backend {
     constexpr size_t kFewestRuns = 3;
     constexpr double kEnoughSeconds = 0.01;
     std::vector<double> times;
+    double spent = 0;
     wait();
-    for (double spent = 0; times.size() < kFewestRuns || spent < kEnoughSeconds; spent += times.back()) {
+    while (times.size() < kFewestRuns || spent < kEnoughSeconds) {
       const auto start = std::chrono::steady_clock::now();
       check(cudaGraphLaunch(graph, queue_.stream), "launching a graph");
       wait();
       times.push_back(Seconds(std::chrono::steady_clock::now() - start).count());
+      spent += times.back();
     }
     std::ranges::sort(times);
     return times[times.size() / 2];
