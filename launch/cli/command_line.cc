@@ -18,6 +18,7 @@
 #include "planner/hardware/replicas.h"
 #include "planner/parking.h"
 #include "runtime/capacity/capacity.h"
+#include "runtime/engine/distribution.h"
 
 namespace volley {
 namespace {
@@ -247,8 +248,8 @@ CLI::App& add_command(CLI::App& app, Options& options, CommandKind kind, const s
   return command;
 }
 
-void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
-  command.option_defaults()->group("Sampling (defaults: the model's own)");
+void add_sampling_flags(CLI::App& command, SamplingFlags& flags, std::string_view defaults = "the model's own") {
+  command.option_defaults()->group(fmt::format("Sampling (defaults: {})", defaults));
   command.add_option("--temperature", flags.temperature, "0 takes the likeliest token");
   command.add_option("--top-k", flags.top_k, "Keep this many tokens; 0 keeps all");
   command.add_option("--top-p", flags.top_p, "Keep the likeliest tokens up to this probability");
@@ -457,16 +458,19 @@ void add_bench(CLI::App& app, Options& options) {
       ->check(CLI::Range(1, 1000).description(""));
   command.add_option("--sequences", bench.sequences, "Different prompts that are decoded together. Default: 1");
   command.add_flag("--profile", bench.profile,
-                   "Also give the time and bandwidth of each class of kernels in a decode step");
+                   "Also give the time of each kernel in the decode step, and the bandwidth of each class");
   command.add_option("--shard", bench.shard, "Time the part of one of this many tensor ranks alone")->needs(synthetic);
   add_choice<std::optional<Locality>>(
       command, "--locality", options.host.cache.locality,
       {{"prose", Locality::kProse}, {"code", Locality::kCode}, {"none", std::nullopt}},
-      "Steers generated routers as the real ones behave, if experts are cached. Default: prose for one sequence")
+      "Steers generated routers as the real ones behave. Default: prose for one sequence with cached experts")
       ->needs(synthetic);
   add_trace_flag(command, options);
   add_file(command, "--calibrate", bench.calibrate,
            "Time generated settings on one device, and write its constants for --device-file");
+  add_sampling_flags(command, bench.sampling, "Qwen3.8-Flash-Next's");
+  command.add_option("--top-logprobs", bench.top_logprobs, "Also find this many of the likeliest tokens at each step")
+      ->check(CLI::Range(0, kMaxAlternatives).description(""));
 }
 
 void add_plan(CLI::App& app, Options& options) {
@@ -499,12 +503,18 @@ void add_plan(CLI::App& app, Options& options) {
 
 // Calibration chooses all of these itself.
 void check_calibration_flags(const CLI::App& bench) {
+  const auto refuse = [&](const std::string& flag) {
+    if (bench.count(flag) > 0) throw BadInput("--calibrate has settings of its own, so leave out {}", flag);
+  };
+  for (const CLI::Option* option : bench.get_options()) {
+    if (option->get_group().starts_with("Sampling")) refuse(option->get_name());
+  }
   for (const char* flag :
        {"--experts", "--dense",        "--shard", "--plan",         "--tp",     "--pp",          "--context",
         "--chunk",   "--expert-slots", "--cold",  "--expert-store", "--trunk",  "--trunk-group", "--hc",
         "--kv",      "--awq-metadata", "--qpn8",  "--draft",        "--lookup", "--runs",        "--sequences",
         "--trace",   "--profile",      "--yarn",  "--vision"}) {
-    if (bench.count(flag) > 0) throw BadInput("--calibrate has settings of its own, so leave out {}", flag);
+    refuse(flag);
   }
 }
 
@@ -667,6 +677,7 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
   if (options.bench.synthetic && options.bench.sequences == 1 &&
       app.get_subcommand("bench")->count("--locality") == 0) {
     options.host.cache.locality = Locality::kProse;
+    options.host.cache.steers_only_cached = true;
   }
   choose_vision(*app.get_subcommands().front(), options);
   complete(options);

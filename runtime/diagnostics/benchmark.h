@@ -10,6 +10,7 @@ struct BenchmarkOptions {
 
   int runs = 5;
   SamplingSettings sampling;
+  int alternatives = 0;  // as in Request
   int sequences = 1;
   bool profile = false;
 };
@@ -19,15 +20,16 @@ struct BenchmarkResult {
   int prompt_tokens = 0;  // of each sequence
   double prefill_tokens_per_second = 0;
   double decode_tokens_per_second = 0;
-  double floor_tokens_per_second = 0;  // for one sequence, without drafts
+  double floor_tokens_per_second = 0;  // if every round took `floor`
   Seconds round{};                     // from one decode step of a sequence to its next
+  Seconds floor{};                     // of a round that did nothing but read its bytes
   DraftCounts drafts;                  // of all runs
   double decode_hit_rate = 1;
   int launches_per_token = 0;         // on the first rank of each stage, summed
   double distinct_experts_step = 0;   // used by an average layer in one decode step
   double distinct_experts_4 = 0;      // in four steps
   double distinct_experts_64 = 0;     // in all decode steps of a run
-  std::vector<ClassProfile> profile;  // of the last step, if asked for
+  std::vector<ClassProfile> profile;  // of a decode step without its drafting, if asked for
 };
 
 // Each run prefills different random tokens for every sequence, then decodes the kDecodeTokens that fill the context.

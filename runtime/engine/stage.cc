@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "parallel/activity.h"
-#include "planner/cost/work.h"
 #include "runtime/engine/forward.h"
 #include "runtime/engine/tower.h"
 
@@ -24,6 +23,9 @@ Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, c
       communicator_(std::make_unique<TracedCommunicator>(
           connect_communicator(world, {plan.tp, plan.pp}, *backend_, all_reduce), *backend_)) {
   backend_->use_workspace(memory_.workspace);
+  if (cache_options.locality && (memory_.cache || !cache_options.steers_only_cached)) {
+    script_.emplace(memory_, plan_.shard, *cache_options.locality, *backend_);
+  }
   if (memory_.cache) cache_ = std::make_unique<ExpertCache>(world, plan, memory_, *backend_, threads, cache_options);
   for (const Layer& layer : memory_.layers) {
     if (!layer.ngram) continue;
@@ -95,6 +97,7 @@ void Stage::make_copies(const Step& step) {
 void Stage::run_rows(const Step& step) {
   const int rows = static_cast<int>(step.rows.size());
   const std::span<const int32_t> image_rows = images_.begin_step(step);
+  if (script_) script_->begin_step(step.segments);
   upload_batch(step);
   if (ngrams_) ngrams_->upload(step);
   // The graphs are for text, which should not pay for the launches that embed an image.
@@ -221,15 +224,20 @@ RankReport Stage::report() {
   return report;
 }
 
-std::vector<ClassProfile> Stage::profile() {
-  const StepLimits& limits = plan_.shard.limits;
-  const std::vector<LaunchTime> launches = backend_->time_launches([&] {
-    forward(memory_, *backend_, *communicator_, nullptr, device_batch(memory_.activations, 1, limits.context), 1);
-  });
-  return profile_by_class(launches, count_work(memory_, limits));
+std::vector<ClassProfile> Stage::profile(const Step& step, const DecodeLoad& load) {
+  // This leaves the step's inputs on the device.
+  run_rows(step);
+  const int rows = static_cast<int>(step.rows.size());
+  const Batch batch =
+      device_batch(memory_.activations, rows, decode_.has_graph(rows) ? load.context : length_of(step.rows));
+  const auto pass = [&](int outputs) {
+    return [this, &batch, outputs] { forward(memory_, *backend_, *communicator_, nullptr, batch, outputs); };
+  };
+  const int first_of_head = backend_->capture(pass(0)).launches;
+  return profile_by_class(backend_->time_launches(pass(rows)), first_of_head, decode_work(memory_, load));
 }
 
-Seconds Stage::decode_floor(int context) {
+Seconds Stage::decode_floor(const DecodeLoad& load) {
   constexpr int kTries = 3;
   // Far more than the device's caches hold, and enough that the launch's own time does not count.
   const std::span<std::byte> memory = device_memory_.bytes().first(std::min(device_memory_.bytes().size(), 16 * kGiB));
@@ -241,7 +249,7 @@ Seconds Stage::decode_floor(int context) {
     backend_->wait();
     fastest = std::min<Seconds>(fastest, std::chrono::steady_clock::now() - start);
   }
-  return fastest * static_cast<double>(decode_bytes(memory_, context)) / static_cast<double>(memory.size());
+  return fastest * static_cast<double>(decode_bytes(memory_, load)) / static_cast<double>(memory.size());
 }
 
 }  // namespace volley

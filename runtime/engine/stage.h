@@ -7,6 +7,7 @@
 
 #include "kernels/backend.h"
 #include "parallel/communicator.h"
+#include "planner/cost/work.h"
 #include "planner/plan.h"
 #include "runtime/checkpoint/weight_source.h"
 #include "runtime/diagnostics/rank/profile.h"
@@ -22,6 +23,7 @@
 #include "runtime/engine/trace.h"
 #include "runtime/experts/coordinator.h"
 #include "runtime/experts/expert_cache.h"
+#include "runtime/experts/scripted_routes.h"
 
 namespace volley {
 
@@ -54,9 +56,9 @@ class Stage {
 
   RankReport report();
   SelfTestResult self_test() { return test_stage(memory_, *backend_); }
-  Seconds decode_floor(int context);
-  // Runs the latest step, which must have been one row, many times. That spoils the state of the row's sequence.
-  std::vector<ClassProfile> profile();
+  Seconds decode_floor(const DecodeLoad& load);
+  // Runs the rows of an earlier decode step many times. That spoils the state of their sequences.
+  std::vector<ClassProfile> profile(const Step& step, const DecodeLoad& load);
   void start_trace() { communicator_->start(); }
   std::vector<StepSpan> take_trace() { return communicator_->take(); }
 
@@ -75,6 +77,7 @@ class Stage {
   DeviceMemory device_memory_;
   Arena arena_;
   StageMemory memory_;
+  std::optional<ScriptedRoutes> script_;
   ImageFeed images_;
   std::optional<NgramFeed> ngrams_;  // if the stage has a PLE layer
   std::unique_ptr<TracedCommunicator> communicator_;
