@@ -163,6 +163,7 @@ class ForwardPass {
                  .counters = block.counters,
                  .x = x_,
                  .out = y_,
+                 .script = block.script,
                  .upcoming = upcoming_.matrices()};
     cache_ != nullptr ? cache_->mix(block.index, op) : ops_.fused_moe(op);
   }
@@ -205,7 +206,7 @@ class ForwardPass {
       ops_.gather_rows(x_, head.output_rows.subspan(first, count), inputs);
       make_logits(head, inputs, logits);
       ops_.sample({logits.columns(0, head.vocabulary), head.requests.subspan(first, count), head.seen,
-                   head.samples.subspan(first, count), head.masks});
+                   head.samples.subspan(first, count), head.masks, head.ranked.subspan(first, count)});
       if (observe) observe(first, logits.columns(0, head.vocabulary));
     }
   }

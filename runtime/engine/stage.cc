@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "parallel/activity.h"
-#include "planner/cost/work.h"
 #include "runtime/engine/forward.h"
 #include "runtime/engine/tower.h"
 
@@ -18,6 +17,7 @@ void add_requests(const Step& step, const Head& head, size_t count, Uploads& upl
   std::vector<SampleRequest> requests = step.requests;
   rows.resize(count);
   requests.resize(count);
+  for (const int32_t output : step.ranked) requests[output].ranked = true;
   uploads.add<int32_t>(rows, head.output_rows.data());
   uploads.add<SampleRequest>(requests, head.requests.data());
   uploads.add(std::span(step.seen), head.seen.data());
@@ -39,6 +39,9 @@ Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, c
       communicator_(std::make_unique<TracedCommunicator>(
           connect_communicator(world, {plan.tp, plan.pp}, *backend_, all_reduce), *backend_)) {
   backend_->use_workspace(memory_.workspace);
+  if (cache_options.locality && (memory_.cache || !cache_options.steers_only_cached)) {
+    script_.emplace(memory_, plan_.shard, *cache_options.locality, *backend_);
+  }
   if (memory_.cache) cache_ = std::make_unique<ExpertCache>(world, plan, memory_, *backend_, threads, cache_options);
   for (const Layer& layer : memory_.layers) {
     if (!layer.ngram) continue;
@@ -69,6 +72,7 @@ void Stage::enqueue(const Step& step) {
   note_operation("finishing the step before");
   backend_->wait();
   note_step();
+  ranked_ = step.ranked;
   make_copies(step);
   rollback_->settle(step);
   if (memory_.tower) run_tower(*memory_.tower, *backend_, *communicator_, step.tower);
@@ -100,16 +104,14 @@ void Stage::make_copies(const Step& step) {
 void Stage::run_rows(const Step& step) {
   const int rows = static_cast<int>(step.rows.size());
   const std::span<const int32_t> image_rows = images_.begin_step(step);
+  if (script_) script_->begin_step(step.segments);
   // The graphs are for text, which should not pay for the launches that embed an image.
   const bool has_graph = decode_.has_graph(rows) && image_rows.empty();
   upload_inputs(step, has_graph ? step.rows.size() : step.requests.size());
   if (ngrams_) ngrams_->upload(step);
   LogitsObserver observe;
-  if (memory_.head && plan_.shard.tp_rank == 0) {
-    observe = [&](int first, Rows<float> logits) {
-      if (step.describe) describe_outputs(step, first, logits);
-      rank_outputs(step, first, logits);
-    };
+  if (step.describe && plan_.shard.tp_rank == 0) {
+    observe = [&](int first, Rows<float> logits) { describe_outputs(step, first, logits); };
   }
   if (has_graph) {
     static_assert(GraphBuckets::kMostGraphs <= kLogitRows);
@@ -147,22 +149,22 @@ void Stage::describe_outputs(const Step& step, int first, Rows<float> logits) {
   }
 }
 
-void Stage::rank_outputs(const Step& step, int first, Rows<float> logits) {
-  for (const int32_t output : step.ranked) {
-    if (output < first || output >= first + logits.rows) continue;
-    const Sample sample = download_samples(output + 1).back();
-    alternatives_.push_back(alternatives_to(sample, backend_->download(logits.row(output - first))));
-  }
-}
-
-std::vector<Sample> Stage::download_samples(size_t count) {
-  if (!memory_.head) throw Failure("stage {} has no head to sample from", plan_.stage);
-  return backend_->download(memory_.head->samples.first(count));
-}
-
+// One download brings the samples with their alternatives, or with the drafts. Only a step with both needs two.
 StepResult Stage::result(size_t count) {
-  StepResult result{download_samples(count + (drafter_ ? drafter_->draft_count() : 0)),
-                    std::exchange(alternatives_, {})};
+  if (!memory_.head) throw Failure("stage {} has no head to sample from", plan_.stage);
+  const Head& head = *memory_.head;
+  const size_t drafts = drafter_ ? drafter_->draft_count() : 0;
+  StepResult result;
+  if (!ranked_.empty()) {
+    const std::vector<RankedSample> outputs = backend_->download(head.ranked.first(count));
+    for (const int32_t output : ranked_) {
+      const auto& tokens = outputs.at(output).alternatives;
+      result.alternatives.emplace_back(tokens.begin(), std::ranges::find(tokens, kNoToken, &TokenLogprob::token));
+    }
+    result.samples.resize(count);
+    std::ranges::transform(outputs, result.samples.begin(), &RankedSample::sample);
+  }
+  if (ranked_.empty() || drafts > 0) result.samples = backend_->download(head.samples.first(count + drafts));
   if (drafter_) result.drafts = drafter_->take_drafts(result.samples);
   return result;
 }
@@ -220,15 +222,20 @@ RankReport Stage::report() {
   return report;
 }
 
-std::vector<ClassProfile> Stage::profile() {
-  const StepLimits& limits = plan_.shard.limits;
-  const std::vector<LaunchTime> launches = backend_->time_launches([&] {
-    forward(memory_, *backend_, *communicator_, nullptr, device_batch(memory_.activations, 1, limits.context), 1);
-  });
-  return profile_by_class(launches, count_work(memory_, limits));
+std::vector<ClassProfile> Stage::profile(const Step& step, const DecodeLoad& load) {
+  // This leaves the step's inputs on the device.
+  run_rows(step);
+  const int rows = static_cast<int>(step.rows.size());
+  const Batch batch =
+      device_batch(memory_.activations, rows, decode_.has_graph(rows) ? load.context : length_of(step.rows));
+  const auto pass = [&](int outputs) {
+    return [this, &batch, outputs] { forward(memory_, *backend_, *communicator_, nullptr, batch, outputs); };
+  };
+  const int first_of_head = backend_->capture(pass(0)).launches;
+  return profile_by_class(backend_->time_launches(pass(rows)), first_of_head, decode_work(memory_, load));
 }
 
-Seconds Stage::decode_floor(int context) {
+Seconds Stage::decode_floor(const DecodeLoad& load) {
   constexpr int kTries = 3;
   // Far more than the device's caches hold, and enough that the launch's own time does not count.
   const std::span<std::byte> memory = device_memory_.bytes().first(std::min(device_memory_.bytes().size(), 16 * kGiB));
@@ -240,7 +247,7 @@ Seconds Stage::decode_floor(int context) {
     backend_->wait();
     fastest = std::min<Seconds>(fastest, std::chrono::steady_clock::now() - start);
   }
-  return fastest * static_cast<double>(decode_bytes(memory_, context)) / static_cast<double>(memory.size());
+  return fastest * static_cast<double>(decode_bytes(memory_, load)) / static_cast<double>(memory.size());
 }
 
 }  // namespace volley

@@ -7,6 +7,7 @@
 
 #include "kernels/backend.h"
 #include "parallel/communicator.h"
+#include "planner/cost/work.h"
 #include "planner/plan.h"
 #include "runtime/checkpoint/weight_source.h"
 #include "runtime/diagnostics/rank/profile.h"
@@ -22,6 +23,7 @@
 #include "runtime/engine/trace.h"
 #include "runtime/experts/coordinator.h"
 #include "runtime/experts/expert_cache.h"
+#include "runtime/experts/scripted_routes.h"
 
 namespace volley {
 
@@ -53,9 +55,9 @@ class Stage {
 
   RankReport report();
   SelfTestResult self_test() { return test_stage(memory_, *backend_); }
-  Seconds decode_floor(int context);
-  // Runs the latest step, which must have been one row, many times. That spoils the state of the row's sequence.
-  std::vector<ClassProfile> profile();
+  Seconds decode_floor(const DecodeLoad& load);
+  // Runs the rows of an earlier decode step many times. That spoils the state of their sequences.
+  std::vector<ClassProfile> profile(const Step& step, const DecodeLoad& load);
   void start_trace() { communicator_->start(); }
   std::vector<StepSpan> take_trace() { return communicator_->take(); }
 
@@ -63,15 +65,14 @@ class Stage {
   void make_copies(const Step& step);
   void run_rows(const Step& step);
   void upload_inputs(const Step& step, size_t outputs);
-  std::vector<Sample> download_samples(size_t count);
   void describe_outputs(const Step& step, int first, Rows<float> logits);
-  void rank_outputs(const Step& step, int first, Rows<float> logits);
 
   RankPlan plan_;
   std::unique_ptr<Backend> backend_;
   DeviceMemory device_memory_;
   Arena arena_;
   StageMemory memory_;
+  std::optional<ScriptedRoutes> script_;
   ImageFeed images_;
   std::optional<NgramFeed> ngrams_;  // if the stage has a PLE layer
   std::unique_ptr<TracedCommunicator> communicator_;
@@ -82,7 +83,7 @@ class Stage {
   std::unique_ptr<RankParking> parking_;
   uint64_t placement_ = 0;
   std::vector<Distribution> distributions_;
-  std::vector<std::vector<TokenLogprob>> alternatives_;  // of the latest step
+  std::vector<int32_t> ranked_;  // the latest step's
 };
 
 }  // namespace volley

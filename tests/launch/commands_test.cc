@@ -108,6 +108,20 @@ TEST_P(Commands, BenchNeedsOnlyAConfig) {
   }
 }
 
+TEST_P(Commands, BenchSamplesAsItIsTold) {
+  const Words bench = Words{volley_binary(), "bench", "--synthetic", "--device", GetParam()} +
+                      Words{"--model", "tests/data/models/qwen4_exp_mtp/config.json"};
+  const auto accepted = [&](const Words& flags) {
+    return json_of(bench + Words{"--context", "80", "--runs", "2", "--draft", "2"} + flags).at("draft").at("accepted");
+  };
+  // Drafts are drawn with the model's noise, so they are right where that outweighs the logits.
+  EXPECT_GT(accepted({"--temperature", "100", "--top-k", "0", "--top-p", "1"}), 60);
+  EXPECT_LT(accepted({"--temperature", "0", "--presence-penalty", "1", "--top-logprobs", "5"}), 30);
+  expect_refusal(bench + Words{"--top-p", "2"}, "top-p is 2");
+  expect_refusal(bench + Words{"--top-logprobs", "21"}, "--top-logprobs");
+  expect_refusal(bench + Words{"--calibrate", "unwritten.toml", "--min-p", "0.1"}, "leave out --min-p");
+}
+
 TEST_P(Commands, BenchTimesARoundOfDrafts) {
   const Words bench{volley_binary(),
                     "bench",
@@ -125,6 +139,12 @@ TEST_P(Commands, BenchTimesARoundOfDrafts) {
   EXPECT_EQ(plain.at("draft").at("proposed"), 0);
   EXPECT_GT(drafting.at("draft").at("proposed"), 200);
   EXPECT_GT(drafting.at("round_milliseconds"), 0);
+  EXPECT_NEAR(drafting.at("floor_share").get<double>() * drafting.at("round_milliseconds").get<double>() /
+                  drafting.at("floor_milliseconds").get<double>(),
+              1, 1e-9);
+  const json batch = json_of(bench + Words{"--sequences", "3"});
+  EXPECT_NEAR(batch.at("floor_tokens_per_second").get<double>() * batch.at("floor_milliseconds").get<double>(), 3000,
+              1e-6);
   EXPECT_GT(drafting.at("distinct_experts_step"), plain.at("distinct_experts_step"));
 }
 
