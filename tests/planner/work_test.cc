@@ -17,7 +17,8 @@ TEST(RealModel, MovesThePublishedBytesForAToken) {
 }
 
 TEST(RealModel, ReadsItsTrunkOnceForABatchAndItsHeadForEachDraft) {
-  const ModelSpec model = real_model_with_head({ExpertEncoding::kAwq, 32, 3});
+  ModelSpec model = real_model_with_head();
+  model.layer(model.draft_index()).experts = model.layers.front().experts;
   StageShard shard = shard_of(model, kInt8Trunk);
   shard.drafts = 4;
   const StageMemory memory = counted_stage(model, shard);
@@ -29,7 +30,7 @@ TEST(RealModel, ReadsItsTrunkOnceForABatchAndItsHeadForEachDraft) {
   const double pass = gigabytes({.context = 8192, .drafts = 1}) - token;
   const double output_matrix = static_cast<double>(memory.head.value_or(Head{}).matrix.bytes()) / 1e9;
   const double layer = (token - output_matrix) / 48;
-  EXPECT_NEAR(pass, output_matrix + layer, layer / 2);
+  EXPECT_NEAR(pass, output_matrix * (40'960 + 4'096) / model.vocabulary + layer, layer / 2);
   EXPECT_NEAR(gigabytes({.context = 8192, .drafts = 4}), token + 4 * pass, 1e-6);
 }
 

@@ -53,7 +53,7 @@ TEST(RankMessages, AStepArrivesWhole) {
                         ElementsAre(44, 45), ElementsAre(FieldsAre(36, 37, FieldsAre(38, 39, 2))),
                         FieldsAre(FieldsAre(40, 41, 3), Range{42, 43}, ElementsAre(0, 255))));
   EXPECT_THAT(step.requests.at(0), FieldsAre(FieldsAre(0.5F, 19, 0.25F, 0.125F, 1.5F, -2, 3, UINT64_MAX), 20, 21,
-                                             Range{22, 23}, Range{24, 25}));
+                                             Range{22, 23}, Range{24, 25}, false));
   EXPECT_EQ(step.requests.at(1).forced, kNoToken);
 }
 
