@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <iterator>
 #include <numeric>
 
 #include "parallel/activity.h"
@@ -149,22 +150,20 @@ void Stage::describe_outputs(const Step& step, int first, Rows<float> logits) {
   }
 }
 
-// One download brings the samples with their alternatives, or with the drafts. Only a step with both needs two.
+// Without drafts, one download brings the samples and the alternatives.
 StepResult Stage::result(size_t count) {
   if (!memory_.head) throw Failure("stage {} has no head to sample from", plan_.stage);
-  const Head& head = *memory_.head;
   const size_t drafts = drafter_ ? drafter_->draft_count() : 0;
   StepResult result;
   if (!ranked_.empty()) {
-    const std::vector<RankedSample> outputs = backend_->download(head.ranked.first(count));
+    const std::vector<RankedSample> outputs = backend_->download(memory_.head->ranked.first(count));
     for (const int32_t output : ranked_) {
       const auto& tokens = outputs.at(output).alternatives;
       result.alternatives.emplace_back(tokens.begin(), std::ranges::find(tokens, kNoToken, &TokenLogprob::token));
     }
-    result.samples.resize(count);
-    std::ranges::transform(outputs, result.samples.begin(), &RankedSample::sample);
+    std::ranges::transform(outputs, std::back_inserter(result.samples), &RankedSample::sample);
   }
-  if (ranked_.empty() || drafts > 0) result.samples = backend_->download(head.samples.first(count + drafts));
+  if (ranked_.empty() || drafts > 0) result.samples = backend_->download(memory_.head->samples.first(count + drafts));
   if (drafter_) result.drafts = drafter_->take_drafts(result.samples);
   return result;
 }

@@ -296,7 +296,7 @@ void Batcher::add_prefills(Batch& batch) {
   std::vector<Share> shares;
   for (Task& task : running_) {
     if (!task.decoding() && images_.rows_ready(task) > 0 && !task.finished())
-      shares.push_back({&task, std::min({rows_until_save(task), task.longest_chunk(), images_.rows_ready(task)})});
+      shares.push_back({&task, std::min(rows_until_save(task), images_.rows_ready(task))});
   }
   if (shares.empty()) return;
   int spare = limits_.rows - static_cast<int>(batch.step.rows.size());

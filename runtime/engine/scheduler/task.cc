@@ -9,9 +9,6 @@
 namespace volley {
 namespace {
 
-// The host ranks the alternatives of each row, and the step's other requests wait for that.
-constexpr int kMostRankedRows = 256;
-
 bool allows(std::span<const uint32_t> mask, int32_t token) {
   return mask_allows({.mask = {0, static_cast<int>(mask.size())}}, mask, token);
 }
@@ -53,8 +50,6 @@ void Task::choose_guesses(int most_drafted, int most_copied, const DraftLoad& lo
 std::span<const int32_t> Task::resumable() const {
   return scoring() ? std::span(sequence.tokens).first(scored_) : std::span(sequence.tokens);
 }
-
-int Task::longest_chunk() const { return scoring() && request_.alternatives > 0 ? kMostRankedRows : context_; }
 
 std::optional<Task::Outputs> Task::add_to(Step& step, int rows, Allowance allowance) {
   const int begin = static_cast<int>(step.rows.size());

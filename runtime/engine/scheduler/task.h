@@ -57,8 +57,6 @@ class Task {
   int tokens_left() const;
   // Its tokens up to the first whose logits it needs. Those before that one may come from the prefix cache.
   std::span<const int32_t> resumable() const;
-  // The most rows that it may add to a step.
-  int longest_chunk() const;
   int guesses() const { return static_cast<int>(guesses_.size()); }
   const DraftPolicy& draft_policy() const { return draft_policy_; }
   std::span<const int> boundaries() const { return request_.boundaries; }
