@@ -99,6 +99,7 @@ std::vector<EndedJob> Engine::send(const ParkingOrder& order) {
 // A later stage answers only after the steps that it has in flight. So the answers are received once a newer step has
 // come back, or none is in flight.
 std::vector<EndedJob> Engine::take_ended_jobs() {
+  if (world_.size() == 1) return send({.kind = ParkingOrder::Kind::kReport});
   const Busy busy;
   std::vector<EndedJob> ended;
   if (!jobs_asked_at_) ended = send({.kind = ParkingOrder::Kind::kReport});

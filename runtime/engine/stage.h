@@ -83,7 +83,7 @@ class Stage {
   std::unique_ptr<RankParking> parking_;
   uint64_t placement_ = 0;
   std::vector<Distribution> distributions_;
-  std::vector<int32_t> ranked_;                          // the latest step's
+  std::vector<int32_t> ranked_;  // the latest step's
 };
 
 }  // namespace volley

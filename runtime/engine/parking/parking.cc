@@ -235,11 +235,12 @@ void Parking::end_job(DiskJob& job) {
   costs_.note_read(table_.blocks_for(keys), Clock::now() - job.start);
 }
 
-void Parking::finish_disk_jobs(Seconds patience) {
+bool Parking::finish_disk_jobs(Seconds patience) {
   const Clock::time_point start = Clock::now();
   for (poll(); !jobs_.empty() && Clock::now() - start < patience; poll()) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
+  return jobs_.empty();
 }
 
 void Parking::forget(const PrefixQuery& query) {

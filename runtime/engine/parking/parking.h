@@ -97,8 +97,8 @@ class Parking {
 
   // Learns which disk jobs have ended.
   void poll();
-  // Waits for all disk jobs, but no longer than `patience`.
-  void finish_disk_jobs(Seconds patience);
+  // Returns whether all disk jobs ended within `patience`. With several ranks, no step may be in flight.
+  bool finish_disk_jobs(Seconds patience);
   ParkingStats stats() const;
 
  private:

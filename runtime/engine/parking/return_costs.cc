@@ -9,6 +9,8 @@ namespace {
 constexpr double kFirstStoreBandwidth = 2e9;
 // The time of a smaller read is mostly that of the steps between two looks at it.
 constexpr size_t kLeastTimedRead = 128 * kMiB;
+// Nobody notices such a wait, and the device works for others meanwhile.
+constexpr Seconds kFreeRead{0.01};
 
 }  // namespace
 
@@ -26,7 +28,7 @@ ReturnCosts::ReturnCosts(const Plan& plan)
 
 bool ReturnCosts::store_pays(int tokens, int blocks, int unread) {
   const Seconds reading(static_cast<double>(unread * host_block_bytes_) / store_bandwidth_);
-  if (reading + blocks * block_ < prefill(tokens)) return true;
+  if (reading + blocks * block_ < std::max(prefill(tokens), kFreeRead)) return true;
   if (store_bandwidth_ < kFirstStoreBandwidth) store_bandwidth_ *= 1.1;
   return false;
 }

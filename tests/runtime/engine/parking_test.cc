@@ -218,6 +218,7 @@ TEST(ReturnCosts, AStoreThatProvedSlowIsPassedOverForAWhile) {
             .parking = {.blocks = 1024}};
   ReturnCosts costs(plan);
   EXPECT_FALSE(costs.store_pays(100, 80, 80)) << "a state outweighs a few tokens";
+  EXPECT_TRUE(costs.store_pays(10, 3, 3)) << "a short read leaves the device to others";
   EXPECT_TRUE(costs.store_pays(32768, 600, 600));
   for (int read = 0; read < 5; ++read) costs.note_read(600, Seconds{10});
   EXPECT_FALSE(costs.store_pays(32768, 600, 600));
@@ -239,7 +240,7 @@ TEST_P(ParkingTest, TheStoreHasATurnBeforeTheJobStopsAndASpareAfterwards) {
     Client client(engine);
     const Exchange& exchange = client.send(with_system_prompt(1));
     client.advance_until([&] { return !exchange.tokens.empty(); });
-    engine.parking()->finish_disk_jobs(kDefaultTimeout);
+    EXPECT_TRUE(engine.parking()->finish_disk_jobs(kDefaultTimeout));
   };
   run_plan(*model.weights, plan, dies_while_answering, {}, with_store());
   const auto resumes_at = [&](uint64_t text, int length) {
@@ -420,7 +421,7 @@ TEST_P(ParkingTest, APrefixWithBadValuesLeavesRamAndTheStore) {
     Client client(engine);
     client.send(other);
     client.advance();
-    engine.parking()->finish_disk_jobs(kDefaultTimeout);
+    EXPECT_TRUE(engine.parking()->finish_disk_jobs(kDefaultTimeout));
   };
   run_plan(*bad, plan, dies, {}, with_store());
   for (const int cached_tokens : {0, 100}) {
