@@ -2,7 +2,7 @@ find_package(hwy REQUIRED)
 
 if(VOLLEY_CUDA)
   volley_library(volley_kernels FOLDERS formats ops scratch reference cpu
-                 cuda cuda/common cuda/gemm cuda/moe cuda/attention cuda/gdn cuda/hyper cuda/sampling cuda/drafts
+                 cuda cuda/common cuda/gemm cuda/gemv cuda/moe cuda/attention cuda/gdn cuda/hyper cuda/sampling cuda/drafts
                  cuda/vision)
   target_link_libraries(volley_kernels PUBLIC CUDA::cudart_static)
   # Hopper's wgmma is only in sm_90a, which runs on the same cards as sm_90.

@@ -31,13 +31,12 @@ struct GatedGemm {
   Rows<const float> gate_logit;  // [rows, 1]; empty for a factor of one
   Rows<float> out;
 };
-// Needs linear_scratch_bytes(gate.cols, gate.rows). One launch for up to eight rows.
+// Needs linear_scratch_bytes(gate.cols, gate.rows). One launch for up to kFewRows.
 void linear_gated(const Queue& queue, const GatedGemm& op, Carver scratch);
 void feed_forward(const Queue& queue, Rows<const float> x, const FeedForwardWeights& weights, Rows<float> out,
                   Carver scratch);
 
-// For inputs that round_operands() has already rounded to FP16. The second takes up to kFewRows rows.
-void linear_operands(const Queue& queue, const Operands& operands, std::span<const Gemm> gemms);
+// For up to kFewRows rounded rows, and weights in F16 or int8.
 void linear_small_m(const Queue& queue, Rows<const Half> x, std::span<const Gemm> gemms);
 
 // The input of the tiled GEMMs for many rows: out = weights * x * sigmoid(gate_logit).

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "base/error.h"
+#include "kernels/formats/packings.h"
 #include "kernels/formats/records.h"
 #include "kernels/formats/row_parts.h"
 
@@ -378,7 +379,6 @@ struct TypeEntry {
 };
 
 using enum CodeType;
-constexpr ScaleType kHalf = ScaleType::kHalf;
 constexpr ScaleType kHalfPair = ScaleType::kHalfPair;
 
 // In the order of StoredType.
@@ -387,28 +387,28 @@ constexpr auto kTypes = std::to_array<TypeEntry>({
     {{"F16", 1, 1, 2}},
     {{"BF16", 30, 1, 2}},
     {{"Q2_0", 42, 64, 18}, parse_blocks<parse_q2_0>, kQ2ZeroPacking},
-    {{"Q4_0", 2, 32, 18}, parse_blocks<parse_nibbles<false, false>>, {kBits4, 8}},
+    {{"Q4_0", 2, 32, 18}, parse_blocks<parse_nibbles<false, false>>, kQ4ZeroPacking},
     {{"Q4_1", 3, 32, 20}, parse_blocks<parse_nibbles<true, false>>, {kBits4, 0, kHalfPair}},
-    {{"Q5_0", 6, 32, 22}, parse_blocks<parse_nibbles<false, true>>, {kBits5, 16}},
-    {{"Q5_1", 7, 32, 24}, parse_blocks<parse_nibbles<true, true>>, {kBits5, 0, kHalfPair}},
-    {{"Q8_0", 8, 32, 34}, parse_blocks<parse_q8_0>, {kBits8, 128}},
-    {{"Q2_K", 10, 256, 84}, parse_blocks<parse_q2_k>, {kBits2, 0, kHalfPair, FactorType::kBytePair, 16}},
-    {{"Q3_K", 11, 256, 110}, parse_blocks<parse_q3_k>, {kBits3, 4, kHalf, FactorType::kByte, 16}},
-    {{"Q4_K", 12, 256, 144}, parse_blocks<parse_q4_k<false>>, {kBits4, 0, kHalfPair, FactorType::kBytePair, 32}},
-    {{"Q5_K", 13, 256, 176}, parse_blocks<parse_q4_k<true>>, {kBits5, 0, kHalfPair, FactorType::kBytePair, 32}},
-    {{"Q6_K", 14, 256, 210}, parse_blocks<parse_q6_k>, {kBits6, 32, kHalf, FactorType::kByte, 16}},
-    {{"IQ4_NL", 20, 32, 18}, parse_blocks<parse_nibbles<false, false>>, {kIq4}},
-    {{"IQ4_XS", 23, 256, 136}, parse_blocks<parse_iq4_xs>, {kIq4, 0, kHalf, FactorType::kByte, 32}},
-    {{"IQ3_S", 21, 256, 110}, parse_blocks<parse_iq3_s>, {kIq3S, 0, kHalf, FactorType::kGrid, 16}},
-    {{"IQ3_XXS", 18, 256, 98}, parse_blocks<parse_iq3_xxs>, {kIq3Xxs, 0, kHalf, FactorType::kGrid, 32}},
-    {{"IQ2_S", 22, 256, 82}, parse_blocks<parse_iq2_s>, {kIq2S, 0, kHalf, FactorType::kGrid, 16}},
-    {{"IQ2_XS", 17, 256, 74}, parse_blocks<parse_iq2_xs>, {kIq2Xs, 0, kHalf, FactorType::kNibble, 16}},
-    {{"IQ2_XXS", 16, 256, 66}, parse_blocks<parse_iq2_xxs>, {kIq2Xxs, 0, kHalf, FactorType::kNibble, 32}},
-    {{"IQ1_M", 29, 256, 56}, parse_blocks<parse_iq1_m>, {kIq1, 0, kHalf, FactorType::kNibble, 16}},
-    {{"IQ1_S", 19, 256, 50}, parse_blocks<parse_iq1_s>, {kIq1, 0, kHalf, FactorType::kNibble, 32}},
+    {{"Q5_0", 6, 32, 22}, parse_blocks<parse_nibbles<false, true>>, kQ5ZeroPacking},
+    {{"Q5_1", 7, 32, 24}, parse_blocks<parse_nibbles<true, true>>, kQ5OnePacking},
+    {{"Q8_0", 8, 32, 34}, parse_blocks<parse_q8_0>, kQ8ZeroPacking},
+    {{"Q2_K", 10, 256, 84}, parse_blocks<parse_q2_k>, kQ2KPacking},
+    {{"Q3_K", 11, 256, 110}, parse_blocks<parse_q3_k>, kQ3KPacking},
+    {{"Q4_K", 12, 256, 144}, parse_blocks<parse_q4_k<false>>, kQ4KPacking},
+    {{"Q5_K", 13, 256, 176}, parse_blocks<parse_q4_k<true>>, kQ5KPacking},
+    {{"Q6_K", 14, 256, 210}, parse_blocks<parse_q6_k>, kQ6KPacking},
+    {{"IQ4_NL", 20, 32, 18}, parse_blocks<parse_nibbles<false, false>>, kIq4NlPacking},
+    {{"IQ4_XS", 23, 256, 136}, parse_blocks<parse_iq4_xs>, kIq4XsPacking},
+    {{"IQ3_S", 21, 256, 110}, parse_blocks<parse_iq3_s>, kIq3SPacking},
+    {{"IQ3_XXS", 18, 256, 98}, parse_blocks<parse_iq3_xxs>, kIq3XxsPacking},
+    {{"IQ2_S", 22, 256, 82}, parse_blocks<parse_iq2_s>, kIq2SPacking},
+    {{"IQ2_XS", 17, 256, 74}, parse_blocks<parse_iq2_xs>, kIq2XsPacking},
+    {{"IQ2_XXS", 16, 256, 66}, parse_blocks<parse_iq2_xxs>, kIq2XxsPacking},
+    {{"IQ1_M", 29, 256, 56}, parse_blocks<parse_iq1_m>, kIq1MPacking},
+    {{"IQ1_S", 19, 256, 50}, parse_blocks<parse_iq1_s>, kIq1SPacking},
     {{"MXFP4", 39, 32, 17}, parse_mxfp4_blocks, kMxfp4Packing},
     {{"FP8", -1, 1, 1}, parse_fp8, {kE4m3}},
-    {{"NVFP4", -1, 2, 1}, parse_nvfp4, {kE2m1, 0, ScaleType::kFloat, FactorType::kE4m3, 16}},
+    {{"NVFP4", -1, 2, 1}, parse_nvfp4, kNvfp4Packing},
     {{"int4", -1, 8, 4}, parse_pack_quantized<4>, {kBits4, 8}},
     {{"int8", -1, 4, 4}, parse_pack_quantized<8>, {kBits8, 128}},
     {{"AWQ", -1, 8, 4}, parse_awq, {kBits4, 8}},

@@ -48,10 +48,9 @@ struct ExpertCounters {
 struct RouteScript {
   static constexpr float kFavour = 64;  // added to the logits of a row's experts
 
-  Rows<const int16_t> tokens;  // each names top_k distinct experts; empty for no script
-  const int32_t* first_token = nullptr;
+  Rows<const int16_t> tokens;  // top_k distinct experts for each row of the step; empty for no script
 
-  constexpr const int16_t* experts(int row) const { return tokens[(*first_token + row) % tokens.rows]; }
+  constexpr const int16_t* experts(int row) const { return tokens[row % tokens.rows]; }
 };
 
 struct MissPath;

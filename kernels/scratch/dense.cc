@@ -14,9 +14,15 @@ size_t linear_scratch_bytes(int cols, int rows) {
 }
 
 size_t feed_forward_scratch_bytes(int hidden, int width, int rows) {
-  Carver counter;
-  const FeedForwardScratch layout(counter, rows, width);
-  return counter.used() + linear_scratch_bytes(std::max(hidden, width), rows);
+  const auto halves = [&](int count) {
+    Carver counter;
+    const FeedForwardScratch layout(counter, count, width);
+    return counter.used();
+  };
+  // The GEMV writes the second GEMM's input while it reads the first's.
+  const int few = std::min(rows, kFewRows);
+  return std::max(halves(rows) + linear_scratch_bytes(std::max(hidden, width), rows),
+                  halves(few) + linear_scratch_bytes(hidden, few) + linear_scratch_bytes(width, few));
 }
 
 size_t residual_read_scratch_bytes(const ResidualShape& shape, int rows) {

@@ -19,17 +19,19 @@ struct FeedForwardScratch {
       : gate(scratch.take_rows<float>(rows, width)), up(scratch.take_rows<float>(rows, width)) {}
 };
 
-// A hyper-connection read of a few rows, between its two kernels.
+// A hyper-connection read of a few rows, between its kernels.
 struct FusedReadScratch {
   static constexpr int kMaxRows = 32;
   static constexpr int kMaxStreams = 4;
 
   Rows<float> partial;      // [rows, low_rank + streams, kMaxStreams]: each stream's part of down and inject
   Rows<float> inverse_rms;  // [rows, streams]
+  Rows<Half> normalized;
 
   FusedReadScratch(Carver& scratch, const ResidualShape& shape, int rows)
       : partial(scratch.take_rows<float>(rows, (shape.low_rank + shape.streams) * kMaxStreams)),
-        inverse_rms(scratch.take_rows<float>(rows, shape.streams)) {}
+        inverse_rms(scratch.take_rows<float>(rows, shape.streams)),
+        normalized(carve_operands(scratch, rows, shape.streams * shape.hidden)) {}
 };
 
 // A hyper-connection read of many rows.

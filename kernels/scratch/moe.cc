@@ -52,7 +52,7 @@ size_t qpn8_scratch_bytes(const MoeShape& shape, int rows) {
 size_t moe_scratch_bytes(const MoeShape& shape, int rows) {
   Carver counter;
   carve_moe(shape, rows, counter);
-  const size_t bytes = counter.used() + std::max(linear_scratch_bytes(shape.hidden, std::min(rows, kGemvRows)),
+  const size_t bytes = counter.used() + std::max(linear_scratch_bytes(shape.hidden, std::min(rows, kFewRows)),
                                                  linear_scratch_bytes(shape.shared_width, rows));
   return rows > kMaxUngroupedRows ? std::max(bytes, moe_scratch_bytes(shape, kMaxUngroupedRows)) : bytes;
 }

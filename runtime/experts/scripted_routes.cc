@@ -26,13 +26,12 @@ ScriptedRoutes::ScriptedRoutes(StageMemory& memory, const StageShard& shard, Loc
   for (int slot = 0; slot < shard.state_slots; ++slot) next_token_.push_back(slot * (kTokens / shard.state_slots));
 
   const int rows = std::min(shard.limits.rows, kTokens);
-  memory_ = backend.allocate(sizeof(int16_t) * rows * layers * shape.top_k + 2 * Carver::kAlignment);
+  memory_ = backend.allocate(sizeof(int16_t) * rows * layers * shape.top_k + Carver::kAlignment);
   backend.zero_bytes(memory_.bytes());
   Carver carver(memory_.bytes());
-  const int32_t* zero = carver.take<int32_t>(1).data();
   of_step_ = carver.take_rows<int16_t>(rows, layers * shape.top_k);
   for (int layer = 0; layer < layers; ++layer) {
-    blocks[layer]->script = {of_step_.columns(layer * shape.top_k, shape.top_k), zero};
+    blocks[layer]->script = {of_step_.columns(layer * shape.top_k, shape.top_k)};
   }
 }
 

@@ -64,6 +64,16 @@ TEST_P(Conformance, LinearPackedFormats) {
   }
 }
 
+// Rows of whole blocks, which the GEMV reads with the code that is compiled for their packing.
+TEST_P(Conformance, LinearFewRowsOfWholeBlocks) {
+  for (const MatrixFormat format : packed_formats()) check_shapes(twin(), {{format, 70}}, 768, {2, 5, 9, 16});
+}
+
+// The input passes through shared memory in several windows, and two blocks share a multiprocessor.
+TEST_P(Conformance, LinearFewRowsOfLargeMatrices) {
+  check_shapes(twin(), {{resident_format({StoredType::kQ6K}, 14336), 1030}}, 14336, {5, 16});
+}
+
 // Enough outputs for each of a GPU's larger tiles.
 TEST_P(Conformance, LinearManyRowsAndOutputs) {
   std::vector<MatrixFormat> formats{kF16, kF32, int8_per(32)};
@@ -244,6 +254,12 @@ TEST_P(Conformance, FeedForward) {
 
 TEST_P(Conformance, FeedForwardPackedFormats) {
   for (const MatrixFormat format : packed_formats()) check_feed_forward(twin(), format, 128, 352, {1, 9, 17});
+}
+
+TEST_P(Conformance, FeedForwardOfWholeBlocks) {
+  for (const StoredType type : {StoredType::kQ4K, StoredType::kIq3S, StoredType::kQ8Zero}) {
+    check_feed_forward(twin(), resident_format({type}, 256), 512, 1280, {1, 5, 16});
+  }
 }
 
 TEST_P(Conformance, FeedForwardOddStrides) { check_feed_forward(twin(), kF16, 100, 33, kRowCounts, true); }

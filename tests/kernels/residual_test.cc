@@ -157,7 +157,7 @@ TEST_P(Conformance, ReadOddStrides) {
   check_read(twin(), {.shape = {128, 4, 32}, .skewed = true});
 }
 
-// From Hopper on these hold their weights in registers.
+// These shapes have kernels of their own.
 TEST_P(Conformance, ReadHyperConnectionsOfOneRow) {
   for (const ResidualShape& shape : {ResidualShape{512, 4, 192}, {1024, 4, 256}, {3072, 4, 384}}) {
     check_read(twin(), {shape, kF16, {1}, Pending::kPlain});

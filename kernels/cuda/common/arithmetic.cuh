@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "base/half.h"
+#include "base/rows.h"
 
 namespace volley::cuda {
 
@@ -15,6 +16,20 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 
 __device__ inline int lane_index() { return threadIdx.x % kWarp; }
 __device__ inline int warp_index() { return threadIdx.x / kWarp; }
+
+// Returns a value that all lanes already hold, and so tells the compiler that branches on it do not diverge. Otherwise
+// it guards every MMA, and spills the weights that it decodes ahead of the guards.
+__device__ inline int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// Divides with a multiplication. The product of the two numbers must be below 2^31.
+class Divisor {
+ public:
+  constexpr explicit Divisor(int by = 1) : factor_((1U << 31) / by + 1) {}
+  __device__ int operator()(int value) const { return __umulhi(2 * value, factor_); }
+
+ private:
+  uint32_t factor_;
+};
 
 __device__ inline float sigmoid(float x) {
   return __fdividef(1.0F, 1.0F + __expf(fminf(-x, 80.0F))) + (x != x ? x : 0.0F);
@@ -62,6 +77,11 @@ __device__ inline bool arrives_last(int* ticket, int blocks) {
 // Whether `values` is aligned for float4 loads and stores.
 __host__ __device__ inline bool holds_fours(const float* values) {
   return reinterpret_cast<uintptr_t>(values) % sizeof(float4) == 0;
+}
+
+// Whether the rows are whole aligned float4s.
+inline bool holds_pieces(Rows<const float> rows) {
+  return holds_fours(rows.data) && (rows.stride | rows.cols) % 4 == 0;
 }
 
 // Orders floats as unsigned integers do, with -0 equal to 0.

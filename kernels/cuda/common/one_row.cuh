@@ -1,4 +1,4 @@
-// Building blocks of the kernels for a single row with PDL (gemm/linear_streamed.cu, hyper/residual_one_row.cu). Their
+// Building blocks of the kernels for a single row (gemm/linear_streamed.cu, hyper/residual_one_row.cu). With PDL their
 // weights are on the chip before the wait, so only the instructions after it cost time. A thread keeps one chunk of the
 // input row, and multiplies it by the same chunk of one matrix row after another. Four neighbouring lanes together
 // produce a *share*: a partial sum over 64 columns.
@@ -16,9 +16,26 @@ inline constexpr int kShareLanes = kShareWeights / kChunkWeights;
 // Whether this is the one lane of its four in which multiply_chunks() leaves their shares.
 __device__ inline bool gets_shares() { return lane_index() % kShareLanes == lane_index() / (2 * kShareLanes); }
 
+// On Volta each lane supplies a row of A and a column of B, and their product comes back to it.
+__device__ __forceinline__ float share_on_volta(const Chunk& weights, const Chunk& x) {
+  float sums[8] = {};
+#pragma unroll
+  for (int i = 0; i < kChunkPairs; i += 2) {
+    mma_m8n8k4(sums, weights.pairs[i], weights.pairs[i + 1], x.pairs[i], x.pairs[i + 1]);
+  }
+  // An index that is not a constant would move the sums to local memory.
+  const auto pick = [](int bit, float clear, float set) {
+    return Quadpair::position(lane_index()) & bit ? set : clear;
+  };
+  const float own = pick(4, pick(2, pick(1, sums[0], sums[1]), pick(1, sums[2], sums[3])),
+                         pick(2, pick(1, sums[4], sums[5]), pick(1, sums[6], sums[7])));
+  return warp_sum<kShareLanes>(own);
+}
+
 // Returns the shares of two matrix rows. Each four lanes supply their weights as a row of A and their inputs as a
 // column of B, so the shares are the diagonal of the result.
 __device__ __forceinline__ float2 multiply_chunks(const Chunk& first, const Chunk& second, const Chunk& x) {
+  if constexpr (kVoltaCode) return {share_on_volta(first, x), share_on_volta(second, x)};
   float sums[4] = {};
 #pragma unroll
   for (int i = 0; i < kChunkPairs; i += 2) {

@@ -63,7 +63,6 @@ struct PackedMatrix {
     return row_groups + static_cast<size_t>(min(row, rows - 1) / kRowGroupSize) * row_group.bytes;
   }
 
- private:
   static constexpr uint32_t gains_of(Packing packing) {
     const float slope = packing.unit() * level_divisor(packing.code) * (packing.factor == FactorType::kE4m3 ? 256 : 1);
     const bool offset = packing.factor == FactorType::kBytePair ||

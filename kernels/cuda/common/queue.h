@@ -20,8 +20,9 @@ void check(cudaError_t status, std::string_view what);
 int driver_version();
 
 // The shared memory carveout: the percentage of an SM's on-chip memory that is shared memory and not L1. With PDL,
-// blocks of two kernels share an SM only if their carveouts agree. kBesideStreams is that of the streamed GEMV.
+// blocks of two kernels share an SM only if their carveouts agree. The last two are those of the GEMVs.
 inline constexpr int kAsNeeded = -1;
+inline constexpr int kBesideGemv = 50;
 inline constexpr int kBesideStreams = 100;
 
 struct LaunchShape {

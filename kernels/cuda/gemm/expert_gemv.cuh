@@ -55,10 +55,6 @@ struct TuringExpertGemv {
 
 using ExpertGemv = std::conditional_t<kVoltaCode, VoltaExpertGemv, TuringExpertGemv>;
 
-// Returns a value that all lanes already hold, and so tells the compiler that branches on it do not diverge. Otherwise
-// it guards every MMA, and spills the weights that it decodes ahead of the guards.
-__device__ inline int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
 constexpr int expert_gemv_steps(int inputs, int chunks_per_slab) {
   return ceil_div(inputs, kLanesPerFragment * chunks_per_slab * kChunkWeights);
 }

@@ -1,5 +1,6 @@
-// The small-M GEMM, for up to 16 input rows that the GEMV of linear.cu cannot take, as in a batch of decodes. The
-// weights are dequantized once for two M tiles of eight rows.
+// The small-M GEMM, for F16 and int8 weights and 9 to 16 input rows, as in a batch of decodes. These formats take
+// little decoding, so it is quicker to read so many rows through L1 than to wait for them in shared memory, as gemv/
+// does.
 
 #include <algorithm>
 
@@ -16,18 +17,13 @@ constexpr int kMTiles = kFewRows / kMTileRows;
 constexpr int most_warps(bool volta) { return volta ? 8 : 16; }
 constexpr int kWarpFragments = kWarpOutputs / kFragmentOutputs;
 
-using HalfFragment = MatrixFragment<F16Decoder>;
-
-// The GEMMs of one launch. They have one format, except that any may be F16: the small F16 matrices that accompany
-// quantized ones are not worth a launch of their own.
 struct SmallMGemms {
-  FragmentMatrix weights[kMaxGemms];
+  Matrix weights[kMaxGemms];
   Rows<float> out[kMaxGemms];
   int first_block[kMaxGemms + 1];
 };
 
 // A block computes 32 outputs, and its warps split the inputs (split-K).
-template <class Fragment>
 __global__ void __launch_bounds__(most_warps(kVoltaCode) * kWarp, 1)
     small_m_kernel(const __grid_constant__ SmallMGemms op, Rows<const Half> x) {
   extern __shared__ float4 parts[];  // [warp, row, fragment]
@@ -48,17 +44,17 @@ __global__ void __launch_bounds__(most_warps(kVoltaCode) * kWarp, 1)
         weights, own, x.cols, warp, warps, [] { await_earlier_kernels(); },
         [&](int row, int fragment, float4 sums) { parts[(warp * kFewRows + row) * kWarpFragments + fragment] = sums; });
   };
-  const FragmentMatrix& matrix = op.weights[index];
+  const Matrix& matrix = op.weights[index];
   const int fragment_output = first_output + kFragmentOutputs * ExpertGemv::fragment();
-  if (std::is_same_v<Fragment, HalfFragment> || matrix.plain.format.encoding == MatrixEncoding::kF16) {
-    multiply(HalfFragment(matrix, fragment_output));
+  if (matrix.format.encoding == MatrixEncoding::kF16) {
+    multiply(MatrixFragment<F16Decoder>(matrix, fragment_output, false));
   } else {
-    multiply(Fragment(matrix, fragment_output));
+    multiply(MatrixFragment<Int8Decoder>(matrix, fragment_output, false));
   }
   __syncthreads();
 
   const int output = first_output + lane_index();
-  if (output >= matrix.plain.rows) return;
+  if (output >= matrix.rows) return;
   for (int row = warp; row < x.rows; row += warps) {
     float sum = 0;
 #pragma unroll 4
@@ -69,7 +65,9 @@ __global__ void __launch_bounds__(most_warps(kVoltaCode) * kWarp, 1)
   }
 }
 
-void launch_small_m(const Queue& queue, Rows<const Half> x, MatrixFormat format, std::span<const Gemm> gemms) {
+}  // namespace
+
+void linear_small_m(const Queue& queue, Rows<const Half> x, std::span<const Gemm> gemms) {
   constexpr int kWarpsPerMultiprocessor = 20;
   SmallMGemms op{};
   for (size_t i = 0; i < gemms.size(); ++i) {
@@ -84,26 +82,8 @@ void launch_small_m(const Queue& queue, Rows<const Half> x, MatrixFormat format,
   const int most = std::clamp(kWarpsPerMultiprocessor * queue.architecture.multiprocessors / blocks, 4,
                               most_warps(queue.architecture.volta()));
   const int warps = ceil_div(steps, ceil_div(steps, most));
-  with_fragment(format, [&](auto tag) {
-    launch<small_m_kernel<typename decltype(tag)::type>>(
-        queue, "project_banded",
-        {dim3(blocks), dim3(warps * kWarp), warps * kFewRows * kWarpFragments * sizeof(float4)}, op, x);
-  });
-}
-
-}  // namespace
-
-void linear_small_m(const Queue& queue, Rows<const Half> x, std::span<const Gemm> gemms) {
-  const auto is_half = [](const Gemm& each) {
-    return each.weights.empty() || each.weights.format.encoding == MatrixEncoding::kF16;
-  };
-  const auto other = std::ranges::find_if_not(gemms, is_half);
-  const MatrixFormat format = other == gemms.end() ? MatrixFormat{MatrixEncoding::kF16} : other->weights.format;
-  if (gemms.size() <= kMaxGemms &&
-      std::ranges::all_of(gemms, [&](const Gemm& each) { return is_half(each) || each.weights.format == format; })) {
-    return launch_small_m(queue, x, format, gemms);
-  }
-  for (const Gemm& gemm : gemms) launch_small_m(queue, x, gemm.weights.format, {&gemm, 1});
+  const LaunchShape shape{dim3(blocks), dim3(warps * kWarp), warps * kFewRows * kWarpFragments * sizeof(float4)};
+  launch<small_m_kernel>(queue, "project_banded", shape, op, x);
 }
 
 }  // namespace volley::cuda

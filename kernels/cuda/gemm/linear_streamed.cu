@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "kernels/cuda/common/launch.cuh"
-#include "kernels/cuda/gemm/gemv.cuh"
 #include "kernels/cuda/gemm/stream_gemv.cuh"
 #include "kernels/cuda/gemm/stream_ring.cuh"
 #include "kernels/cuda/ops.h"
@@ -20,60 +19,12 @@ struct StreamedGemms {
   float* outs[kMaxGemms];
 };
 
-// Register limits. On Hopper they let a block for F16 and int8 (lean) share an SM with blocks of both hyper-connection
-// kernels, and a block for any format (general) with one of the second.
+// On Hopper this lets a block share an SM with blocks of both hyper-connection kernels.
 #if __CUDA_ARCH__ == 900
-constexpr int kLeanRegisters = 40;
-constexpr int kGeneralRegisters = 96;
+constexpr int kRegisters = 40;
 #else
-constexpr int kLeanRegisters = 96;
-constexpr int kGeneralRegisters = 120;
+constexpr int kRegisters = 96;
 #endif
-
-// In both of these, choose() calls `visit` with the reader for a stage of the matrix. The kernel handles int8 itself.
-struct LeanFormats {
-  static constexpr int kRegisters = kLeanRegisters;
-
-  // All parts have the same number of stages here, and reading it at a fixed index saves a register.
-  __device__ static int stages(const StreamPlan& plan, int /*index*/) { return plan.parts[0].stages; }
-  template <class Visitor>
-  __device__ __forceinline__ void choose(const StreamPlan& plan, int /*index*/, TeamPlace /*place*/, const Chunk& x,
-                                         Visitor visit) const {
-    visit(RowStage<HalfWeights>{{x}, plan.threads});
-  }
-};
-
-struct GeneralFormats {
-  template <int kWords>
-  using PackedStage = RowGroupStage<PackedFragment<kWords, SharedRowGroups>>;
-  template <const Packing& kPacking>
-  using KnownStage = RowGroupStage<KnownFragment<kPacking, SharedRowGroups>>;
-  using LowBitStage = RowGroupStage<LowBitFragment<SharedRowGroups>>;
-
-  static constexpr int kRegisters = kGeneralRegisters;
-
-  FragmentMatrix matrices[kMaxGemms];
-
-  __device__ static int stages(const StreamPlan& plan, int index) { return plan.parts[index].stages; }
-  template <class Visitor>
-  __device__ __forceinline__ void choose(const StreamPlan& plan, int index, TeamPlace place, const Chunk& x,
-                                         Visitor visit) const {
-    const MatrixEncoding encoding = matrices[index].plain.format.encoding;
-    const PackedMatrix& packed = matrices[index].packed;
-    const int stage_rows = plan.parts[index].stage_rows;
-    if (encoding == MatrixEncoding::kF16) return visit(RowStage<HalfWeights>{{x}, plan.threads});
-    if (encoding == MatrixEncoding::kF32) return visit(RowStage<FloatWeights>{{x}, plan.threads});
-    if (packed.packing.low_bit()) return visit(LowBitStage{packed, x, plan, stage_rows, place});
-    if (packed.packing.mx()) {
-      if (packed.packing.code == CodeType::kE2m1)
-        return visit(KnownStage<kMxfp4Packing>{packed, x, plan, stage_rows, place});
-      return visit(KnownStage<kMxfp8Packing>{packed, x, plan, stage_rows, place});
-    }
-    if (packed.packing.code_bytes() == 4) return visit(PackedStage<1>{packed, x, plan, stage_rows, place});
-    if (packed.packing.code_bytes() == 8) return visit(PackedStage<2>{packed, x, plan, stage_rows, place});
-    visit(PackedStage<4>{packed, x, plan, stage_rows, place});
-  }
-};
 
 // Starts copying the int8 scale of each share of the run into `scales`. They are there after await_own_copies() and a
 // barrier.
@@ -105,9 +56,7 @@ __device__ __forceinline__ void stage_operands(const StreamPlan& plan, const flo
   }
 }
 
-template <class Formats>
-__global__ void __maxnreg__(Formats::kRegisters)
-    streamed_kernel(const __grid_constant__ StreamedGemms op, const __grid_constant__ Formats formats) {
+__global__ void __maxnreg__(kRegisters) streamed_kernel(const __grid_constant__ StreamedGemms op) {
   if (!kOverlappingCode) __trap();
   extern __shared__ uint4 streamed_memory[];
   __shared__ Ring ring;
@@ -129,28 +78,27 @@ __global__ void __maxnreg__(Formats::kRegisters)
   __syncthreads();
   if (threadIdx.x == threads) {
     const std::span<const std::byte> codes = op.own.codes_of(run);
-    fill_ring(part, codes, ring, stages);
+    fill_ring(plan, codes, ring, stages);
     // Prefetching uses the time before the input arrives. If the weights overflowed the ring, that time is over.
-    if (op.upcoming.plan.blocks > 0 && codes.size() <= part.ring_bytes()) fetch_upcoming(op.upcoming, ring);
+    if (op.upcoming.plan.blocks > 0 && codes.size() <= plan.ring_bytes()) fetch_upcoming(op.upcoming, ring);
   }
   if (threadIdx.x >= threads) return;
 
   const bool scaled = matrix.scales != nullptr;
   if (scaled) fetch_scales(plan, matrix, run, scales);
-  const int thread = threadIdx.x;
-  const TeamPlace in_team{thread / plan.chunks, thread % plan.chunks};
+  const int chunk = static_cast<int>(threadIdx.x) % plan.chunks;
   const int steps = ceil_div(run.count, part.stage_rows);
   const auto* x = made_early(reinterpret_cast<const float4*>(op.x) + threadIdx.x);
   await_earlier_kernels();
 
   stage_operands(plan, x, reinterpret_cast<uint2*>(streamed_memory));
   sync_multipliers();
-  const Chunk own = chunk_at(streamed_memory, in_team.chunk);
+  const Chunk own = chunk_at(streamed_memory, chunk);
   const auto multiply_stages = [&](const auto& stage) {
     RingPlace place;
     float* next = shares + stage.first_share();
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, next += stage.shares(), place.advance(Formats::stages(plan, run.index))) {
+    for (int step = 0; step < steps; ++step, next += stage.shares(), place.advance(plan.stages)) {
       const std::byte* memory = stages + place.stage * stage.bytes();
       ring.filled[place.stage].await(place.phase);
       stage.multiply(memory, min(run.count - step * part.stage_rows, part.stage_rows), next);
@@ -163,7 +111,7 @@ __global__ void __maxnreg__(Formats::kRegisters)
   if (scaled) {
     multiply_stages(RowStage<ByteWeights>{ByteWeights(own), threads});
   } else {
-    formats.choose(plan, run.index, in_team, own, multiply_stages);
+    multiply_stages(RowStage<HalfWeights>{{own}, threads});
   }
   await_own_copies();
   sync_multipliers();
@@ -194,16 +142,10 @@ bool linear_streamed(const Queue& queue, Rows<const float> x, std::span<const Ge
   // Asking for over half of an SM's shared memory keeps blocks that start early from crowding onto a few SMs.
   const LaunchShape shape{.grid = dim3(plan->blocks),
                           .block = dim3(plan->threads + kWarp),
-                          .shared_bytes = std::max<size_t>(plan->ring_offset + plan->ring_bytes,
+                          .shared_bytes = std::max<size_t>(plan->ring_offset + plan->ring_bytes(),
                                                            queue.architecture.shared_bytes / 2 + 2 * kKiB),
                           .shared_percent = kBesideStreams};
-  if (std::ranges::all_of(matrices, LeanBlock::takes, &Matrix::format)) {
-    launch<streamed_kernel<LeanFormats>>(queue, "gemv_streamed", shape, op, LeanFormats{});
-  } else {
-    GeneralFormats formats;
-    std::ranges::copy(matrices, formats.matrices);
-    launch<streamed_kernel<GeneralFormats>>(queue, "gemv_streamed", shape, op, formats);
-  }
+  launch<streamed_kernel>(queue, "gemv_streamed", shape, op);
   return true;
 }
 

@@ -12,6 +12,11 @@ namespace volley::cuda {
 
 inline constexpr int kMTileRows = 8;
 
+template <class Fragment>
+inline constexpr bool kHasShortCodes = false;
+template <const Packing& kPacking>
+inline constexpr bool kHasShortCodes<KnownFragment<kPacking>> = kPacking.code_bytes() < 16;
+
 struct VoltaSmallM {
   float sums[kFragmentOutputs][8] = {};
 
@@ -59,42 +64,49 @@ using SmallM = std::conditional_t<kVoltaCode, VoltaSmallM, TuringSmallM>;
 template <class Fragment, int kMTiles, class Await, class Emit>
 __device__ __forceinline__ void multiply_small_m(const Fragment& weights, const Half* const (&x)[kMTiles], int inputs,
                                                  int part, int parts, Await await_x, Emit emit) {
-  const int slabs = ceil_div(inputs, Fragment::kChunks * kChunkWeights);
+  // Short codes are fetched two steps at a time, so that as many bytes are in flight as with long ones.
+  constexpr int kSteps = kHasShortCodes<Fragment> ? 2 : 1;
+  constexpr int kChunks = Fragment::kChunks;
+  const int slabs = ceil_div(inputs, kChunks * kChunkWeights);
   const int chunks = ceil_div(inputs, kChunkWeights);
+  typename Fragment::Raw raw[kSteps];
   // Past the last input the last weights are read again, and multiplied by zeros.
   const auto fetch = [&](int first_slab) {
-    return weights.fetch(min(first_slab + ExpertGemv::slab(), slabs - 1) * Fragment::kChunks);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      raw[step] = weights.fetch(min(first_slab + step * kLanesPerFragment + ExpertGemv::slab(), slabs - 1) * kChunks);
+    }
   };
 
   SmallM m_tiles[kMTiles];
-  int first_slab = part * kLanesPerFragment;
-  typename Fragment::Raw raw = fetch(first_slab);
+  int first_slab = part * kSteps * kLanesPerFragment;
+  fetch(first_slab);
   await_x();
 #pragma unroll 1
   while (true) {
-    uint4 operands[Fragment::kChunks][kMTiles][2];
+    uint4 operands[kSteps * kChunks][kMTiles][2];
 #pragma unroll
-    for (int chunk = 0; chunk < Fragment::kChunks; ++chunk) {
-      const int at = (first_slab + ExpertGemv::slab()) * Fragment::kChunks + chunk;
+    for (int i = 0; i < kSteps * kChunks; ++i) {
+      const int at = (first_slab + i / kChunks * kLanesPerFragment + ExpertGemv::slab()) * kChunks + i % kChunks;
 #pragma unroll
-      for (int i = 0; i < 2 * kMTiles; ++i) {
-        const auto* row = reinterpret_cast<const uint4*>(x[i / 2]);
-        operands[chunk][i / 2][i % 2] = row != nullptr && at < chunks ? row[2 * at + i % 2] : uint4{};
+      for (int j = 0; j < 2 * kMTiles; ++j) {
+        const auto* row = reinterpret_cast<const uint4*>(x[j / 2]);
+        operands[i][j / 2][j % 2] = row != nullptr && at < chunks ? row[2 * at + j % 2] : uint4{};
       }
     }
 #pragma unroll
-    for (int chunk = 0; chunk < Fragment::kChunks; ++chunk) {
-      const FragmentChunk decoded = weights.decode(raw, chunk);
+    for (int i = 0; i < kSteps * kChunks; ++i) {
+      const FragmentChunk decoded = weights.decode(raw[i / kChunks], i % kChunks);
 #pragma unroll
-      for (int i = 0; i < 2 * kMTiles; ++i) {
-        const uint4 eight = operands[chunk][i % kMTiles][i / kMTiles];
-        m_tiles[i % kMTiles].add(decoded, 4 * (i / kMTiles), eight.x, eight.y);
-        m_tiles[i % kMTiles].add(decoded, 4 * (i / kMTiles) + 2, eight.z, eight.w);
+      for (int j = 0; j < 2 * kMTiles; ++j) {
+        const uint4 eight = operands[i][j % kMTiles][j / kMTiles];
+        m_tiles[j % kMTiles].add(decoded, 4 * (j / kMTiles), eight.x, eight.y);
+        m_tiles[j % kMTiles].add(decoded, 4 * (j / kMTiles) + 2, eight.z, eight.w);
       }
     }
-    first_slab += parts * kLanesPerFragment;
+    first_slab += parts * kSteps * kLanesPerFragment;
     if (first_slab >= slabs) break;
-    raw = fetch(first_slab);
+    fetch(first_slab);
   }
 #pragma unroll
   for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {

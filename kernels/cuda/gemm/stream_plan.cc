@@ -17,13 +17,8 @@ constexpr int kSpareSharedBytes = 28 * kKiB;
 
 bool can_stream(const Matrix& matrix) {
   const MatrixFormat format = matrix.format;
-  return !matrix.empty() && (format.encoding != MatrixEncoding::kInt8 || format.group % kShareWeights == 0);
-}
-
-int stage_rows_of(const Matrix& matrix, const StreamPlan& plan) {
-  const int rows = plan.teams * team_rows(matrix.format.encoding);
-  const int bytes = rows * static_cast<int>(matrix.row_bytes());
-  return rows * std::max((kStageThreadBytes * plan.threads + bytes / 2) / bytes, 1);
+  return !matrix.empty() && is_lean(format) &&
+         (format.encoding != MatrixEncoding::kInt8 || format.group % kShareWeights == 0);
 }
 
 // Gives every block about the same bytes of weights, and as few as keep the blocks within one for each SM.
@@ -35,9 +30,7 @@ void deal_rows(std::span<const Matrix> matrices, int multiprocessors, StreamPlan
     plan.blocks = 0;
     for (size_t i = 0; i < matrices.size(); ++i) {
       const Matrix& matrix = matrices[i];
-      const int unit = matrix.format.packed() ? kRowGroupSize : 1;
-      const int units = static_cast<int>(block_bytes / (unit * matrix.row_bytes()));
-      const int rows = unit * std::clamp(units, 1, ceil_div(matrix.rows, unit));
+      const int rows = std::clamp(static_cast<int>(block_bytes / matrix.row_bytes()), 1, matrix.rows);
       plan.parts[i] = {.first_block = plan.blocks, .block_rows = rows};
       plan.blocks += ceil_div(matrix.rows, rows);
     }
@@ -65,8 +58,7 @@ std::optional<StreamPlan> plan_stream(const Architecture& architecture, std::spa
   int steps = kStagesInFlight;
   for (size_t i = 0; i < matrices.size(); ++i) {
     StreamPlan::Part& part = plan.parts[i];
-    part.stage_rows = stage_rows_of(matrices[i], plan);
-    part.stage_bytes = part.stage_rows * static_cast<int>(matrices[i].row_bytes());
+    part.stage_rows = plan.teams * team_rows(matrices[i].format.encoding);
     share_rows = std::max(share_rows, round_up(part.block_rows, part.stage_rows));
     if (matrices[i].scales_per_row() > 0) scale_rows = std::max(scale_rows, part.block_rows);
     steps = std::max(steps, ceil_div(part.block_rows, part.stage_rows));
@@ -75,11 +67,9 @@ std::optional<StreamPlan> plan_stream(const Architecture& architecture, std::spa
   plan.scales_offset = cols * static_cast<int>(sizeof(Half)) + share_rows * row_bytes;
   plan.ring_offset = round_up(plan.scales_offset + scale_rows * row_bytes, 128);
   const int room = static_cast<int>(architecture.shared_bytes) - kSpareSharedBytes - plan.ring_offset;
-  for (StreamPlan::Part& part : std::span(plan.parts, matrices.size())) {
-    part.stages = std::min({room / part.stage_bytes, kMostStages, steps});
-    if (part.stages < kStagesInFlight) return std::nullopt;
-    plan.ring_bytes = std::max(plan.ring_bytes, part.ring_bytes());
-  }
+  plan.stage_bytes = kStageThreadBytes * plan.threads;
+  plan.stages = std::min({room / plan.stage_bytes, kMostStages, steps});
+  if (plan.stages < kStagesInFlight) return std::nullopt;
   return plan;
 }
 

@@ -13,26 +13,24 @@ namespace volley::cuda {
 inline constexpr int kMostStages = 16;
 // More copies in flight would only queue, and delay the loads of the kernels that are still running.
 inline constexpr int kStagesInFlight = 2;
-// The bytes that a thread reads of each stage: exactly this for FP16 and int8, and the nearest whole rows or row groups
-// for other formats.
+// The bytes that a thread reads of each stage.
 inline constexpr int kStageThreadBytes = 64;
 // The columns of a row that one partial sum covers.
 inline constexpr int kShareWeights = 4 * kChunkWeights;
 
-// The rows that a team multiplies at once.
-constexpr int team_rows(MatrixEncoding encoding) {
-  return encoding == MatrixEncoding::kF16 || encoding == MatrixEncoding::kF32 ? 2 : kRowGroupSize;
+// The formats whose decoders need the fewest registers, and the only ones that are streamed.
+constexpr bool is_lean(MatrixFormat format) {
+  return format.encoding == MatrixEncoding::kInt8 || format.encoding == MatrixEncoding::kF16;
 }
+
+// The rows that a team multiplies at once.
+constexpr int team_rows(MatrixEncoding encoding) { return encoding == MatrixEncoding::kF16 ? 2 : 4; }
 
 struct StreamPlan {
   struct Part {
     int first_block = 0;
     int block_rows = 0;
     int stage_rows = 0;
-    int stage_bytes = 0;
-    int stages = 0;
-
-    constexpr int ring_bytes() const { return stages * stage_bytes; }
   };
 
   Part parts[kMaxGemms];  // those past the matrices start at `blocks`
@@ -43,7 +41,10 @@ struct StreamPlan {
   // Shared memory has the operands, the partial sums, their scales and the ring.
   int scales_offset = 0;
   int ring_offset = 0;
-  int ring_bytes = 0;  // of the largest
+  int stage_bytes = 0;
+  int stages = 0;
+
+  constexpr int ring_bytes() const { return stages * stage_bytes; }
 };
 
 // Nothing if the card, a format or the shape is unsuited. The matrices have the same columns.

@@ -77,23 +77,23 @@ struct RingPlace {
 };
 
 // One thread copies `codes` into the ring, stage by stage, waiting for a stage to be drained before it reuses it.
-__device__ __forceinline__ void fill_ring(const StreamPlan::Part& part, std::span<const std::byte> codes, Ring& ring,
+__device__ __forceinline__ void fill_ring(const StreamPlan& plan, std::span<const std::byte> codes, Ring& ring,
                                           std::byte* memory) {
   const int bytes = static_cast<int>(codes.size());
   RingPlace place;
   RingPlace awaited;
 #pragma unroll 1
-  for (int step = 0, done = 0; done < bytes; ++step, done += part.stage_bytes, place.advance(part.stages)) {
+  for (int step = 0, done = 0; done < bytes; ++step, done += plan.stage_bytes, place.advance(plan.stages)) {
     if (step >= kStagesInFlight) {
       ring.filled[awaited.stage].await(awaited.phase);
-      awaited.advance(part.stages);
+      awaited.advance(plan.stages);
     }
-    if (step >= part.stages) {
+    if (step >= plan.stages) {
       ring.drained[place.stage].await(place.phase ^ 1);
       fence_before_copies();
     }
-    ring.filled[place.stage].copy(codes.data() + done, min(part.stage_bytes, bytes - done),
-                                  memory + place.stage * part.stage_bytes);
+    ring.filled[place.stage].copy(codes.data() + done, min(plan.stage_bytes, bytes - done),
+                                  memory + place.stage * plan.stage_bytes);
   }
 }
 
@@ -106,7 +106,7 @@ __device__ __forceinline__ void fetch_upcoming(const Stream& upcoming, Ring& rin
   ring.filled[0].await(0);
   bool more = true;
 #pragma unroll 1
-  for (int done = upcoming.plan.ring_bytes; more && !ring.drained[0].has_passed(0); done += kSliceBytes) {
+  for (int done = upcoming.plan.ring_bytes(); more && !ring.drained[0].has_passed(0); done += kSliceBytes) {
     const uint32_t began = clock();
     more = false;
 #pragma unroll 1

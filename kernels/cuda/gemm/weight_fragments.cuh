@@ -86,23 +86,9 @@ class MatrixFragment {
   uint32_t rows_[kFragmentOutputs];
 };
 
-struct GlobalRowGroups {
-  // Loads through L1 only if the loads share sectors.
-  template <int kWords>
-  __device__ static void load_codes(const uint4* address, uint4 (&codes)[kWords]) {
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) codes[i] = kWords == 1 ? load_streaming(address) : load_weights(address + i);
-  }
-  template <class T>
-  __device__ static T load(const T* address) {
-    return load_weights(address);
-  }
-  __device__ static uint32_t load_short(const std::byte* address) { return load_short_weights(address); }
-};
-
 // The fragment of a packed matrix: one row group, whose code records have kWords words. The MX types need kMx, since
 // their branch would cost the other packings registers.
-template <int kWords, class Memory = GlobalRowGroups, bool kMx = false>
+template <int kWords, bool kMx = false>
 class PackedFragment {
  public:
   static_assert(kFragmentOutputs == kRowGroupSize);
@@ -117,9 +103,6 @@ class PackedFragment {
   // `grid` has the code's grid_words, if it has any.
   __device__ PackedFragment(const PackedMatrix& matrix, const std::byte* row_group, const uint32_t* grid)
       : matrix_(matrix), row_group_(row_group), grid_(grid) {}
-  // Reads the grid from global memory.
-  __device__ PackedFragment(const PackedMatrix& matrix, const std::byte* row_group)
-      : PackedFragment(matrix, row_group, global_grid(matrix.packing.code)) {}
   __device__ PackedFragment(const PackedMatrix& matrix, int first_output, const uint32_t* grid)
       : PackedFragment(matrix, matrix.row_group_of(first_output), grid) {}
   __device__ PackedFragment(const FragmentMatrix& matrix, int first_output)
@@ -127,7 +110,10 @@ class PackedFragment {
 
   __device__ Raw fetch(int chunk) const {
     Raw raw{};
-    Memory::load_codes(codes(chunk), raw.codes);
+    // They go through L1 only if the loads share sectors.
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      raw.codes[i] = kWords == 1 ? load_streaming(codes(chunk)) : load_weights(codes(chunk) + i);
     load(extras(chunk), extra_stride(), raw.extras);
     load(factors(chunk), matrix_.factor_stride, raw.factors);
     load(scales(chunk), matrix_.scale_stride, raw.scales);
@@ -186,7 +172,7 @@ class PackedFragment {
   __device__ static void load(const std::byte* records, uint32_t bytes, T (&parts)[2]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (bytes > i * sizeof(T)) parts[i] = Memory::load(reinterpret_cast<const T*>(records) + i);
+      if (bytes > i * sizeof(T)) parts[i] = load_weights(reinterpret_cast<const T*>(records) + i);
     }
   }
 
@@ -210,7 +196,6 @@ class PackedFragment {
 };
 
 // The fragment of a matrix in a low-bit packing: one row group.
-template <class Memory = GlobalRowGroups>
 class LowBitFragment {
  public:
   static constexpr int kChunks = 1;
@@ -232,11 +217,11 @@ class LowBitFragment {
 
   __device__ Raw fetch(int chunk) const {
     Raw raw{};
-    raw.indices = Memory::load(indices(chunk));
-    raw.extras[0] = Memory::load(extras(chunk));
-    if (matrix_.extra_stride > sizeof(uint32_t)) raw.extras[1] = Memory::load(extras(chunk) + 1);
-    raw.factors = Memory::load_short(factors(chunk));
-    raw.scales = Memory::load(scales(chunk));
+    raw.indices = load_weights(indices(chunk));
+    raw.extras[0] = load_weights(extras(chunk));
+    if (matrix_.extra_stride > sizeof(uint32_t)) raw.extras[1] = load_weights(extras(chunk) + 1);
+    raw.factors = load_short_weights(factors(chunk));
+    raw.scales = load_weights(scales(chunk));
     return raw;
   }
 
@@ -288,16 +273,14 @@ class LowBitFragment {
 };
 
 // A packed fragment whose packing is a compile-time constant, for the MX types, and for the commonest others in kernels
-// that dequantizing limits. kPacking must have no grid.
-template <const Packing& kPacking, class Memory = GlobalRowGroups>
-struct KnownFragment : PackedFragment<kPacking.code_bytes() / 4, Memory, kPacking.mx()> {
-  using Base = PackedFragment<kPacking.code_bytes() / 4, Memory, kPacking.mx()>;
+// that dequantizing limits.
+template <const Packing& kPacking>
+struct KnownFragment : PackedFragment<kPacking.code_bytes() / 4, kPacking.mx()> {
+  using Base = PackedFragment<kPacking.code_bytes() / 4, kPacking.mx()>;
   static constexpr Packing kKnown = kPacking;
 
-  __device__ KnownFragment(const PackedMatrix& matrix, const std::byte* row_group)
-      : Base(matrix.knowing(kKnown), row_group, nullptr) {}
-  __device__ KnownFragment(const PackedMatrix& matrix, int first_output)
-      : Base(matrix.knowing(kKnown), first_output, nullptr) {}
+  __device__ KnownFragment(const PackedMatrix& matrix, int first_output, const uint32_t* grid = nullptr)
+      : Base(matrix.knowing(kKnown), first_output, grid) {}
   __device__ KnownFragment(const FragmentMatrix& matrix, int first_output)
       : KnownFragment(matrix.packed, first_output) {}
 };
@@ -313,7 +296,7 @@ void with_fragment(MatrixFormat format, Visitor&& visit) {
     case MatrixEncoding::kInt8:
       return visit(std::type_identity<MatrixFragment<Int8Decoder>>{});
     case MatrixEncoding::kPacked:
-      if (format.packing.low_bit()) return visit(std::type_identity<LowBitFragment<>>{});
+      if (format.packing.low_bit()) return visit(std::type_identity<LowBitFragment>{});
       if (format.packing.mx()) {
         if (format.packing.code == CodeType::kE2m1) return visit(std::type_identity<KnownFragment<kMxfp4Packing>>{});
         return visit(std::type_identity<KnownFragment<kMxfp8Packing>>{});
@@ -364,41 +347,15 @@ class AwqFragment {
   __device__ FragmentChunk decode(const Raw& raw, int chunk) const {
     const uint4 low = raw.codes[2 * chunk];
     const uint4 high = raw.codes[2 * chunk + 1];
-    return {{decode_output(low.x, high.x, record(raw, 0)), decode_output(low.y, high.y, record(raw, 1)),
-             decode_output(low.z, high.z, record(raw, 2)), decode_output(low.w, high.w, record(raw, 3))}};
+    return {{decode_awq(low.x, high.x, record(raw, 0), packed_), decode_awq(low.y, high.y, record(raw, 1), packed_),
+             decode_awq(low.z, high.z, record(raw, 2), packed_), decode_awq(low.w, high.w, record(raw, 3), packed_)}};
   }
 
  private:
-  // FP16 pairs in which bit 0, and bit 4, is worth one.
-  static constexpr uint32_t k1024 = 0x64006400U;
-  static constexpr uint32_t k64 = 0x54005400U;
-  static constexpr uint32_t kMinusOne = 0xBC00U;
-
   // A three-byte record i starts i bytes before word i.
   __device__ uint32_t record(const Raw& raw, int i) const {
     if (i == 0) return raw.records[0];
     return __byte_perm(raw.records[i - 1], raw.records[i], packed_ ? 0x7654 - 0x1111 * i : 0x7654);
-  }
-
-  template <uint32_t kMask, uint32_t kBase>
-  __device__ static __half2 code_pair(uint32_t word) {
-    return __hsub2(as_half2(insert_field<kMask>(word, kBase)), as_half2(kBase));
-  }
-
-  __device__ Chunk decode_output(uint32_t low, uint32_t high, uint32_t record) const {
-    const __half2 scale = as_half2(__byte_perm(record, 0, 0x1010));
-    // -z times the scale, or -bias times -1: the same instructions serve both forms of record.
-    const __half2 negated =
-        __hsub2(as_half2(packed_ ? k1024 : 0), as_half2(__byte_perm(record, k1024, packed_ ? 0x5252 : 0x3232)));
-    const __half2 bias = __hmul2_rn(negated, as_half2(__byte_perm(record, kMinusOne, packed_ ? 0x1010 : 0x5454)));
-    const uint32_t words[] = {low, low >> 8, high, high >> 8};
-    Chunk result;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      result.pairs[2 * i] = as_bits(__hfma2(code_pair<0x000F000FU, k1024>(words[i]), scale, bias));
-      result.pairs[2 * i + 1] = as_bits(__hfma2(code_pair<0x00F000F0U, k64>(words[i]), scale, bias));
-    }
-    return result;
   }
 
   bool packed_;

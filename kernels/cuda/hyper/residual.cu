@@ -5,6 +5,7 @@
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/hyper/residual.cuh"
 #include "kernels/cuda/ops.h"
+#include "kernels/gemv_shape.h"
 
 namespace volley::cuda {
 namespace {
@@ -37,7 +38,81 @@ __global__ void read_single_stream(const ResidualRead op) {
   }
 }
 
+constexpr int kHeldFours = 4;
+
+// With `halves`, that takes the result in place of op.out.
+struct Norm {
+  ResidualRead op;
+  Rows<Half> halves;
+  Rows<float> inverse_rms;
+};
+
+// The same for rows that are aligned and fit the registers, with one round of loads. Grid: (row, stream).
+__global__ void __launch_bounds__(kThreads) norm_held_stream(const __grid_constant__ Norm call) {
+  __shared__ float4 squares[kThreads / kWarp / 4];
+  release_next_kernel();
+  const ResidualRead& op = call.op;
+  const int row = blockIdx.x;
+  const int stream = blockIdx.y;
+  const auto each = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < kHeldFours; ++i) {
+      const int col = 4 * (i * kThreads + threadIdx.x);
+      if (col < op.shape.hidden) visit(i, col);
+    }
+  };
+  float4 norm[kHeldFours] = {};
+  each([&](int i, int col) { norm[i] = four_at(op.weights.norm.data() + stream * op.shape.hidden + col); });
+  await_earlier_kernels();
+
+  const WrittenStream source(op, row, stream);
+  WrittenStream::Loaded loaded[kHeldFours] = {};
+  each([&](int i, int col) { loaded[i] = source.load(col); });
+  const float gain = source.load_gain();
+  float sum = 0;
+  each([&](int i, int col) {
+    loaded[i].value = source.value(loaded[i], gain);
+    source.store(col, loaded[i].value);
+    sum += sum_of_squares(loaded[i].value);
+  });
+  sum = warp_sum(sum);
+  if (lane_index() == 0) (&squares->x)[warp_index()] = sum;
+  __syncthreads();
+  sum = 0;
+#pragma unroll
+  for (const float4 four : squares) sum += (four.x + four.y) + (four.z + four.w);
+  const float scale = inverse_rms(sum, op.shape);
+  each([&](int i, int col) {
+    const float4 result = normalized(loaded[i].value, scale, norm[i]);
+    if (call.halves.empty()) {
+      *reinterpret_cast<float4*>(op.out[row] + col) = result;
+    } else {
+      store_halves(call.halves[row] + stream * op.shape.hidden + col, result);
+    }
+  });
+  if (threadIdx.x == 0 && !call.halves.empty()) call.inverse_rms[row][stream] = scale;
+}
+
+void launch_norm(const Queue& queue, std::string_view name, const Norm& call) {
+  const int rows = call.op.residual.rows;
+  const LaunchShape shape{.grid = dim3(rows, call.op.shape.streams),
+                          .block = kThreads,
+                          .shared_percent = rows <= kFewRows ? kBesideGemv : kAsNeeded};
+  launch<norm_held_stream>(queue, name, shape, call);
+}
+
+void read_one_stream(const Queue& queue, const ResidualRead& op) {
+  if (holds_pieces(op) && holds_pieces(op.out) && op.shape.hidden <= 4 * kHeldFours * kThreads) {
+    return launch_norm(queue, "read_single_stream", {op});
+  }
+  launch<read_single_stream>(queue, "read_single_stream", {dim3(op.residual.rows), kThreads}, op);
+}
+
 }  // namespace
+
+void normalize_streams(const Queue& queue, const ResidualRead& op, Rows<Half> normalized, Rows<float> inverse_rms) {
+  launch_norm(queue, "hyper_norm", {op, normalized, inverse_rms});
+}
 
 void write_residual(const Queue& queue, const ResidualWrite& write, Rows<float> residual) {
   if (write.update.empty()) return;
@@ -48,10 +123,10 @@ void write_residual(const Queue& queue, const ResidualWrite& write, Rows<float> 
 void read_residual(const Queue& queue, const ResidualRead& op, Carver scratch) {
   if (op.residual.rows == 0) return;
   if (op.shape.streams == 1) {
-    launch<read_single_stream>(queue, "read_single_stream", {dim3(op.residual.rows), kThreads}, op);
-  } else if (can_read_one_row(queue.architecture, op)) {
+    read_one_stream(queue, op);
+  } else if (can_read_one_row(op)) {
     read_one_row(queue, op, scratch);
-  } else if (can_fuse_read(queue.architecture, op)) {
+  } else if (can_fuse_read(op)) {
     read_fused(queue, op, scratch);
   } else {
     read_tiled(queue, op, scratch);

@@ -1,250 +1,272 @@
-// A hyper-connection read for up to 32 rows, in two fused GEMV kernels. hyper_down applies the pending write, the norm
-// and the `down` and `inject` matrices; hyper_up applies `up` and mixes the streams. Many blocks of the first read the
-// same residual, so it applies the pending write only to its own copy. The second divides the residual among its
-// blocks, and stores it.
+// A hyper-connection read for up to 32 rows, in three short kernels. hyper_norm applies the pending write and the norm,
+// hyper_down the `down` and `inject` matrices, and hyper_up applies `up` and mixes the streams. The last two hold their
+// weights in registers as FP16 before their input is there, and multiply eight rows at a time.
 
 #include <algorithm>
-#include <bit>
 
 #include "kernels/cuda/common/launch.cuh"
-#include "kernels/cuda/gemm/gemv.cuh"
+#include "kernels/cuda/gemv/tile.cuh"
 #include "kernels/cuda/hyper/residual.cuh"
 
 namespace volley::cuda {
 namespace {
 
 constexpr int kMaxStreams = FusedReadScratch::kMaxStreams;
-constexpr int kMaxHidden = 3072;
+constexpr int kMostWarps = 16;
+constexpr int kStepCols = kRowLanes * kChunkWeights;
+// Hyper-connections come in F16, F32, int8 or Q8_0. Other packings take the slow reader.
+constexpr int kHyperReaders = static_cast<int>(GemvReader::kCompiled) + 1;
+static_assert(kCompiledPackings[0].packing == kQ8ZeroPacking);
 
-// A thread's columns of one stream, two at a time.
-template <int kThreads>
-struct StreamPart {
-  static constexpr int kPasses = kMaxHidden / (2 * kThreads);
-  float2 values[kPasses];
+Weights weights_of(const Matrix& matrix) {
+  const GemvReader reader = choose_reader(matrix.format, matrix.cols);
+  return {matrix, reader > GemvReader::kCompiled ? GemvReader::kAnyPacking : reader};
+}
 
-  __device__ StreamPart(const float* row, int cols) {
+// A warp's weights: kSteps steps of one tile, with zeros from `end_col` on.
+template <int kSteps>
+struct HeldTile {
+  Chunk steps[kSteps][2];
+
+  __device__ __forceinline__ HeldTile(const Weights& weights, int first_row, int spacing, uint32_t first_col,
+                                      int end_col) {
+    with_reader<kHyperReaders>(weights.reader, [&]<class Reader>(std::type_identity<Reader>) {
+      static_assert(Reader::kChunks == 1);
+      constexpr int kTogether = Reader::kRegisters <= 2 * kChunkPairs ? kSteps : 1;
+      Reader reader(weights);
+      reader.move(weights, false, row_of_lane(first_row, weights.matrix.rows, spacing));
+      const uint32_t slab = first_col / kChunkWeights + TileSums::slab();
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i)
-      values[i] = col(i) < cols ? *reinterpret_cast<const float2*>(row + col(i)) : float2{};
+      for (int first = 0; first < kSteps; first += kTogether) {
+        typename Reader::Raw raw[kTogether] = {};
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          if (static_cast<int>(slab) * kChunkWeights + (first + i) * kStepCols < end_col)
+            reader.fetch(slab, (first + i) * kRowLanes, raw[i]);
+        }
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) reader.decode(raw[i], 0, steps[first + i]);
+      }
+    });
   }
-  __device__ static int col(int pass) { return 2 * (pass * kThreads + threadIdx.x); }
+
+  // inputs[2 * step] and the next are the lane's chunk of a step. It stores the sums as [input row][16 outputs].
+  __device__ __forceinline__ void multiply(const uint4 (&inputs)[2 * kSteps], int rows, float* target) const {
+    TileSums sums;
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) add_eight(sums, steps[i / 2], i % 2, inputs[i]);
+    sums.for_each(rows, [&](int row, int pair, float2 both) {
+      reinterpret_cast<float2*>(target + row * kGemvTile)[pair] = both;
+    });
+  }
 };
 
-// Leaves the stream's normalised values in row `place` of `room`, and returns its 1 / rms.
-template <int kThreads>
-__device__ float stage_stream(const ResidualRead& op, int row, int place, int stream, const float2* norm,
-                              const GemvRoom& room) {
-  using Part = StreamPart<kThreads>;
-  constexpr int kWarps = kThreads / kWarp;
-  __shared__ __align__(16) float squares[kGemvRows][kWarps];
-  const int hidden = op.shape.hidden;
-  Part part(op.residual[row] + stream * hidden, hidden);
-  const bool writes = !op.pending.update.empty();
-  const Part update(op.pending.update[row], writes ? hidden : 0);
-  const float gain = writes ? gain_of(op.pending, row, stream) : 0;
-  float own = 0;
-#pragma unroll
-  for (int i = 0; i < Part::kPasses; ++i) {
-    float2& x = part.values[i];
-    x = {written(x.x, gain, update.values[i].x), written(x.y, gain, update.values[i].y)};
-    own += x.x * x.x + x.y * x.y;
-  }
-  own = warp_sum(own);
-  if (lane_index() == 0) squares[place][warp_index()] = own;
-  __syncthreads();
-  float total = 0;
-#pragma unroll
-  for (int warp = 0; warp < kWarps; warp += 4) {
-    const float4 four = *reinterpret_cast<const float4*>(&squares[place][warp]);
-    total += (four.x + four.y) + (four.z + four.w);
-  }
-  const float scale = inverse_rms(total, op.shape);
-#pragma unroll
-  for (int i = 0; i < Part::kPasses; ++i) {
-    const float2 x = part.values[i];
-    const float2 weight = norm[Part::col(i) / 2];
-    if (Part::col(i) < room.padded_cols())
-      room.store(place, Part::col(i), float2{x.x * scale * weight.x, x.y * scale * weight.y});
-  }
-  return scale;
-}
+// A block's rows.
+__device__ int first_row() { return blockIdx.z * kMmaColumns; }
+__device__ int rows_of_block(int rows) { return min(kMmaColumns, rows - first_row()); }
 
-constexpr size_t down_shared_bytes(int rows, int hidden) {
-  return gemv_shared_bytes(rows, hidden, GeneralBlock::kWarps) + kMaxHidden * sizeof(float);
-}
+struct Down {
+  static constexpr int kSteps = 4;
+  static constexpr int kSliceCols = kSteps * kStepCols;
 
-// A block multiplies one stream of a group of rows by a tile or two of `down`, or by `inject`.
-__global__ void __launch_bounds__(kThreadsOf<GeneralBlock>, 2)
-    hyper_down(const __grid_constant__ ResidualRead op, const FusedReadScratch scratch, int log_down_split,
-               int group_rows) {
-  using Block = GeneralBlock;
-  // Enough for a warp to fetch all ten of its steps at once, at Qwen3.8-Flash-Next's sizes in int8.
-  constexpr int kFetchRegisters = 50;
+  Weights matrices[2];  // down and inject
+  int down_tiles;
+  int hidden;
+  Rows<const Half> normalized;
+  Rows<float> partial;
+};
+
+// Grid: (a tile of `down`, or `inject`; stream; rows). A warp takes a slice of the stream.
+__global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_down(const __grid_constant__ Down op) {
+  __shared__ __align__(16) float sums[kMostWarps][kMmaColumns * kGemvTile];
   release_next_kernel();
-  const int stream = blockIdx.y;
-  const int hidden = op.shape.hidden;
-  const int block_row = blockIdx.x * (Block::kWarps >> log_down_split) * kGemvTileRows;
-  const bool inject = block_row >= op.shape.low_rank;
-  const Matrix& matrix = inject ? op.weights.inject : op.weights.down;
-  const int log_split = inject ? std::countr_zero(unsigned{Block::kWarps}) : log_down_split;
-  const auto first_row_of = [&](int tile) { return inject ? 0 : block_row + tile * kGemvTileRows; };
-  const GemvRoom room(rows_of_group(blockIdx.z, group_rows, op.residual.rows), hidden);
-  const int first_input = blockIdx.z * group_rows;
-  // The norm's weights wait in shared memory, since in registers they would crowd out the matrix's. Each thread reads
-  // back only its own part, so no barrier is needed.
-  using Part = StreamPart<kThreadsOf<Block>>;
-  auto* norm = reinterpret_cast<float2*>(room.sums(Block::kWarps));
-  const Part own_norm(op.weights.norm.data() + stream * hidden, hidden);
+  const bool inject = blockIdx.x >= op.down_tiles;
+  const Weights& weights = op.matrices[inject ? 1 : 0];
+  const int first_output = inject ? 0 : blockIdx.x * kGemvTile;
+  const int first_col = blockIdx.y * op.hidden + warp_index() * Down::kSliceCols;
+  const int end_col = (blockIdx.y + 1) * op.hidden;
+  const int rows = rows_of_block(op.normalized.rows);
+  const HeldTile<Down::kSteps> tile(weights, first_output, kRowGroupSize, first_col, end_col);
+  const int own_col = first_col + TileSums::slab() * kChunkWeights;
+  const int left = TileSums::pair() < rows ? end_col - own_col : 0;
+  const auto* x = reinterpret_cast<const uint4*>(op.normalized[first_row() + TileSums::pair()] + own_col);
+  await_earlier_kernels();
+
+  uint4 inputs[2 * Down::kSteps];
 #pragma unroll
-  for (int i = 0; i < Part::kPasses; ++i) norm[Part::col(i) / 2] = own_norm.values[i];
+  for (int i = 0; i < 2 * Down::kSteps; ++i)
+    inputs[i] = i / 2 * kStepCols < left ? x[i / 2 * (kStepCols / 8) + i % 2] : uint4{};
+  tile.multiply(inputs, rows, sums[warp_index()]);
+  __syncthreads();
 
-  const auto stage = [&] {
 #pragma unroll 1
-    for (int row = 0; row < room.rows(); ++row) {
-      const float scale = stage_stream<kThreadsOf<Block>>(op, first_input + row, row, stream, norm, room);
-      if (blockIdx.x == 0 && threadIdx.x == 0) scratch.inverse_rms[first_input + row][stream] = scale;
-    }
-  };
-  const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
-  const ColumnPart part(stream * hidden, hidden, warp % (1 << log_split), log_split);
-  multiply_once<Block, kFetchRegisters>(matrix, first_row_of(warp >> log_split), part, room, stage);
-
-  const int element = threadIdx.x % (kGemvTileRows * kGemvRows);
-  const int tile = threadIdx.x / (kGemvTileRows * kGemvRows);
-  const int row = element / kGemvTileRows;
-  const int output = first_row_of(tile) + element % kGemvTileRows;
-  if (row >= room.rows() || tile << log_split >= Block::kWarps || output >= matrix.rows) return;
-  const float sum = room.total(tile, log_split, element);
-  scratch.partial[first_input + row][((inject ? op.shape.low_rank : 0) + output) * kMaxStreams + stream] = sum;
+  for (uint32_t i = threadIdx.x; i < rows * kGemvTile; i += blockDim.x) {
+    float sum = 0;
+#pragma unroll
+    for (int part = 0; part < kMostWarps; ++part) sum += part * kWarp < blockDim.x ? sums[part][i] : 0;
+    const int output = first_output + i % kGemvTile;
+    if (output >= weights.matrix.rows) continue;
+    op.partial[first_row() + i / kGemvTile]
+              [((inject ? op.matrices[0].matrix.rows : 0) + output) * kMaxStreams + blockIdx.y] = sum;
+  }
 }
+
+struct Up {
+  static constexpr int kSteps = 3;
+  static constexpr int kSliceCols = kSteps * kStepCols;
+
+  Weights weights;
+  ResidualShape shape;
+  const float* norm;
+  Rows<const float> residual, inverse_rms, partial;
+  Rows<float> out, gains;  // the second is empty without `inject`
+  int tiles;               // of a block
+  int parts;               // the warps that share a tile's columns
+  int input_stride;
+  float share;  // of a stream in a mean
+  Divisor by_tiles;
+  Pieces pieces;
+};
 
 // One column of down * n, or of inject * n, from the streams' parts.
-__device__ float sum_streams(const float* partial, int streams, int col) {
-  const float4 parts = reinterpret_cast<const float4*>(partial)[col];
+__device__ float sum_streams(float4 parts, int streams) {
   return (parts.x + parts.y) + ((streams > 2 ? parts.z : 0) + (streams > 3 ? parts.w : 0));
 }
 
-// A warp multiplies the tile of `up` that gates eight columns of one stream; a block has every stream of its columns.
-template <class Block>
-__global__ void __launch_bounds__(kThreadsOf<Block>, 2)
-    hyper_up(const __grid_constant__ ResidualRead op, const FusedReadScratch scratch, int block_tiles, float share,
-             int group_rows) {
-  constexpr int kThreads = kThreadsOf<Block>;
-  release_next_kernel();
-  const int streams = op.shape.streams;
-  const int hidden = op.shape.hidden;
-  const auto first_col_of = [&](int warp) { return (blockIdx.x * block_tiles + warp / streams) * kGemvTileRows; };
-  const GemvRoom room(rows_of_group(blockIdx.y, group_rows, op.residual.rows), op.shape.low_rank);
-  const int first_input = blockIdx.y * group_rows;
-  const auto normalized = [&](int warp) { return room.sums(Block::kWarps + warp); };
+// Four columns of one stream of one row, which a thread mixes.
+struct OwnColumns {
+  int row, stream, tile, col;
 
-  // The last warps update the residual and the one before them makes the gains, while the others stage the operands.
-  constexpr int kUpdaters = Block::kWarps * kGemvTileRows;
-  constexpr int kStagers = kThreads - kUpdaters - kWarp;
-  const int updater = threadIdx.x - (kThreads - kUpdaters);
-  const int tile = updater / kGemvTileRows;
-  const int stream = tile % streams;
-  const int col = first_col_of(tile) + updater % kGemvTileRows;
-  const bool updates = updater >= 0 && tile < block_tiles * streams && col < hidden;
-  const float norm = updates ? op.weights.norm[stream * hidden + col] : 0;
-
-  const auto stage = [&] {
-#pragma unroll 1
-    for (int place = 0; place < room.rows(); ++place) {
-      const int row = first_input + place;
-      if (updates) {
-        const float scale = scratch.inverse_rms[row][stream];
-        const float value = written(op.pending, op.residual, hidden, row, stream, col);
-        op.residual[row][stream * hidden + col] = value;
-        normalized(tile)[place * kGemvTileRows + updater % kGemvTileRows] = value * scale * norm;
-      } else if (threadIdx.x < kStagers) {
-#pragma unroll 1
-        for (int k = 2 * threadIdx.x; k < room.padded_cols(); k += 2 * kStagers) {
-          const int last = op.shape.low_rank - 1;
-          const float low = silu(share * sum_streams(scratch.partial[row], streams, min(k, last)));
-          const float high = silu(share * sum_streams(scratch.partial[row], streams, min(k + 1, last)));
-          room.store(place, k, float2{k <= last ? low : 0, k < last ? high : 0});
-        }
-      } else if (blockIdx.x == 0 && threadIdx.x - kStagers < op.weights.inject.rows) {
-        const float sum = sum_streams(scratch.partial[row], streams, op.shape.low_rank + lane_index());
-        op.gains[row][lane_index()] = injection_gain(share * sum);
-      }
-    }
-  };
-  // Enough for a warp to fetch all five of its steps at once, at Qwen3.8-Flash-Next's sizes.
-  constexpr int kFetchRegisters = std::is_base_of_v<LeanBlock, Block> ? 25 : 40;
-  const int first_row = warp_index() % streams * hidden + first_col_of(warp_index());
-  multiply_once<Block, kFetchRegisters>(op.weights.up, first_row, {0, op.shape.low_rank, 0, 0}, room, stage);
-
-  const int first_warp = warp_index() * streams;
-  const int out_col = (blockIdx.x * block_tiles + warp_index()) * kGemvTileRows + lane_index() % kGemvTileRows;
-  if (warp_index() >= block_tiles || out_col >= hidden) return;
-#pragma unroll 1
-  for (int at = lane_index(); at < room.rows() * kGemvTileRows; at += kWarp) {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kMaxStreams; ++i) {
-      if (i < streams) sum += sigmoid(room.sums(first_warp + i)[at]) * normalized(first_warp + i)[at];
-    }
-    op.out[first_input + at / kGemvTileRows][out_col] = share * sum;
+  __device__ explicit OwnColumns(const Up& op) {
+    stream = threadIdx.x % kMaxStreams;
+    row = op.by_tiles(threadIdx.x / kMaxStreams);
+    tile = threadIdx.x / kMaxStreams - row * op.tiles;
+    col = (blockIdx.x * op.tiles + tile) * kRowGroupSize;
   }
-}
-
-// Fewer warps, for the registers that the second kernel needs beside its weights.
-struct LeanUpBlock : LeanBlock {
-  static constexpr int kWarps = 12;
 };
 
-// A block stages its rows one after another, so they are spread over as many blocks as are resident together.
-int choose_group_rows(const Architecture& architecture, int rows, int blocks) {
-  const int groups = std::max(2 * architecture.multiprocessors / blocks, ceil_div(rows, kGemvRows));
-  return ceil_div(rows, groups);
-}
-
-template <class UpBlock>
-void launch_read(const Queue& queue, const ResidualRead& op, const FusedReadScratch& scratch) {
+// Mixes up to eight rows, from `first` on.
+__device__ __forceinline__ void mix_rows(const Up& op, const HeldTile<Up::kSteps>& tile, int first) {
+  __shared__ __align__(16) float sums[kMostWarps][kMmaColumns * kGemvTile];
   const ResidualShape& shape = op.shape;
-  const int rows = op.residual.rows;
-  using Block = GeneralBlock;
-  // As few warps to a tile as can fetch it at once: fewer blocks leave room for those of the second kernel.
-  const int log_split = op.weights.down.format.encoding == MatrixEncoding::kInt8 ? 2 : 3;
-  const int down_blocks =
-      ceil_div(shape.low_rank, (Block::kWarps >> log_split) * kGemvTileRows) + (op.weights.inject.empty() ? 0 : 1);
-  const int down_rows = choose_group_rows(queue.architecture, rows, down_blocks * shape.streams);
-  const LaunchShape down{dim3(down_blocks, shape.streams, ceil_div(rows, down_rows)), kThreadsOf<Block>,
-                         down_shared_bytes(down_rows, shape.hidden)};
-  launch<hyper_down>(queue, "hyper_down", down, op, scratch, log_split, down_rows);
+  const int rows = min(kMmaColumns, op.out.rows - first);
+  const OwnColumns own(op);
+  const bool exists = own.row < rows && own.stream < shape.streams && own.col < shape.hidden;
+  const bool makes_gain = exists && own.col == 0 && !op.gains.empty();
+  const int own_row = first + own.row;
+  const int own_at = own.stream * shape.hidden + own.col;
+  const float4 norm = exists ? four_at(op.norm + own_at) : float4{};
+  const float4 value = exists ? four_at(op.residual[own_row] + own_at) : float4{};
+  const float scale = exists ? op.inverse_rms[own_row][own.stream] : 0;
+  const float4 injected =
+      makes_gain ? four_at(op.partial[own_row] + kMaxStreams * (shape.low_rank + own.stream)) : float4{};
+  const auto input = [&](int row, uint32_t col) {
+    return shared_at<std::byte>(row * op.input_stride + 2 * col + col / 64 * 16);
+  };
+  const float* partial = op.partial[first];
+  const int stride = op.partial.stride;
+  op.pieces.visit<1, kVoltaCode ? 2 : 8>(
+      rows,
+      [&](int row, int col) {
+        return col < shape.low_rank ? four_at(partial + (row * stride + kMaxStreams * col)) : float4{};
+      },
+      [&](int row, int col, float4 parts) {
+        *reinterpret_cast<uint16_t*>(input(row, col)) =
+            pack_operands(silu(op.share * sum_streams(parts, shape.streams)), 0);
+      });
+  const float4 kept = normalized(value, scale, norm);
+  if (makes_gain) op.gains[own_row][own.stream] = injection_gain(op.share * sum_streams(injected, shape.streams));
+  __syncthreads();
 
-  const int up_tiles = UpBlock::kWarps / shape.streams;
-  const int up_blocks = ceil_div(shape.hidden, up_tiles * kGemvTileRows);
-  const int up_rows = choose_group_rows(queue.architecture, rows, up_blocks);
-  const LaunchShape up{dim3(up_blocks, ceil_div(rows, up_rows)), kThreadsOf<UpBlock>,
-                       gemv_shared_bytes(up_rows, shape.low_rank, 2 * UpBlock::kWarps)};
-  launch<hyper_up<UpBlock>>(queue, "hyper_up", up, op, scratch, up_tiles, 1.0F / shape.streams, up_rows);
+  const int first_col = op.by_tiles(warp_index()) * Up::kSliceCols;
+  const auto* x = reinterpret_cast<const uint4*>(
+      input(min(TileSums::pair(), rows - 1), first_col + TileSums::slab() * kChunkWeights));
+  uint4 inputs[2 * Up::kSteps];
+#pragma unroll
+  for (int i = 0; i < 2 * Up::kSteps; ++i) {
+    inputs[i] = first_col + i / 2 * kStepCols < shape.low_rank
+                    ? x[input_place(i / 2 * kStepCols) / sizeof(uint4) + i % 2]
+                    : uint4{};
+  }
+  tile.multiply(inputs, rows, sums[warp_index()]);
+  __syncthreads();
+
+  float4 logits{};
+#pragma unroll 1
+  for (int i = 0; i < (exists ? op.parts : 0); ++i) {
+    const float4 four = four_at(&sums[i * op.tiles + own.tile][own.row * kGemvTile + own.stream * kRowGroupSize]);
+    logits = {logits.x + four.x, logits.y + four.y, logits.z + four.z, logits.w + four.w};
+  }
+  const auto mixed = [&](float logit, float n) { return op.share * warp_sum<kMaxStreams>(sigmoid(logit) * n); };
+  const float4 out{mixed(logits.x, kept.x), mixed(logits.y, kept.y), mixed(logits.z, kept.z), mixed(logits.w, kept.w)};
+  if (exists && own.stream == 0) *reinterpret_cast<float4*>(op.out[own_row] + own.col) = out;
 }
 
-bool holds_pairs(Rows<const float> rows) {
-  return reinterpret_cast<uintptr_t>(rows.data) % sizeof(float2) == 0 && rows.stride % 2 == 0;
+// A tile has four columns of every stream, so that a block can mix the streams of its columns.
+__global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_up(const __grid_constant__ Up op) {
+  release_next_kernel();
+  const int part = op.by_tiles(warp_index());
+  const HeldTile<Up::kSteps> tile(op.weights, (blockIdx.x * op.tiles + warp_index() - part * op.tiles) * kRowGroupSize,
+                                  op.shape.hidden, part * Up::kSliceCols, op.shape.low_rank);
+  await_earlier_kernels();
+#pragma unroll 1
+  for (int first = 0; first < op.out.rows; first += kMmaColumns) mix_rows(op, tile, first);
+}
+
+LaunchShape shape_of(dim3 grid, int warps, size_t shared_bytes) {
+  return {.grid = grid, .block = dim3(warps * kWarp), .shared_bytes = shared_bytes, .shared_percent = kBesideGemv};
+}
+
+void launch_down(const Queue& queue, const ResidualRead& op, const FusedReadScratch& scratch) {
+  const int down_tiles = ceil_div(op.shape.low_rank, kGemvTile);
+  const Down down{{weights_of(op.weights.down), weights_of(op.weights.inject)},
+                  down_tiles,
+                  op.shape.hidden,
+                  scratch.normalized,
+                  scratch.partial};
+  const dim3 grid(down_tiles + (op.weights.inject.empty() ? 0 : 1), op.shape.streams,
+                  ceil_div(op.out.rows, kMmaColumns));
+  launch<hyper_down>(queue, "hyper_down", shape_of(grid, ceil_div(op.shape.hidden, Down::kSliceCols), 0), down);
+}
+
+void launch_up(const Queue& queue, const ResidualRead& op, const FusedReadScratch& scratch) {
+  const ResidualShape& shape = op.shape;
+  const int parts = ceil_div(shape.low_rank, Up::kSliceCols);
+  const int tiles =
+      std::min(ceil_div(shape.hidden / kRowGroupSize, queue.architecture.multiprocessors), kMostWarps / parts);
+  const int cols = round_up(shape.low_rank, kStepCols);
+  const Up up{.weights = weights_of(op.weights.up),
+              .shape = shape,
+              .norm = op.weights.norm.data(),
+              .residual = op.residual,
+              .inverse_rms = scratch.inverse_rms,
+              .partial = scratch.partial,
+              .out = op.out,
+              .gains = op.weights.inject.empty() ? Rows<float>{} : op.gains,
+              .tiles = tiles,
+              .parts = parts,
+              .input_stride = input_stride(queue.architecture, GemvReader::kInt8, cols),
+              .share = 1.0F / shape.streams,
+              .by_tiles = Divisor(tiles),
+              .pieces = Pieces(cols)};
+  const dim3 grid(ceil_div(shape.hidden, tiles * kRowGroupSize));
+  launch<hyper_up>(queue, "hyper_up", shape_of(grid, tiles * parts, kMmaColumns * up.input_stride), up);
 }
 
 }  // namespace
 
-bool can_fuse_read(const Architecture& architecture, const ResidualRead& op) {
+bool can_fuse_read(const ResidualRead& op) {
   const ResidualShape& shape = op.shape;
-  return shape.streams <= kMaxStreams && shape.hidden % kChunkWeights == 0 && shape.hidden <= kMaxHidden &&
-         shape.low_rank <= kMaxHidden / 2 && op.residual.rows <= FusedReadScratch::kMaxRows &&
-         down_shared_bytes(std::min(op.residual.rows, kGemvRows), shape.hidden) + kKiB <= architecture.shared_bytes &&
-         holds_pairs(op.residual) && holds_pairs(op.pending.update) && holds_pairs({op.weights.norm.data()});
+  return shape.streams <= kMaxStreams && shape.hidden % kChunkWeights == 0 &&
+         shape.hidden <= kMostWarps * Down::kSliceCols && shape.low_rank <= kMostWarps / 2 * Up::kSliceCols &&
+         op.residual.rows <= FusedReadScratch::kMaxRows && holds_pieces(op) && holds_pieces(op.out);
 }
 
 void read_fused(const Queue& queue, const ResidualRead& op, Carver free) {
   const FusedReadScratch scratch(free, op.shape, op.residual.rows);
-  const ResidualReadWeights& weights = op.weights;
-  if (LeanBlock::takes(weights.up.format)) {
-    launch_read<LeanUpBlock>(queue, op, scratch);
-  } else {
-    launch_read<GeneralBlock>(queue, op, scratch);
-  }
+  normalize_streams(queue, op, scratch.normalized, scratch.inverse_rms);
+  launch_down(queue, op, scratch);
+  launch_up(queue, op, scratch);
 }
 
 }  // namespace volley::cuda

@@ -1,9 +1,9 @@
-// The two kernels of residual_fused.cu for a single row and four streams, from Hopper on. A thread dequantizes all its
-// weights into registers while earlier kernels still run (PDL), which leaves little work for after the wait.
+// A hyper-connection read of a single row and four streams, in two kernels. A thread dequantizes all its weights into
+// registers first, which from Hopper on is while earlier kernels still run (PDL).
 
+#include "kernels/cuda/common/decoders.cuh"
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/one_row.cuh"
-#include "kernels/cuda/gemm/gemv.cuh"
 #include "kernels/cuda/hyper/residual.cuh"
 
 namespace volley::cuda {
@@ -51,7 +51,7 @@ struct Read {
 
 // Q8_0 is the one packed format in which published files hold hyper-connections.
 constexpr bool can_hold(MatrixFormat format) {
-  return LeanBlock::takes(format) || (format.packed() && format.packing == kQ8ZeroPacking);
+  return is_lean(format) || (format.packed() && format.packing == kQ8ZeroPacking);
 }
 
 // A matrix, with what its addresses need worked out on the host.
@@ -159,7 +159,6 @@ class HeldWeights {
 template <bool kGeneral>
 __global__ void __maxnreg__(kDownRegisters)
     down_kernel(const Read op, const HeldMatrix down, const HeldMatrix injection) {
-  if (!kOverlappingCode) __trap();
   constexpr int kVecs = kChunkWeights / 4;
   // First the norm's weights, then their products with the stream. A gap after each chunk spreads them over the banks.
   __shared__ float4 weighted[kMostThreads * (kVecs + 1)];
@@ -241,7 +240,6 @@ __device__ float mean_of_streams(float4 parts) { return sum_of_four(parts) / kSt
 // A block has every stream of kUpColumns columns. Its row r is stream r % kStreams of column r / kStreams.
 template <bool kGeneral>
 __global__ void __maxnreg__(kUpRegisters) up_kernel(const Read op, const HeldMatrix up) {
-  if (!kOverlappingCode) __trap();
   constexpr int kMostRowShares = kMostThreads / kUpTeams / kShareLanes;
   __shared__ __align__(16) uint32_t operands[kMostThreads];
   __shared__ float shares[kUpRows * kMostRowShares];
@@ -299,35 +297,35 @@ void launch_read(const Queue& queue, const ResidualRead& op, Carver free) {
   const Read read{shape,          op.residual.data,     op.weights.norm.data(),
                   PlainWrite(op), scratch.partial.data, scratch.inverse_rms.data,
                   op.out.data,    op.gains.data,        op.weights.inject.rows};
+  // A packed model multiplies with the GEMV of gemv/, and any other with the streamed one.
+  const int carveout = kGeneral ? kBesideGemv : kBesideStreams;
   const dim3 down_grid(ceil_div(shape.low_rank, kHeldChunks) + (op.weights.inject.empty() ? 0 : 1), kStreams);
   launch<down_kernel<kGeneral>>(
       queue, "hyper_down_one_row",
-      {.grid = down_grid, .block = dim3(shape.hidden / kChunkWeights), .shared_percent = kBesideStreams}, read,
+      {.grid = down_grid, .block = dim3(shape.hidden / kChunkWeights), .shared_percent = carveout}, read,
       HeldMatrix(op.weights.down), HeldMatrix(op.weights.inject));
   const LaunchShape up{.grid = dim3(ceil_div(shape.hidden, kUpColumns)),
                        .block = dim3(kUpTeams * shape.low_rank / kChunkWeights),
-                       .shared_percent = kBesideStreams};
+                       .shared_percent = carveout};
   launch<up_kernel<kGeneral>>(queue, "hyper_up_one_row", up, read, HeldMatrix(op.weights.up));
 }
 
 }  // namespace
 
-bool can_read_one_row(const Architecture& architecture, const ResidualRead& op) {
+bool can_read_one_row(const ResidualRead& op) {
   const ResidualShape& shape = op.shape;
   const ResidualReadWeights& weights = op.weights;
   const int up_threads = kUpTeams * shape.low_rank / kChunkWeights;
-  return architecture.dependent_launch() && op.residual.rows == 1 && shape.streams == kStreams &&
-         shape.hidden % (kWarp * kChunkWeights) == 0 && shape.hidden <= kMostThreads * kChunkWeights &&
-         shape.low_rank % kShareWeights == 0 && up_threads >= kUpRows && up_threads <= kMostThreads &&
-         can_hold(weights.down.format) && can_hold(weights.up.format) &&
+  return op.residual.rows == 1 && shape.streams == kStreams && shape.hidden % (kWarp * kChunkWeights) == 0 &&
+         shape.hidden <= kMostThreads * kChunkWeights && shape.low_rank % kShareWeights == 0 && up_threads >= kUpRows &&
+         up_threads <= kMostThreads && can_hold(weights.down.format) && can_hold(weights.up.format) &&
          (can_hold(weights.inject.format) || weights.inject.format.encoding == MatrixEncoding::kF32) &&
          holds_fours(op.residual.data) && holds_fours(op.pending.update.data) && holds_fours(weights.norm.data());
 }
 
 void read_one_row(const Queue& queue, const ResidualRead& op, Carver free) {
   const ResidualReadWeights& weights = op.weights;
-  const bool lean = LeanBlock::takes(weights.down.format) && LeanBlock::takes(weights.up.format) &&
-                    LeanBlock::takes(weights.inject.format);
+  const bool lean = is_lean(weights.down.format) && is_lean(weights.up.format) && is_lean(weights.inject.format);
   lean ? launch_read<false>(queue, op, free) : launch_read<true>(queue, op, free);
 }
 

@@ -9,6 +9,7 @@
 
 #include "kernels/cuda/gemm/weight_fragments.cuh"
 #include "kernels/formats/expert.h"
+#include "kernels/formats/packings.h"
 
 namespace volley::cuda {
 
@@ -122,7 +123,7 @@ struct PackedExperts : PackedBank {
     return {matrix, output, reinterpret_cast<const uint32_t*>(grid())};
   }
 
- private:
+ protected:
   __device__ static uint4* grid() {
     __shared__ uint4 words[kWords == 1 ? grid_words(CodeType::kIq2S).count / 4 : 1];
     return words;
@@ -137,8 +138,8 @@ struct LowBitExperts : PackedBank {
   }
 
   template <int kChunks>
-  __device__ LowBitFragment<> fragment(int slot, int output) const {
-    static_assert(kChunks == LowBitFragment<>::kChunks);
+  __device__ LowBitFragment fragment(int slot, int output) const {
+    static_assert(kChunks == LowBitFragment::kChunks);
     return {first, first.row_group_of(output) + slot * stride, reinterpret_cast<const uint32_t*>(grid())};
   }
 
@@ -152,12 +153,17 @@ struct LowBitExperts : PackedBank {
 
 template <const Packing& kPacking>
 struct KnownExperts : PackedExperts<kPacking.code_bytes() / 4> {
-  __device__ void prepare() const {}
+  static constexpr bool kUsesGrid = kPacking.code >= CodeType::kIq3S;
+
+  __device__ void prepare() const {
+    if constexpr (kUsesGrid) KnownExperts::PackedExperts::prepare();
+  }
 
   template <int kChunks>
   __device__ KnownFragment<kPacking> fragment(int slot, int output) const {
     PackedMatrix matrix = this->first;
     matrix.row_groups += slot * this->stride;
+    if constexpr (kUsesGrid) return {matrix, output, reinterpret_cast<const uint32_t*>(this->grid())};
     return {matrix, output};
   }
 };
@@ -185,6 +191,24 @@ void with_bank(const ExpertPool& pool, ExpertMatrix which, Visitor&& visit) {
   if (matrix.format.packing.code_bytes() == 4) return visit(PackedExperts<1>{{matrix, stride}});
   if (matrix.format.packing.code_bytes() == 8) return visit(PackedExperts<2>{{matrix, stride}});
   visit(PackedExperts<4>{{matrix, stride}});
+}
+
+template <const Packing&... kPackings, class Visitor>
+bool with_known_bank(const PackedBank& bank, Visitor&& visit) {
+  return ((bank.first.packing == kPackings && (visit(KnownExperts<kPackings>{{bank}}), true)) || ...);
+}
+
+// The same for the kernels of a few rows, which dequantizing limits. They are compiled for each common packing.
+template <class Visitor>
+void with_decode_bank(const ExpertPool& pool, ExpertMatrix which, Visitor&& visit) {
+  const ExpertLayout& layout = pool.layout;
+  const Matrix matrix = which == ExpertMatrix::kDown ? layout.dense_down(pool.base) : layout.dense_gate_up(pool.base);
+  const bool known = layout.format.encoding == ExpertEncoding::kPacked &&
+                     with_known_bank<kQ2ZeroPacking, kQ4ZeroPacking, kQ5ZeroPacking, kQ5OnePacking, kQ8ZeroPacking,
+                                     kQ2KPacking, kQ3KPacking, kQ4KPacking, kQ5KPacking, kQ6KPacking, kIq4NlPacking,
+                                     kIq4XsPacking, kIq3SPacking, kIq3XxsPacking, kIq2SPacking, kNvfp4Packing>(
+                         {matrix, static_cast<int64_t>(layout.slot_bytes())}, visit);
+  if (!known) with_bank(pool, which, visit);
 }
 
 // The FP16 roundings between an expert's GEMMs. The M1 operator's contract asks for an overflow to infinity and an

@@ -12,7 +12,8 @@ namespace volley::cuda {
 // Whether moe_ungrouped applies a shared expert's down matrix in `format`. If not, the caller first leaves that result
 // in `op.out`.
 constexpr bool fuses_shared_down(MatrixFormat format) {
-  return format.encoding == MatrixEncoding::kF16 || format.encoding == MatrixEncoding::kInt8;
+  return format.encoding == MatrixEncoding::kF16 || format.encoding == MatrixEncoding::kInt8 ||
+         (format.packed() && format.packing == kQ8ZeroPacking);
 }
 
 // The most bytes to prefetch: what stays in L2 on the smallest cards of a generation.

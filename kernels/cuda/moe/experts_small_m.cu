@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kRouteWarps* kWarp)
 // Grid: (32 outputs, batch), with the inputs split over the warps. It releases the down kernel only after its own wait,
 // so that the down kernel may read the batches before it waits.
 template <class Bank>
-__global__ void __launch_bounds__(kWarps* kWarp) gate_up_kernel(Bank bank, MoeScratch scratch, int top_k) {
+__global__ void __launch_bounds__(kWarps* kWarp, 1) gate_up_kernel(Bank bank, MoeScratch scratch, int top_k) {
   __shared__ float4 parts[kWarps][kMTileRows][kWarpFragments];
   bank.prepare();
   await_earlier_kernels();
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) gate_up_kernel(Bank bank, MoeSc
 
 // Grid: (32 outputs for each warp, batch).
 template <class Bank>
-__global__ void __launch_bounds__(kWarps* kWarp) down_kernel(Bank bank, MoeScratch scratch) {
+__global__ void __launch_bounds__(kWarps* kWarp, 1) down_kernel(Bank bank, MoeScratch scratch) {
   release_next_kernel();
   bank.prepare();
   const SmallBatch& batch = scratch.small_batches.data()[blockIdx.y];
@@ -130,10 +130,10 @@ void moe_small_m(const Queue& queue, const Moe& op, const MoeScratch& scratch) {
   const auto blocks = [&](int outputs, int tiles) {
     return LaunchShape{dim3(ceil_div(outputs, tiles * kWarpOutputs), op.x.rows * top_k), dim3(kWarps * kWarp)};
   };
-  with_bank(op.weights.pool, ExpertMatrix::kGateUp, [&]<class Bank>(const Bank& gate_up) {
+  with_decode_bank(op.weights.pool, ExpertMatrix::kGateUp, [&]<class Bank>(const Bank& gate_up) {
     launch<gate_up_kernel<Bank>>(queue, "experts_banded_w13", blocks(gate_up.outputs(), 1), gate_up, scratch, top_k);
   });
-  with_bank(op.weights.pool, ExpertMatrix::kDown, [&]<class Bank>(const Bank& down) {
+  with_decode_bank(op.weights.pool, ExpertMatrix::kDown, [&]<class Bank>(const Bank& down) {
     launch<down_kernel<Bank>>(queue, "experts_banded_w2", blocks(down.outputs(), kWarps), down, scratch);
   });
   sum_routes(queue, op, scratch, op.shape.shared_width > 0);

@@ -170,7 +170,7 @@ struct Down {
 
   // A term is what one warp computes: a part of a route or of the shared expert.
   constexpr int routed_terms() const { return routes.top_k * parts; }
-  constexpr int terms() const { return routed_terms() + (shared.down.empty() ? 0 : kSharedParts); }
+  constexpr int terms() const { return routed_terms() + (shared.down.plain.empty() ? 0 : kSharedParts); }
 };
 
 // The second kernel's grid is (32 outputs, row). This stores one term and returns the weight that it is added with.
@@ -307,12 +307,13 @@ void moe_ungrouped(const Queue& queue, const Moe& op, const MoeScratch& scratch)
   const bool applied = !shared_down.empty() && !fuses_shared_down(shared_down.format);
   const SharedExpert shared{applied ? Matrix{} : shared_down, scratch.shared_gate, scratch.shared_up,
                             scratch.shared_logit};
-  with_bank(pool, ExpertMatrix::kDown, [&]<class DownBank>(const DownBank& down) {
-    with_bank(pool, ExpertMatrix::kGateUp, [&]<class Bank>(const Bank& gate_up) {
-      const Prefetches prefetches{router.map(), shared.down, down.bytes()};
-      launch_gate_up(queue, GateUp<Bank, float>{gate_up, op.x, scratch.intermediate, prefetches}, router, routes.top_k);
-    });
-    launch_down(queue, Down<DownBank, float>{down, routes, scratch.intermediate, shared, applied, op.out});
+  Prefetches prefetches{router.map(), shared.down.plain};
+  with_bank(pool, ExpertMatrix::kDown, [&](const auto& down) { prefetches.down = down.bytes(); });
+  with_decode_bank(pool, ExpertMatrix::kGateUp, [&]<class Bank>(const Bank& gate_up) {
+    launch_gate_up(queue, GateUp<Bank, float>{gate_up, op.x, scratch.intermediate, prefetches}, router, routes.top_k);
+  });
+  with_decode_bank(pool, ExpertMatrix::kDown, [&]<class Bank>(const Bank& down) {
+    launch_down(queue, Down<Bank, float>{down, routes, scratch.intermediate, shared, applied, op.out});
   });
 }
 

@@ -61,12 +61,12 @@ void fused_moe(const Queue& queue, const Moe& op, Carver scratch) {
                                  {weights.shared_gate, buffers.shared_logit}}};
   const auto gemms = std::span(all).first(shared ? all.size() : 1);
   const int rows = op.x.rows;
-  if (rows <= kGemvRows) {
+  if (rows <= kFewRows) {
     linear(queue, op.x, gemms, scratch, op.upcoming);
   } else {
     const Operands operands = as_operands(queue.architecture, buffers.operands);
     round_operands(queue, op.x, operands);
-    linear_operands(queue, operands, gemms);
+    linear_tiled(queue, {operands}, gemms);
   }
   if (!op.script.tokens.empty()) favour_scripted(queue, op, buffers);
   if (op.misses == nullptr) return finish_moe(queue, op, buffers, scratch);

@@ -179,7 +179,7 @@ struct Down {
   Rows<float> out;
 
   // A term is what one warp computes: a route, or a part of the shared expert.
-  constexpr int terms() const { return top_k + (shared.down.empty() ? 0 : kSharedParts); }
+  constexpr int terms() const { return top_k + (shared.down.plain.empty() ? 0 : kSharedParts); }
 };
 
 // Stores a route's term and returns its router weight. `staged` is the warp's own.
@@ -264,7 +264,7 @@ void moe_dp4a(const Queue& queue, const Moe& op, const MoeScratch& scratch) {
                        {op, scratch},
                        op.x,
                        scratch.quantized,
-                       shared.down.bytes() <= budget / 2 ? shared.down : Matrix{},
+                       shared.down.plain.bytes() <= budget / 2 ? shared.down.plain : Matrix{},
                        if_it_can_wait(w13),
                        if_it_can_wait(w2)};
   const Down down{

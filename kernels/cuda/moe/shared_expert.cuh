@@ -11,24 +11,27 @@ constexpr int kSharedParts = 4;
 
 // The second half of the shared expert; `down` is empty if there is none to apply.
 struct SharedExpert {
-  Matrix down;
+  FragmentMatrix down;
   Rows<const float> gate, up, logit;
 };
 
 // For a grid of (32 outputs, row). One warp stores its partial sums of those outputs, and returns the shared expert's
 // gate.
 __device__ __forceinline__ float shared_term(const SharedExpert& shared, int part, GemvWindow& window, float* sums) {
+  const Matrix& down = shared.down.plain;
   const int row = blockIdx.y;
   const float logit = __ldcg(shared.logit[row]);
   const int output = blockIdx.x * kWarpOutputs + kFragmentOutputs * ExpertGemv::fragment();
   const auto multiply = [&](const auto& weights) {
-    expert_gemv(weights, GatedOperandRow{shared.gate[row], shared.up[row], shared.down.cols},
-                {part, ceil_div(expert_gemv_steps(shared.down.cols, 1), kSharedParts)}, window, sums, [] {});
+    expert_gemv(weights, GatedOperandRow{shared.gate[row], shared.up[row], down.cols},
+                {part, ceil_div(expert_gemv_steps(down.cols, 1), kSharedParts)}, window, sums, [] {});
   };
-  if (shared.down.format.encoding == MatrixEncoding::kInt8) {
-    multiply(MatrixFragment<Int8Decoder>(shared.down, output, false));
+  if (down.format.encoding == MatrixEncoding::kInt8) {
+    multiply(MatrixFragment<Int8Decoder>(down, output, false));
+  } else if (down.format.packed()) {
+    multiply(KnownFragment<kQ8ZeroPacking>(shared.down, output));
   } else {
-    multiply(MatrixFragment<F16Decoder>(shared.down, output, false));
+    multiply(MatrixFragment<F16Decoder>(down, output, false));
   }
   return sigmoid(logit);
 }

@@ -1,0 +1,11 @@
+// The GEMV for up to eight input rows.
+
+#include "kernels/cuda/gemv/gemv_kernel.cuh"
+
+namespace volley::cuda {
+
+void launch_narrow_gemv(const Queue& queue, const LaunchShape& shape, const Gemv& op) {
+  launch<gemv_kernel<1>>(queue, op.gated ? "gemv_swiglu" : "gemv", shape, op);
+}
+
+}  // namespace volley::cuda
