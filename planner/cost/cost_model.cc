@@ -98,10 +98,6 @@ CostModel::CostModel(const ModelSpec& model, const Settings& settings, int tp)
   whole_bytes_ = all.bytes + all.temporaries.mixer + all.temporaries.workspace;
 }
 
-bool CostModel::has_block_weights() const {
-  return std::ranges::any_of(work_, [](const ByCost& work) { return work[Cost::kDenseBlocks] > 0; });
-}
-
 size_t CostModel::expert_bytes() const {
   return weight_bytes_.sum(moe_layers(whole_.layers)) * model_.moe.experts * whole_.tp;
 }

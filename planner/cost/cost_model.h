@@ -24,8 +24,6 @@ class CostModel {
 
   const StageShard& whole() const { return whole_; }
   int layer_count() const { return whole_.layers.count; }
-  // Whether any matrix of the trunk is in GGUF's blocks.
-  bool has_block_weights() const;
   // Of all experts, which is the most that hosts could be asked to store.
   size_t expert_bytes() const;
   // The time that the residual takes from one stage to the next.

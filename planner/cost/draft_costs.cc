@@ -7,18 +7,16 @@ namespace {
 
 // docs/speculation.md has the measurements behind these. A step of more than kFewRows can use neither the decode
 // kernels nor the CUDA graphs.
-constexpr DraftCosts kSinceHopper{.second_row = 0.44, .row = 0.16, .draft = 0.1, .most_rows = kFewRows};
-constexpr DraftCosts kBeforeHopper{.second_row = 0.2, .row = 0.12, .draft = 0.1, .most_rows = kFewRows};
+constexpr DraftCosts kSinceHopper{.second_row = 0.39, .row = 0.2, .draft = 0.06, .most_rows = kFewRows};
+constexpr DraftCosts kBeforeHopper{.second_row = 0.19, .row = 0.15, .draft = 0.04, .most_rows = kFewRows};
 constexpr DraftCosts kCpu{.row = 0.35, .draft = 0.1};
-constexpr double kBlockWeightsFactor = 1.65;
 // Neighbouring tokens share few of their absent experts.
 constexpr double kMissesOfAFurtherRow = 0.8;
 
 }  // namespace
 
-DraftCosts draft_costs(const DeviceSpec& device, const Times& decode, bool block_weights) {
+DraftCosts draft_costs(const DeviceSpec& device, const Times& decode) {
   DraftCosts costs = !device.gpu() ? kCpu : device.compute_capability >= 90 ? kSinceHopper : kBeforeHopper;
-  if (device.gpu() && block_weights) costs.row *= kBlockWeightsFactor;
   const double misses = decode[Part::kMisses] / decode.total();
   costs.second_row *= 1 - misses;
   costs.row = (1 - misses) * costs.row + misses * kMissesOfAFurtherRow;

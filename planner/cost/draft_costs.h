@@ -19,7 +19,7 @@ struct DraftCosts {
   }
 };
 
-// `decode` is the predicted time of a token. `block_weights` is whether the trunk is in GGUF's blocks.
-DraftCosts draft_costs(const DeviceSpec& device, const Times& decode, bool block_weights);
+// `decode` is the predicted time of a token.
+DraftCosts draft_costs(const DeviceSpec& device, const Times& decode);
 
 }  // namespace volley

@@ -237,10 +237,15 @@ size_t decode_bytes(const StageMemory& memory, const DecodeLoad& load) {
 }
 
 StepTimes time_work(const ByCost& work, const DeviceSpec& device) {
+  // The constants are fitted to MoE layers, whose short GEMVs read while other kernels run. A dense layer's do not.
+  ByCost constants = device.constants;
+  if (device.gpu() && work[kExpertBytes] == 0) {
+    for (const Cost cost : {kDenseBytes, kDenseBlockBytes}) constants[cost] = std::max(constants[cost], 1.0);
+  }
   StepTimes times;
   for (const Cost cost : kAllCosts) {
     Times& phase = for_prefill(cost) ? times.prefill : times.decode;
-    phase[info(cost).part] += work[cost] * device.constants[cost] * device.unit_time(info(cost).unit);
+    phase[info(cost).part] += work[cost] * constants[cost] * device.unit_time(info(cost).unit);
   }
   return times;
 }

@@ -106,7 +106,7 @@ Plan place_stages(const ModelSpec& model, const Settings& settings, std::span<co
   // The first chunk passes every stage, and the others follow at the pace of the slowest.
   const int chunks = prefill_chunks(plan.limits());
   predicted.prefill_seconds = (predicted.prefill.total() + (chunks - 1) * slowest_prefill) / chunks;
-  plan.draft_costs = draft_costs(devices.front().spec, predicted.decode, cost_model.has_block_weights());
+  plan.draft_costs = draft_costs(devices.front().spec, predicted.decode);
   plan_parking(settings, plan);
   return plan;
 }

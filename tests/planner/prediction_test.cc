@@ -152,5 +152,14 @@ TEST(Prediction, PaysForContextLinksAndHops) {
   EXPECT_THAT(stages_at_work, testing::AllOf(testing::Gt(2.5), testing::Le(4 * 16 / 19.0)));
 }
 
+TEST(Prediction, ADenseLayerReadsNoFasterThanTheDataSheet) {
+  const DeviceSpec card = Catalogue().named(kReferenceDevice);
+  for (const Cost cost : {Cost::kDenseBytes, Cost::kDenseBlockBytes}) {
+    ByCost work;
+    work[cost] = 1e9;
+    EXPECT_GE(time_work(work, card).decode.total(), 1e9 * card.unit_time(Unit::kBytes)) << info(cost).name;
+  }
+}
+
 }  // namespace
 }  // namespace volley
