@@ -33,8 +33,8 @@ struct Head {
   std::span<SampleRequest> requests;
   std::span<Sample> samples;  // [limits.rows + drafts * limits.sequences]: a step's, and then the MTP head's drafts
   std::span<RankedSample> ranked;  // [limits.rows]
-  std::span<SeenToken> seen;  // [decode_rows() * most_seen_tokens()]
-  std::span<uint32_t> masks;  // [decode_rows() * mask_words(vocabulary)]
+  std::span<SeenToken> seen;       // [decode_rows() * most_seen_tokens()]
+  std::span<uint32_t> masks;       // [decode_rows() * mask_words(vocabulary)]
 };
 
 // The rows of the output matrix that a pass of the MTP head reads: see ShortVocabulary.
