@@ -35,6 +35,7 @@ COMMON = "--draft 0 --context 2113 --runs 3"
 AWQ = "--experts awq --trunk int8"
 GGUF = "--experts q4_k --dense q8_0"
 SMALL = "--experts q2_0 --dense q8_0"
+PUBLISHED_MIX = "iq3_s:13,iq3_xxs:5,iq3_xxs/q2_0,iq2_s/q2_0:10,iq2_xs/q2_0:10,iq2_xxs/q2_0:9"
 LLAMA = "--model configs/models/llama-3.1-8b.json"
 
 MATRIX = {
@@ -49,6 +50,10 @@ MATRIX = {
         "--experts iq3_xxs --dense q6_k",
         "--experts q2_0 --dense q4_k",
         "--experts q2_0 --trunk int8 --shard 4 --profile",
+    ],
+    "low_bit": [
+        *(f"--experts {name} --dense q6_k" for name in ("q4_k", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s", "mxfp4")),
+        f"--experts {PUBLISHED_MIX} --dense q6_k:5,q5_k --shard 2",
     ],
     "batches": [
         AWQ,
