@@ -15,12 +15,12 @@ size_t most_shared_bytes(int rows) { return (rows <= kMmaColumns ? 112 : 190) * 
 // The driver keeps this much for each block.
 constexpr int kReservedBytes = 1 << 10;
 
-const CompiledPacking* compiled_packing(GemvReader reader) {
-  if (reader < GemvReader::kCompiled) return nullptr;
-  return &kCompiledPackings.at(static_cast<size_t>(reader) - static_cast<size_t>(GemvReader::kCompiled));
+const CompiledPacking* compiled_packing(WeightReader reader) {
+  if (reader < WeightReader::kCompiled) return nullptr;
+  return &kCompiledPackings.at(static_cast<size_t>(reader) - static_cast<size_t>(WeightReader::kCompiled));
 }
 
-int step_cols(GemvReader reader) {
+int step_cols(WeightReader reader) {
   const CompiledPacking* compiled = compiled_packing(reader);
   return kRowLanes * kChunkWeights * (compiled == nullptr ? 1 : compiled->chunks());
 }
@@ -78,15 +78,15 @@ double block_cycles(const GemvPlan& plan, const BlockWork& work, int rows) {
 
 }  // namespace
 
-int input_stride(const Architecture& architecture, GemvReader reader, int cols) {
+int input_stride(const Architecture& architecture, WeightReader reader, int cols) {
   const bool long_steps = step_cols(reader) > kRowLanes * kChunkWeights;
   return round_up(input_place(cols), 128) + (long_steps && !architecture.volta() ? 32 : 16);
 }
 
-GemvReader choose_reader(MatrixFormat format, int cols) {
-  if (format.encoding == MatrixEncoding::kF16) return GemvReader::kF16;
-  if (format.encoding == MatrixEncoding::kF32) return GemvReader::kF32;
-  if (format.encoding == MatrixEncoding::kInt8) return GemvReader::kInt8;
+WeightReader choose_reader(MatrixFormat format, int cols) {
+  if (format.encoding == MatrixEncoding::kF16) return WeightReader::kF16;
+  if (format.encoding == MatrixEncoding::kF32) return WeightReader::kF32;
+  if (format.encoding == MatrixEncoding::kInt8) return WeightReader::kInt8;
   const Packing& packing = format.packing;
   const auto reads = [&](const CompiledPacking& compiled) {
     const Packing& own = compiled.packing;
@@ -95,8 +95,8 @@ GemvReader choose_reader(MatrixFormat format, int cols) {
     return compiled.chunks() == 1 || unit % (2 * kChunkWeights) == 0;
   };
   const auto* const found = std::ranges::find_if(kCompiledPackings, reads);
-  if (found == kCompiledPackings.end()) return GemvReader::kAnyPacking;
-  return static_cast<GemvReader>(static_cast<int>(GemvReader::kCompiled) + (found - kCompiledPackings.begin()));
+  if (found == kCompiledPackings.end()) return WeightReader::kAnyPacking;
+  return static_cast<WeightReader>(static_cast<int>(WeightReader::kCompiled) + (found - kCompiledPackings.begin()));
 }
 
 GemvPlan plan_gemv(const Architecture& architecture, std::span<const GemvMatrixShape> matrices, int cols, int rows) {
@@ -112,7 +112,7 @@ GemvPlan plan_gemv(const Architecture& architecture, std::span<const GemvMatrixS
   // More blocks than fit at once have fewer tiles each, and so room for wider windows.
   for (int waves = 1;; waves += ceil_div(waves, 2)) {
     GemvPlan plan{.block_rows = deal_rows(matrices, waves * side_by_side * architecture.multiprocessors)};
-    BlockWork work{.needs_long_runs = largest.reader < GemvReader::kAnyPacking && rows <= kMmaColumns};
+    BlockWork work{.needs_long_runs = largest.reader < WeightReader::kAnyPacking && rows <= kMmaColumns};
     for (size_t i = 0; i < matrices.size(); ++i) {
       work.tiles = std::max(work.tiles, matrices[i].slots * ceil_div(plan.block_rows[i], kGemvTile));
       work.step_cols = std::max(work.step_cols, step_cols(matrices[i].reader));

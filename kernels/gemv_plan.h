@@ -63,22 +63,22 @@ inline constexpr auto kCompiledPackings = std::to_array<CompiledPacking>({
 
 // The code that reads a matrix. kCompiled + i is for kCompiledPackings[i]. kAnyPacking is slow, and is left with the
 // packed rows and groups that are not whole pairs of chunks.
-enum class GemvReader : uint8_t { kF16, kF32, kInt8, kAnyPacking, kCompiled };
+enum class WeightReader : uint8_t { kF16, kF32, kInt8, kAnyPacking, kCompiled };
 
 // For a matrix whose rows are multiplied `cols` columns at a time.
-GemvReader choose_reader(MatrixFormat format, int cols);
+WeightReader choose_reader(MatrixFormat format, int cols);
 
 // A gap after every 64 inputs spreads the loads of a row's lanes over the banks.
 constexpr int input_place(int col) { return 2 * col + col / 64 * 16; }
 
 // The bytes between rows of `cols` inputs in shared memory, which put the lanes that load together in different banks.
-int input_stride(const Architecture& architecture, GemvReader reader, int cols);
+int input_stride(const Architecture& architecture, WeightReader reader, int cols);
 
 // Volta's sums, and those of a second MMA's rows, take further registers.
 constexpr int most_gemv_warps(bool volta, int rows) { return 20 - (volta ? 4 : 0) - (rows > kMmaColumns ? 4 : 0); }
 
 struct GemvMatrixShape {
-  GemvReader reader;
+  WeightReader reader;
   int rows;
   size_t row_bytes;  // of all slots
   int slots = 1;     // 2 for a gate and its up matrix, whose rows a block takes together

@@ -59,7 +59,7 @@ std::vector<Range> stored_rows(const TensorSpec& tensor, Range held) {
 
 class StageLoader {
  public:
-  StageLoader(const WeightReader& reader, const LoadTargets& targets, Backend& backend)
+  StageLoader(const CheckpointReader& reader, const LoadTargets& targets, Backend& backend)
       : reader_(reader), backend_(backend) {
     for (const MatrixLoad& load : targets.stage.matrices) add_pieces(load);
     for (const VectorLoad& load : targets.stage.vectors) add_pieces(load);
@@ -190,7 +190,7 @@ class StageLoader {
     backend_.upload(std::span(values), target);
   }
 
-  const WeightReader& reader_;
+  const CheckpointReader& reader_;
   Backend& backend_;
   std::vector<Piece> pieces_;
   std::mutex mutex_;  // for the back end
@@ -211,7 +211,7 @@ void add_draft_head(ModelSpec& model, const std::optional<DraftSpec>& head, cons
   }
 }
 
-void load_weights(const WeightReader& reader, const LoadTargets& targets, Backend& backend, int threads,
+void load_weights(const CheckpointReader& reader, const LoadTargets& targets, Backend& backend, int threads,
                   const Progress& progress) {
   StageLoader(reader, targets, backend).run(threads, progress);
 }

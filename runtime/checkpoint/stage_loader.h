@@ -3,8 +3,8 @@
 #include "base/progress.h"
 #include "kernels/backend.h"
 #include "model/model_spec.h"
+#include "runtime/checkpoint/checkpoint_reader.h"
 #include "runtime/checkpoint/load_targets.h"
-#include "runtime/checkpoint/weight_reader.h"
 
 namespace volley {
 
@@ -14,7 +14,7 @@ void add_draft_head(ModelSpec& model, const std::optional<DraftSpec>& head, cons
 
 // Fills the stage's matrices, vectors and expert slots or stores in the order of the files. It uses fewer than
 // `threads` where they would exceed the staging budget. Only the calling thread reports progress.
-void load_weights(const WeightReader& reader, const LoadTargets& targets, Backend& backend, int threads,
+void load_weights(const CheckpointReader& reader, const LoadTargets& targets, Backend& backend, int threads,
                   const Progress& progress);
 
 // Fills what no checkpoint holds: the rotary frequencies, the slot tables and the expert counters.

@@ -1,6 +1,6 @@
 #include "runtime/checkpoint/tensor_window.h"
 
-#include "runtime/checkpoint/weight_reader.h"
+#include "runtime/checkpoint/checkpoint_reader.h"
 
 namespace volley {
 namespace {

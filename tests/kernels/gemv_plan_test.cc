@@ -62,9 +62,9 @@ TEST(GemvPlan, HasACompiledReaderForEveryTypeInWholeBlocks) {
   ASSERT_GE(std::ranges::count_if(formats, is_whole), 25);
   for (const MatrixFormat format : formats) {
     if (!is_whole(format)) continue;
-    EXPECT_GE(choose_reader(format, 768), GemvReader::kCompiled) << describe(format);
+    EXPECT_GE(choose_reader(format, 768), WeightReader::kCompiled) << describe(format);
   }
-  EXPECT_EQ(choose_reader(resident_format({StoredType::kQ4K}, 768), 48), GemvReader::kAnyPacking);
+  EXPECT_EQ(choose_reader(resident_format({StoredType::kQ4K}, 768), 48), WeightReader::kAnyPacking);
 }
 
 }  // namespace

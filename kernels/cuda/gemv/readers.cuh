@@ -19,10 +19,10 @@ struct Weights {
   int64_t scale_stride = 0;
   uint32_t row_bytes = 0;
   uint32_t scale_row_bytes = 0;
-  GemvReader reader = GemvReader::kF16;
+  WeightReader reader = WeightReader::kF16;
 
   Weights() = default;
-  Weights(const Matrix& plain, GemvReader chosen)
+  Weights(const Matrix& plain, WeightReader chosen)
       : matrix(plain),
         scales(reinterpret_cast<const std::byte*>(plain.scales)),
         row_bytes(static_cast<uint32_t>(plain.row_bytes())),
@@ -353,9 +353,9 @@ class AnyPackingReader {
   uint32_t row_;  // within the row group
 };
 
-template <GemvReader kReader>
+template <WeightReader kReader>
 constexpr auto reader_tag() {
-  using enum GemvReader;
+  using enum WeightReader;
   if constexpr (kReader == kF16) {
     return std::type_identity<RowReader<MatrixEncoding::kF16>>{};
   } else if constexpr (kReader == kF32) {
@@ -369,14 +369,14 @@ constexpr auto reader_tag() {
   }
 }
 
-inline constexpr int kReaders = static_cast<int>(GemvReader::kCompiled) + kCompiledPackings.size();
+inline constexpr int kReaders = static_cast<int>(WeightReader::kCompiled) + kCompiledPackings.size();
 
 // Calls `visit` with the tag of `reader`, which it finds among those from kFirst to kEnd by halving.
 template <int kEnd = kReaders, int kFirst = 0, class Visitor>
-__device__ __forceinline__ void with_reader(GemvReader reader, Visitor&& visit) {
+__device__ __forceinline__ void with_reader(WeightReader reader, Visitor&& visit) {
   constexpr int kMiddle = (kFirst + kEnd) / 2;
   if constexpr (kFirst == kMiddle) {
-    visit(reader_tag<static_cast<GemvReader>(kFirst)>());
+    visit(reader_tag<static_cast<WeightReader>(kFirst)>());
   } else if (static_cast<int>(reader) < kMiddle) {
     with_reader<kMiddle, kFirst>(reader, visit);
   } else {

@@ -15,12 +15,12 @@ constexpr int kMaxStreams = FusedReadScratch::kMaxStreams;
 constexpr int kMostWarps = 16;
 constexpr int kStepCols = kRowLanes * kChunkWeights;
 // Hyper-connections come in F16, F32, int8 or Q8_0. Other packings take the slow reader.
-constexpr int kHyperReaders = static_cast<int>(GemvReader::kCompiled) + 1;
+constexpr int kHyperReaders = static_cast<int>(WeightReader::kCompiled) + 1;
 static_assert(kCompiledPackings[0].packing == kQ8ZeroPacking);
 
 Weights weights_of(const Matrix& matrix) {
-  const GemvReader reader = choose_reader(matrix.format, matrix.cols);
-  return {matrix, reader > GemvReader::kCompiled ? GemvReader::kAnyPacking : reader};
+  const WeightReader reader = choose_reader(matrix.format, matrix.cols);
+  return {matrix, reader > WeightReader::kCompiled ? WeightReader::kAnyPacking : reader};
 }
 
 // A warp's weights: kSteps steps of one tile, with zeros from `end_col` on.
@@ -245,7 +245,7 @@ void launch_up(const Queue& queue, const ResidualRead& op, const FusedReadScratc
               .gains = op.weights.inject.empty() ? Rows<float>{} : op.gains,
               .tiles = tiles,
               .parts = parts,
-              .input_stride = input_stride(queue.architecture, GemvReader::kInt8, cols),
+              .input_stride = input_stride(queue.architecture, WeightReader::kInt8, cols),
               .share = 1.0F / shape.streams,
               .by_tiles = Divisor(tiles),
               .pieces = Pieces(cols)};

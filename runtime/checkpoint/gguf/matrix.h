@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "kernels/formats/stored.h"
+#include "runtime/checkpoint/checkpoint_reader.h"
 #include "runtime/checkpoint/gguf/gguf.h"
 #include "runtime/checkpoint/gguf/names.h"
-#include "runtime/checkpoint/weight_reader.h"
 
 namespace volley {
 

@@ -129,7 +129,7 @@ struct Projector {
   TowerTensors tensors;
 };
 
-class ModelAndProjector final : public WeightSource, private WeightReader {
+class ModelAndProjector final : public WeightSource, private CheckpointReader {
  public:
   ModelAndProjector(std::unique_ptr<WeightSource> text, const std::string& path)
       : text_(std::move(text)), projector_(Folder({}), path, text_->model()) {}

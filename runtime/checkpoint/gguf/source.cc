@@ -53,7 +53,7 @@ void check_head_suits(const Gguf& head, const ModelSpec& model) {
   }
 }
 
-class GgufSource final : public WeightSource, private WeightReader {
+class GgufSource final : public WeightSource, private CheckpointReader {
  public:
   explicit GgufSource(Gguf gguf) : gguf_(std::move(gguf)), model_(read_model_spec(gguf_)) {
     const bool wide = stored_type(gguf_.at(kGgufEmbedding)) == StoredType::kF32;

@@ -28,7 +28,7 @@ std::vector<FileStamp> stamp_documents(const std::filesystem::path& config) {
   return stamps;
 }
 
-class SafetensorsSource final : public WeightSource, private WeightReader {
+class SafetensorsSource final : public WeightSource, private CheckpointReader {
  public:
   SafetensorsSource(const std::filesystem::path& config, const FileSet& files)
       : stamps_(stamp_documents(config)), model_(read_model_spec(config)), tensors_(files) {

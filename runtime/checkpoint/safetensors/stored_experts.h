@@ -23,7 +23,7 @@ class StoredExperts {
   StoredExperts(const MatrixFinder& finder, const ExpertNames& names, const MoeShape& shape);
 
   ExpertFormat format() const;
-  // As WeightReader's locate_expert and read_expert.
+  // As CheckpointReader's locate_expert and read_expert.
   Extent locate(const ExpertLoad& load, int expert) const;
   void read(const ExpertLoad& load, int expert, ReadBuffers& buffers, std::span<std::byte> slot) const;
 

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "kernels/formats/stored.h"
+#include "runtime/checkpoint/checkpoint_reader.h"
 #include "runtime/checkpoint/tensor_window.h"
-#include "runtime/checkpoint/weight_reader.h"
 
 namespace volley {
 
@@ -41,7 +41,7 @@ struct StoredMatrix {
   // The names of the file and the tensors, for the start of an error message.
   std::string where() const;
   Extent locate(Range rows) const { return windows(first_row + rows.first, rows.count).extent(); }
-  // These two work like WeightReader's functions of the same names.
+  // These two work like CheckpointReader's functions of the same names.
   void read_stored(Range rows, ReadBuffers& buffers, const StoredSink& sink) const;
   void read_rows(Range rows, ReadBuffers& buffers, const RowSink& sink) const;
   // AWQ: the words of `outputs`, which are whole words, for `inputs` and their groups.

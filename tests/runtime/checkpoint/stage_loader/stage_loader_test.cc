@@ -13,7 +13,7 @@ constexpr int kCols = 8192;
 constexpr StoredFormat kStored{StoredType::kQ5K};
 
 // One matrix, which it hands over seven rows at a time.
-class OneMatrix final : public WeightReader {
+class OneMatrix final : public CheckpointReader {
  public:
   OneMatrix() : blocks_(kRows * kCols / 256 * info(kStored.type).block_bytes) {
     generate_blocks(kStored.type, 1, 0.02F, blocks_);

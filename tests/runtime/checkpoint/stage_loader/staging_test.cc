@@ -14,7 +14,7 @@ constexpr int kCols = 4096;
 constexpr MatrixFormat kFormat{MatrixEncoding::kF16};
 
 // Rows of zeros that lie in one file in their order. It notes each read, and the thread's buffers that it came with.
-class NotingReader final : public WeightReader {
+class NotingReader final : public CheckpointReader {
  public:
   Extent locate_rows(const TensorSpec&, Range rows) const override {
     return {"file", static_cast<uint64_t>(rows.first), static_cast<size_t>(rows.count)};

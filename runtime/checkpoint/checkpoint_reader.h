@@ -36,9 +36,9 @@ using StoredSink = std::function<void(int index, const StoredRows& rows)>;
 
 // All that a kind of checkpoint must supply to fill a stage. Several threads call it at once. It adds the names of the
 // file and the tensor to any BadInput, also one that a sink throws.
-class WeightReader {
+class CheckpointReader {
  public:
-  virtual ~WeightReader() = default;
+  virtual ~CheckpointReader() = default;
 
   virtual Extent locate_rows(const TensorSpec& tensor, Range rows) const = 0;
   virtual void read_rows(const TensorSpec& tensor, Range rows, ReadBuffers& buffers, const RowSink& sink) const = 0;
