@@ -42,7 +42,7 @@ struct LaunchTime {
   double seconds = 0;  // what this launch adds to the total; launches overlap, so it has no time of its own
 };
 
-// A device's memory and its one ordered queue of work. For one thread at a time.
+// A device's memory and its ordered queue of work. For one thread at a time.
 class Backend : public Operators {
  public:
   // Throws DoesNotFit if the device has too little free memory.
@@ -67,6 +67,16 @@ class Backend : public Operators {
   // Blocks until all earlier work is done. Throws a Failure after the back end's timeout.
   virtual void wait() = 0;
 
+  // Puts what `work` queues on a second queue, where it follows all earlier work and runs beside later work. Its
+  // operators take their scratch memory from `workspace`, and cannot be attention or Gated DeltaNet. The function that
+  // is returned makes later work wait for it, and must be called before wait(). A CPU just does the work.
+  virtual std::function<void()> run_beside(std::span<std::byte> /*workspace*/, const std::function<void()>& work) {
+    work();
+    return [] {};
+  }
+  // Calls `note`, on any thread, when the queue gets here. It must not use the back end.
+  virtual void when_reached(const std::function<void()>& note) { note(); }
+
   // Captures the operators and collectives that `work` calls, without running them. `work` must stay callable, since
   // the CPU back ends replay by calling it.
   virtual Graph capture(std::function<void()> work) = 0;
@@ -79,7 +89,7 @@ class Backend : public Operators {
   virtual void forget_kernels_run() = 0;
   // "NVIDIA H100 80GB HBM3", "CPU (AVX2, 8 threads)".
   virtual std::string name() const = 0;
-  // For libraries that add work to the queue; null on the host.
+  // For libraries that add work to the queue, which is the second one within run_beside(); null on the host.
   virtual CUstream_st* cuda_stream() const { return nullptr; }
 
   template <class T>

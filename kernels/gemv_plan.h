@@ -69,7 +69,7 @@ enum class WeightReader : uint8_t { kF16, kF32, kInt8, kAnyPacking, kCompiled };
 WeightReader choose_reader(MatrixFormat format, int cols);
 
 // A gap after every 64 inputs spreads the loads of a row's lanes over the banks.
-constexpr int input_place(int col) { return 2 * col + col / 64 * 16; }
+constexpr int input_place(uint32_t col) { return static_cast<int>(2 * col + col / 64 * 16); }
 
 // The bytes between rows of `cols` inputs in shared memory, which put the lanes that load together in different banks.
 int input_stride(const Architecture& architecture, WeightReader reader, int cols);

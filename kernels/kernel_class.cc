@@ -8,7 +8,7 @@ namespace volley {
 KernelClass class_of_kernel(std::string_view name) {
   using enum KernelClass;
   constexpr std::array<std::pair<std::string_view, KernelClass>, 7> kPrefixes{{{"hyper_", kHyperConnections},
-                                                                               {"gemv", kGemms},
+                                                                               {"gem", kGemms},
                                                                                {"awq_", kExperts},
                                                                                {"experts_", kExperts},
                                                                                {"q2_", kExperts},

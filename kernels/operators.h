@@ -14,6 +14,7 @@
 #include "kernels/ops/residual.h"
 #include "kernels/ops/sampling.h"
 #include "kernels/ops/vision.h"
+#include "kernels/ops/wire.h"
 #include "kernels/reference/awq_m1.h"
 
 namespace volley {
@@ -46,6 +47,11 @@ class Operators {
   // out[i] = in[indices[i]]; a negative index leaves its row as it is.
   virtual void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) = 0;
   virtual void sample(const Sampling& op) = 0;
+
+  // `wire` has a wire_stride().
+  virtual void pack_wire(Rows<const float> rows, Rows<Half> wire) = 0;
+  virtual void unpack_wire(Rows<Half> wire, Rows<float> rows) = 0;
+  virtual void add_wire(const WireSum& op) = 0;
 
   virtual void norm_draft_inputs(const DraftNorms& op) = 0;
   virtual void start_drafts(const DraftStart& op) = 0;

@@ -52,6 +52,7 @@ class CudaBackend final : public Backend {
       : device_(cuda::open_device(device)),
         timeout_(timeout),
         stream_(cuda::make_stream()),
+        second_stream_(cuda::make_urgent_stream()),
         transfers_(stream_.get(), timeout),
         queue_{stream_.get(), device_.architecture, nullptr, &log_} {}
 
@@ -108,6 +109,29 @@ class CudaBackend final : public Backend {
   void read_through(std::span<const std::byte> memory) override { cuda::read_through(queue(), memory); }
   void wait() override { transfers_.wait(); }
 
+  std::function<void()> run_beside(std::span<std::byte> workspace, const std::function<void()>& work) override {
+    const auto mark = [this] {
+      const std::shared_ptr<CUevent_st> event = cuda::make_event();
+      check(cudaEventRecord(event.get(), queue().stream), "recording an event");
+      return [this, event] { check(cudaStreamWaitEvent(queue().stream, event.get()), "ordering two queues"); };
+    };
+    const auto await_first_queue = mark();
+    queue_.stream = second_stream_.get();
+    const Carver scratch = std::exchange(scratch_, Carver(workspace));
+    await_first_queue();
+    work();
+    auto await_second_queue = mark();
+    queue_.stream = stream_.get();
+    scratch_ = scratch;
+    return await_second_queue;
+  }
+
+  void when_reached(const std::function<void()>& note) override {
+    using Note = std::function<void()>;
+    const auto call = [](void* held) { (*std::unique_ptr<Note>(static_cast<Note*>(held)))(); };
+    check(cudaLaunchHostFunc(queue().stream, call, std::make_unique<Note>(note).release()), "queueing a call");
+  }
+
   Graph capture(std::function<void()> work) override {
     cuda::LaunchLog captured;
     const std::shared_ptr<CUgraphExec_st> executable = make_graph(work, captured);
@@ -119,8 +143,10 @@ class CudaBackend final : public Backend {
   }
 
   std::vector<LaunchTime> time_launches(const std::function<void()>& work) override {
+    // Work this long has long kernels, which hardly overlap, and running it again and again would take minutes.
+    constexpr double kLongSeconds = 0.03;
     cuda::LaunchLog all{.limit = std::numeric_limits<int>::max()};
-    make_graph(work, all);
+    if (time_graph(make_graph(work, all).get()) > kLongSeconds) return time_between_events(work);
     return sample_launch_times(all.order, [&](int count) {
       cuda::LaunchLog part{.limit = count};
       return time_graph(make_graph(work, part).get());
@@ -130,7 +156,7 @@ class CudaBackend final : public Backend {
   std::vector<std::string> kernels_run() const override { return {log_.kernels.begin(), log_.kernels.end()}; }
   void forget_kernels_run() override { log_ = {}; }
   std::string name() const override { return device_.name; }
-  CUstream_st* cuda_stream() const override { return stream_.get(); }
+  CUstream_st* cuda_stream() const override { return queue_.stream; }
 
   void embed(const Batch& batch, const Embedding& embedding, Rows<float> residual) override {
     cuda::embed(queue(), batch, embedding, residual);
@@ -159,6 +185,10 @@ class CudaBackend final : public Backend {
     cuda::gather_rows(queue(), in, indices, out);
   }
   void sample(const Sampling& op) override { cuda::sample(queue(), op, scratch_); }
+
+  void pack_wire(Rows<const float> rows, Rows<Half> wire) override { cuda::pack_wire(queue(), rows, wire); }
+  void unpack_wire(Rows<Half> wire, Rows<float> rows) override { cuda::unpack_wire(queue(), wire, rows); }
+  void add_wire(const WireSum& op) override { cuda::add_wire(queue(), op); }
 
   void norm_draft_inputs(const DraftNorms& op) override { cuda::norm_draft_inputs(queue(), op); }
   void start_drafts(const DraftStart& op) override { cuda::start_drafts(queue(), op); }
@@ -223,12 +253,30 @@ class CudaBackend final : public Backend {
     return times[times.size() / 2];
   }
 
+  std::vector<LaunchTime> time_between_events(const std::function<void()>& work) {
+    std::vector<cuda::Event> events;
+    const auto mark = [&] {
+      cudaEvent_t event = events.emplace_back(cuda::make_timing_event()).get();
+      check(cudaEventRecordWithFlags(event, queue_.stream, cudaEventRecordExternal), "recording an event");
+    };
+    cuda::LaunchLog log{.limit = std::numeric_limits<int>::max(), .after_each = mark};
+    time_graph(make_graph([&] { mark(), work(); }, log).get());
+    std::vector<LaunchTime> times;
+    for (const std::string_view kernel : log.order) {
+      float milliseconds = 0;
+      check(cudaEventElapsedTime(&milliseconds, events[times.size()].get(), events[times.size() + 1].get()), "timing");
+      times.push_back({std::string(kernel), 1e-3 * milliseconds});
+    }
+    return times;
+  }
+
   // The current device belongs to the calling thread, and a loader's threads have not chosen one.
   void select() const { check(cudaSetDevice(device_.index), "selecting a GPU"); }
 
   cuda::OpenDevice device_;
   Seconds timeout_;
   cuda::Stream stream_;
+  cuda::Stream second_stream_;
   cuda::Transfers transfers_;
   cuda::LaunchLog log_;
   cuda::Queue queue_;

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "base/carver.h"
-#include "kernels/cuda/common/operands.h"
 #include "kernels/cuda/common/queue.h"
 #include "kernels/operators.h"
 
@@ -36,23 +35,8 @@ void linear_gated(const Queue& queue, const GatedGemm& op, Carver scratch);
 void feed_forward(const Queue& queue, Rows<const float> x, const FeedForwardWeights& weights, Rows<float> out,
                   Carver scratch);
 
-// For up to kFewRows rounded rows, and weights in F16 or int8.
+// For up to kFewRows rounded rows, and weights for which decodes_lightly() holds.
 void linear_small_m(const Queue& queue, Rows<const Half> x, std::span<const Gemm> gemms);
-
-// The input of the tiled GEMMs for many rows: out = weights * x * sigmoid(gate_logit).
-struct TiledInput {
-  Operands x;
-  Rows<const float> gate_logit;  // empty for a factor of one
-};
-// Whether the output is aligned so that every four values can be one 16-byte store.
-bool stores_float4(const Gemm& gemm);
-// Takes up to kMaxGemms GEMMs, and skips those with empty weights.
-void linear_tiled(const Queue& queue, const TiledInput& input, std::span<const Gemm> gemms);
-// Hopper's wgmma GEMM. It needs interleaved rows, and GEMMs of one format for which stores_float4() holds. It returns
-// false, having launched nothing, where the mma kernel suits better.
-bool linear_warpgroups(const Queue& queue, const TiledInput& input, std::span<const Gemm> gemms);
-// Rounds `x` into `operands`, whose rows are MatrixFormat::padded(x.cols) long.
-void round_operands(const Queue& queue, Rows<const float> x, const Operands& operands);
 
 void write_residual(const Queue& queue, const ResidualWrite& write, Rows<float> residual);
 void read_residual(const Queue& queue, const ResidualRead& op, Carver scratch);
@@ -67,6 +51,10 @@ void add_experts(const Queue& queue, const Moe& op, Carver scratch);
 // The arrays must be on the current device.
 void awq_m1(const Queue& queue, const AwqM1& op);
 void sample(const Queue& queue, const Sampling& op, Carver scratch);
+
+void pack_wire(const Queue& queue, Rows<const float> rows, Rows<Half> wire);
+void unpack_wire(const Queue& queue, Rows<Half> wire, Rows<float> rows);
+void add_wire(const Queue& queue, const WireSum& op);
 
 void norm_draft_inputs(const Queue& queue, const DraftNorms& op);
 void start_drafts(const Queue& queue, const DraftStart& op);

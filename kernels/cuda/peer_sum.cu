@@ -1,5 +1,5 @@
-// A one-shot all-reduce over peer memory, for small vectors such as a decode step's. Each rank writes its values into
-// every other rank's mailbox, polls its own, and adds in rank order.
+// A one-shot all-reduce over peer or host memory, for small vectors such as a decode step's. Each rank writes its
+// values into every other rank's mailbox, polls its own, and adds in rank order.
 
 #include "kernels/cuda/common/clock.cuh"
 #include "kernels/cuda/common/launch.cuh"
@@ -16,10 +16,10 @@ __global__ void __launch_bounds__(Mailbox::kBlockValues)
     peer_sum_kernel(PeerGroup group, Mailbox* own, uint64_t patience, float* values, int count) {
   enter_kernel();
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
-  const uint32_t turn = __ldcg(&own->turns[blockIdx.x]);
+  const uint32_t turn = __ldcg(&group.turns[blockIdx.x]);
   uint32_t share = index < count ? __float_as_uint(__ldcg(values + index)) : 0;
   __syncthreads();
-  if (threadIdx.x == 0) own->turns[blockIdx.x] = turn ^ 1;
+  if (threadIdx.x == 0) group.turns[blockIdx.x] = turn ^ 1;
   if (index >= count) return;
 
   if (share == Mailbox::kEmpty) share = kQuietNan;

@@ -1,4 +1,4 @@
-// The all-reduce of peer_sum.cu, which parallel/ uses in place of NCCL for small vectors between GPUs with peer access.
+// The all-reduce of peer_sum.cu, which parallel/ uses in place of NCCL for small vectors between the GPUs of a host.
 #pragma once
 
 #include <array>
@@ -10,26 +10,28 @@
 
 namespace volley::cuda {
 
-// A rank's receive buffer, which the other ranks of its group write into. A word has arrived once it differs from
-// kEmpty, so an all-reduce needs no barrier and no fence.
+// A rank's receive buffer, on its GPU or in pinned host memory, which the other ranks of its group write into. A word
+// has arrived once it differs from kEmpty, so an all-reduce needs no barrier and no fence.
 struct Mailbox {
   static constexpr int kMostRanks = kMostPeers;
   // Each rank sends its whole vector to every other, so a ring all-reduce is faster beyond about this size.
   static constexpr int kMostValues = 32768;
   static constexpr int kBlockValues = 256;
+  static constexpr int kMostBlocks = kMostValues / kBlockValues;
   // A NaN that no arithmetic produces. A new mailbox is filled with it.
   static constexpr uint32_t kEmpty = 0xFFFFFFFF;
 
   // Double buffering is enough: a peer can be at most one all-reduce ahead, since it needs this rank's values to finish
   // it.
   uint32_t words[2][kMostRanks][kMostValues];
-  uint32_t turns[kMostValues / kBlockValues];  // the lowest bit is the half that a block uses next
 };
 
 struct PeerGroup {
   std::array<Mailbox*, Mailbox::kMostRanks> mailboxes{};
   int size = 0;
   int own = 0;
+  uint32_t* turns =
+      nullptr;  // [kMostBlocks] on this GPU, at first zero: the half of the mailboxes that a block uses next
   // After `patience_seconds` the kernel writes the index of a rank that it waits for to this word of host memory.
   // After kGraceSeconds more it traps.
   int32_t* overdue = nullptr;

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "base/rows.h"
@@ -53,7 +55,9 @@ struct Batch {
   std::span<const RowShifts> shifts;  // empty where no vision tower is loaded
   // The row of the tower's output that replaces each row's embedding, or -1. Empty if there is none to replace.
   std::span<const int32_t> image_rows;
+  int most_segment_rows = std::numeric_limits<int>::max();  // where the host knows it
 
+  constexpr int longest_segment() const { return std::min(size(), most_segment_rows); }
   constexpr int size() const { return static_cast<int>(rows.size()); }
   constexpr RowShifts shifts_of(int row) const { return shifts.empty() ? RowShifts{} : shifts[row]; }
 };

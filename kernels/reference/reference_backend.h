@@ -62,6 +62,9 @@ class ReferenceBackend : public Backend {
   void keep_history(const Batch& batch, Rows<const float> values, const History& history) override;
   void gather_rows(Rows<const float> in, std::span<const int32_t> indices, Rows<float> out) override;
   void sample(const Sampling& op) override;
+  void pack_wire(Rows<const float> rows, Rows<Half> wire) override;
+  void unpack_wire(Rows<Half> wire, Rows<float> rows) override;
+  void add_wire(const WireSum& op) override;
   void norm_draft_inputs(const DraftNorms& op) override;
   void start_drafts(const DraftStart& op) override;
   void advance_drafts(const DraftChains& pass, std::span<const Sample> guesses) override;

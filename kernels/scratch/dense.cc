@@ -10,6 +10,7 @@ namespace volley {
 size_t linear_scratch_bytes(int cols, int rows) {
   Carver counter;
   carve_operands(counter, rows, cols);
+  counter.take<float>(split_sums_count(cols, rows));
   return counter.used();
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/gemv_shape.h"
+#include "kernels/scratch/dense.h"
 #include "kernels/scratch/workspace.h"
 
 namespace volley {
@@ -26,11 +27,9 @@ MoeScratch carve_moe(const MoeShape& shape, int rows, Carver& carver) {
   if (rows == 1) return scratch;
 
   scratch.operands = carver.take_rows<Half>(rows, MatrixFormat::padded(shape.hidden));
-  scratch.small_batches = carver.take<SmallBatch>(std::min(rows, kMaxSmallMRows) * shape.top_k);
   scratch.experts = carver.take<int32_t>(pairs);
   scratch.order = carver.take<int32_t>(pairs);
-  // Each expert that is used has at most one batch that is not full.
-  scratch.batches = carver.take<ExpertBatch>(pairs / ExpertBatch::kMaxPairs + std::min(pairs, shape.experts));
+  scratch.batches = carver.take<ExpertBatch>(ExpertBatch::most(pairs, shape.experts, ExpertBatch::kSmallest));
   scratch.results = carver.take_rows<Half>(pairs, MatrixFormat::padded(shape.hidden));
   return scratch;
 }
@@ -52,8 +51,11 @@ size_t qpn8_scratch_bytes(const MoeShape& shape, int rows) {
 size_t moe_scratch_bytes(const MoeShape& shape, int rows) {
   Carver counter;
   carve_moe(shape, rows, counter);
-  const size_t bytes = counter.used() + std::max(linear_scratch_bytes(shape.hidden, std::min(rows, kFewRows)),
-                                                 linear_scratch_bytes(shape.shared_width, rows));
+  // Many rows are rounded into MoeScratch::operands.
+  Carver splits;
+  splits.take<float>(split_sums_count(shape.hidden, rows));
+  const size_t bytes = counter.used() + std::max({linear_scratch_bytes(shape.hidden, std::min(rows, kFewRows)),
+                                                  splits.used(), linear_scratch_bytes(shape.shared_width, rows)});
   return rows > kMaxUngroupedRows ? std::max(bytes, moe_scratch_bytes(shape, kMaxUngroupedRows)) : bytes;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 
@@ -12,21 +13,17 @@ namespace volley {
 
 // Up to this many rows, the kernels may read an expert separately for each (row, route) pair.
 inline constexpr int kMaxUngroupedRows = 8;
-// Up to this many, the small-M kernels can gather an expert's pairs. More rows are sorted for a grouped GEMM.
+// Up to this many, one block routes all rows, and the small-M kernels multiply them whatever their routes.
 inline constexpr int kMaxSmallMRows = 32;
 
-// Up to eight pairs of one expert, for the small-M kernels. There is an entry for every pair, so that the grid does not
-// depend on the routes. The entries that are not needed have a negative slot.
-struct SmallBatch {
-  static constexpr int kMaxPairs = 8;
-
-  int32_t slot;
-  int16_t pairs[kMaxPairs];  // negative past the last
-};
-
-// One tile of the grouped GEMM: some of the pairs of one expert, as a range of MoeScratch::order.
+// One tile of the small-M or the grouped GEMM: some of the pairs of one expert, as a range of MoeScratch::order.
 struct ExpertBatch {
-  static constexpr int kMaxPairs = 64;  // Hopper's kernel asks group_pairs() for larger batches
+  static constexpr int kSmallest = 8;  // the pairs that a batch of the small-M kernels can have
+
+  // Each expert that is used has at most one batch that is not full.
+  static constexpr int most(int pairs, int experts, int batch_pairs) {
+    return (pairs + std::min(pairs, experts) * (batch_pairs - 1)) / batch_pairs;
+  }
 
   int32_t slot;
   int32_t first;
@@ -46,8 +43,7 @@ struct MoeScratch {
 
   // The rest is carved only for more than one row.
   Rows<Half> operands;
-  Rows<Half> results;  // of each pair
-  std::span<SmallBatch> small_batches;
+  Rows<Half> results;          // of each pair
   std::span<int32_t> experts;  // of each pair
   std::span<int32_t> order;    // the pairs, sorted by expert
   std::span<ExpertBatch> batches;

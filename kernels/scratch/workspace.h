@@ -20,7 +20,7 @@ size_t qpn8_scratch_bytes(const MoeShape& shape, int rows);
 size_t sampling_scratch_bytes(int vocabulary, int requests);
 
 // Atomic counters at the start of a workspace, from which a thread block learns that it is the last to arrive.
-inline constexpr int kTickets = 1024;
+inline constexpr int kTickets = 4096;
 
 // The size of a workspace, given the most scratch that any one operator needs.
 constexpr size_t workspace_bytes(size_t scratch_bytes) { return kTickets * sizeof(int) + scratch_bytes; }

@@ -236,6 +236,11 @@ TEST_P(Conformance, AttendWithTheWidestIndexers) {
   for (const int heads : {4, 16}) check_attention(twin(), {{2, 1, 256, true, kEpsilon, {heads, 256, 16, 4}}, 32});
 }
 
+TEST_P(Conformance, AttendManySequences) {
+  check_attention(twin(), {{6, 2, 64, true, kEpsilon}, 16, crowded_schedule()});
+  check_attention(twin(), {kTinySparse, 8, crowded_schedule()});
+}
+
 TEST_P(Conformance, AttendOddStrides) {
   check_attention(twin(), {.shape = kTinySparse, .rotated_pairs = 8, .skewed = true});
 }

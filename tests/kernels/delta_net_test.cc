@@ -105,6 +105,10 @@ TEST_P(Conformance, DeltaNetTentativeRows) {
   }
 }
 
+TEST_P(Conformance, DeltaNetOfManySequences) {
+  check_delta_net(twin(), {.shape = {2, 4, 128, 128, 4}, .schedule = crowded_schedule()});
+}
+
 TEST_P(Conformance, DeltaNetLongestWindows) {
   const auto window = [](int sequence, int kept) { return Stretch{sequence, 16, false, kept}; };
   const Schedule schedule{

@@ -89,6 +89,13 @@ TEST_P(Conformance, LinearManyRowsAndOutputs) {
   }
 }
 
+// Blocks that split the inputs, evenly or not, for tiles of every height and in one launch for several formats.
+TEST_P(Conformance, LinearSplitsLongRows) {
+  for (const MatrixFormat format : packed_formats()) check_shapes(twin(), {{format, 130}}, 1280, {17, 50});
+  check_shapes(twin(), {{int8_per(64), 257}, {kF16, 5}, {kF32, 36}}, 2600, {17, 32, 33, 64, 65, 130});
+  check_shapes(twin(), {{kF16, 33}, {int8_per(48), 64}}, 1000, {20, 70}, true);
+}
+
 // On Hopper: more steps than the ring holds, several tiles to a block, and GEMMs that share tiles.
 TEST_P(Conformance, LinearWavesOfTiles) {
   std::vector<MatrixFormat> formats{kF16, int8_per(48)};

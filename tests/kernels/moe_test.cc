@@ -190,6 +190,14 @@ TEST_P(Conformance, MoeManySmallExperts) {
   check_moe(twin(), {{64, 1024, 16, 16, 0}, kF16Experts, int8_per(32), {1, 8, 130}});
 }
 
+// Experts with a few rows each, a dozen or several dozen, in steps that are too large for one block to route.
+TEST_P(Conformance, MoeMiddlingBatches) {
+  const std::vector rows{33, 64, 127, 300, 900};
+  check_moe(twin(), {.shape = {320, 128, 4, 96, 32}, .experts = awq(32, 3), .row_counts = rows, .absent_every = 5});
+  check_moe(twin(), {.shape = {576, 128, 4, 80, 0}, .experts = q2_0(16, false), .row_counts = rows});
+  check_moe(twin(), {.shape = {64, 100, 2, 32, 0}, .experts = kF16Experts, .row_counts = {100}});
+}
+
 // Batches of every height, experts with several of them, and more tiles than a GPU has blocks.
 TEST_P(Conformance, MoeManyRows) {
   check_moe(twin(), {{576, 4, 2, 160, 32}, awq(32, 3), kF16, {80, 128, 140, 170, 200, 230, 1001}});

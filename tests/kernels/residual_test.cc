@@ -133,6 +133,14 @@ TEST_P(Conformance, ReadHyperConnectionsOfOneRowAsGgufHoldsThem) {
   }
 }
 
+// The inputs of `down` are split over many blocks, a few, or none.
+TEST_P(Conformance, ReadHyperConnectionsOfManyRows) {
+  for (const MatrixFormat format : {kF16, int8_per(64), resident_format({StoredType::kQ8Zero}, 512)})
+    check_read(twin(), {.shape = {1024, 4, 320}, .format = format, .row_counts = {17, 50, 130}, .inject_format = kF16});
+  check_read(twin(), {.shape = {256, 4, 70}, .row_counts = {33, 2200}});
+  check_read(twin(), {.shape = {1000, 3, 30}, .row_counts = {40}});
+}
+
 TEST_P(Conformance, ReadHyperConnectionsWithoutInjectOrWrite) {
   check_read(twin(), {.shape = {128, 4, 32}, .injects = false});
   check_read(twin(), {.shape = {128, 4, 32}, .pending = Pending::kNone});

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/gemv_shape.h"
+
 namespace volley {
 namespace {
 
@@ -39,6 +41,16 @@ Schedule varied_schedule() {
            {{3, 64}, {1, 65}, {0, 2, true}},
            {{3, 5}, {1, 1}, {2, 5}, {0, 2}},
            {{0, 1}, {3, 1}}}};
+}
+
+Schedule crowded_schedule() {
+  Schedule schedule;
+  for (const auto& [sequences, most_rows] : {std::pair{40, 70}, {40, 1}, {17, 1}, {9, 5}, {3, 16}, {40, 2}}) {
+    std::vector<Stretch>& step = schedule.steps.emplace_back();
+    for (int sequence = 0; sequence < sequences; ++sequence)
+      step.push_back({sequence, most_rows - sequence % most_rows});
+  }
+  return schedule;
 }
 
 Schedule short_schedule() { return {{{{0, 3}}, {{0, 1}}, {{1, 9}, {0, 1}}, {{0, 2}, {1, 1}}}}; }
@@ -94,6 +106,8 @@ bool Sequences::advance() {
             twin_.array("batch segments", segments),
             {twin_.array("batch pages", pages).data(), entries, table_length, table_length},
             schedule_.max_length};
+  // As in the engine, only a step that is too large for a graph tells more than its size.
+  if (batch_.size() > kFewRows) batch_.most_segment_rows = std::ranges::max(step, {}, &Stretch::rows).rows;
   return true;
 }
 

@@ -23,6 +23,8 @@ struct Schedule {
 
 // One sequence in steps of every size, then several together, and a slot that is used again.
 Schedule varied_schedule();
+// Many sequences that decode together, some with drafts.
+Schedule crowded_schedule();
 // Decode, a chunk and a mixed step, for shapes that are slow on the reference.
 Schedule short_schedule();
 // Steps of the same size with changing contents, for a CUDA graph.

@@ -34,7 +34,12 @@ History Twin::Side::operator()(const History& history) const {
 }
 
 Batch Twin::Side::operator()(const Batch& batch) const {
-  return {(*this)(batch.rows), (*this)(batch.segments), (*this)(batch.pages), batch.max_length, (*this)(batch.shifts)};
+  return {.rows = (*this)(batch.rows),
+          .segments = (*this)(batch.segments),
+          .pages = (*this)(batch.pages),
+          .max_length = batch.max_length,
+          .shifts = (*this)(batch.shifts),
+          .most_segment_rows = batch.most_segment_rows};
 }
 
 Twin::Twin(std::unique_ptr<Backend> tested, bool rounds_operands)

@@ -299,6 +299,46 @@ __global__ void __launch_bounds__(kCombineWarps* kWarp) combine_splits(Attention
   *target = sum;
 }
 
+constexpr int kFewSplits = 16;
+constexpr int kFewSplitThreads = 128;
+
+// The same for many rows with up to kFewSplits each. A thread adds two columns. Grid: (columns of all heads, row).
+__global__ void __launch_bounds__(kFewSplitThreads) combine_few_splits(AttentionStep step, int splits) {
+  release_next_kernel();
+  const Attention& op = step.op;
+  const int row = blockIdx.y;
+  const int column = 2 * (blockIdx.x * kFewSplitThreads + threadIdx.x);
+  const int head = column / op.shape.head_dim;
+  const int tokens = visible_tokens(op.shape.indexer, step.batch.rows[row].position + 1);
+  const int used = ceil_div(tokens, split_tokens(tokens, splits));
+  await_earlier_kernels();
+  if (head >= op.shape.heads) return;
+
+  SoftmaxPart parts[kFewSplits];
+  float2 partial[kFewSplits];
+  float highest = -INFINITY;
+#pragma unroll
+  for (int j = 0; j < kFewSplits; ++j) {
+    parts[j] = j < used ? step.scratch.parts[row * splits + j][head] : SoftmaxPart{-INFINITY, 0};
+    partial[j] =
+        j < used ? *reinterpret_cast<const float2*>(step.scratch.partial_sums[row * splits + j] + column) : float2{};
+  }
+  const float* gate = gate_logits(op, row, head) + column % op.shape.head_dim;
+  const float2 logits = op.shape.gated ? float2{gate[0], gate[1]} : float2{INFINITY, INFINITY};
+#pragma unroll
+  for (const SoftmaxPart part : parts) highest = fmaxf(highest, part.max);
+  float total = 0;
+  float2 sums{};
+#pragma unroll
+  for (int j = 0; j < kFewSplits; ++j) {
+    const float weight = power_of_two(parts[j].max - highest);
+    total += weight * parts[j].sum;
+    sums = {sums.x + weight * partial[j].x, sums.y + weight * partial[j].y};
+  }
+  op.out[row][column] = __fdividef(sigmoid(logits.x), total) * sums.x;
+  op.out[row][column + 1] = __fdividef(sigmoid(logits.y), total) * sums.y;
+}
+
 // As many splits as give each SM two thread blocks, as far as the scratch allows.
 int choose_splits(const Queue& queue, const AttentionStep& step) {
   const int filling = 2 * queue.architecture.multiprocessors / head_tiles(step.op.shape);
@@ -324,6 +364,10 @@ void attend_to_visible(const Queue& queue, const AttentionStep& step) {
     launch_tiles<KvEncoding::kF16>(queue, "attention", step, splits);
   }
   if (splits == 1) return;
+  if (splits <= kFewSplits) {
+    const dim3 grid(ceil_div(shape.out_width(), 2 * kFewSplitThreads), step.batch.size());
+    return launch<combine_few_splits>(queue, "attention_combine", {grid, kFewSplitThreads}, step, splits);
+  }
   const dim3 grid(ceil_div(shape.head_dim, kWarp), shape.heads, step.batch.size());
   launch<combine_splits>(queue, "attention_combine", {grid, kCombineWarps * kWarp}, step, splits);
 }

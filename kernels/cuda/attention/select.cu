@@ -27,15 +27,6 @@ struct Shared {
   Threshold threshold;
 };
 
-__device__ int inclusive_warp_sum(int value) {
-#pragma unroll
-  for (int offset = 1; offset < kWarp; offset *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, value, offset);
-    if (lane_index() >= offset) value += earlier;
-  }
-  return value;
-}
-
 __device__ int sum_of_earlier_warps(const int (&totals)[kWarps]) {
   int sum = 0;
 #pragma unroll

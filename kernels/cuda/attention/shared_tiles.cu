@@ -15,20 +15,39 @@
 namespace volley::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-// A query is one head of one row. A block takes this many of one KV head, and each warp a square of them.
-constexpr int kQueries = kThreads / kWarp * kSquare;
 constexpr int kChunk = 8;
 
-constexpr int tile_tokens(bool volta) { return volta ? 32 : 64; }
-constexpr int padded_dim(const AttentionShape& shape) { return shape.head_dim <= 128 ? 128 : 256; }
-constexpr Runs query_runs(const AttentionShape& shape) { return {kQueries, shape.heads / shape.kv_heads}; }
+// What fits the shared memory of the card that the code is for. A query is one head of one row. A block takes some of
+// one KV head, and each warp a square of them.
+struct BlockSize {
+  int queries;
+  int tokens;
 
-size_t shared_bytes(const Architecture& architecture, const AttentionShape& shape) {
-  return (kQueries + tile_tokens(architecture.volta())) * (padded_dim(shape) + kSkew) * sizeof(Half);
+  constexpr explicit BlockSize(int code) : queries(code == kT4.code ? 64 : 128), tokens(code <= kT4.code ? 32 : 64) {}
+  constexpr int threads() const { return queries / kSquare * kWarp; }
+};
+
+#ifdef __CUDA_ARCH__
+constexpr BlockSize kBlock(__CUDA_ARCH__ / 10);
+#else
+constexpr BlockSize kBlock(kH100.code);
+#endif
+constexpr int kThreads = kBlock.threads();
+constexpr int kQueries = kBlock.queries;
+constexpr int kTokens = kBlock.tokens;
+
+constexpr int padded_dim(const AttentionShape& shape) { return shape.head_dim <= 128 ? 128 : 256; }
+constexpr Runs query_runs(const AttentionShape& shape, int queries = kQueries) {
+  return {queries, shape.heads / shape.kv_heads};
 }
 
-constexpr int kTokens = tile_tokens(kVoltaCode);
+LaunchShape launch_shape(const Architecture& architecture, const AttentionStep& step) {
+  const AttentionShape& shape = step.op.shape;
+  const BlockSize block(architecture.code);
+  return {dim3(query_runs(shape, block.queries).indices(step.batch), shape.kv_heads), dim3(block.threads()),
+          (block.queries + block.tokens) * (padded_dim(shape) + kSkew) * sizeof(Half)};
+}
+
 constexpr int kTokenSquares = kTokens / kSquare;
 constexpr int kMaskWords = kTokens / kMaskBits;
 
@@ -285,7 +304,7 @@ __global__ void __launch_bounds__(kThreads) attend_shared_tiles(AttentionStep st
     outputs.rescale({sides[0].advance(scores, 0, masks[0], scale), sides[1].advance(scores, 1, masks[1], scale)});
     LeftSquare weights[kTokenSquares];
 #pragma unroll
-    for (int t = 0; t < kTokenSquares; ++t) weights[t] = scores[t].rounded();
+    for (int t = 0; t < kTokenSquares; ++t) weights[t] = scores[t].rounded</*kInRange=*/true>();
     __syncthreads();
     outputs.add(weights, tile);
     __syncthreads();
@@ -297,8 +316,7 @@ __global__ void __launch_bounds__(kThreads) attend_shared_tiles(AttentionStep st
 template <KvEncoding kEncoding>
 void launch_shared(const Queue& queue, std::string_view name, const AttentionStep& step) {
   const AttentionShape& shape = step.op.shape;
-  const LaunchShape blocks{dim3(query_runs(shape).indices(step.batch), shape.kv_heads), kThreads,
-                           shared_bytes(queue.architecture, shape)};
+  const LaunchShape blocks = launch_shape(queue.architecture, step);
   if (padded_dim(shape) == 128) return launch<attend_shared_tiles<128, kEncoding>>(queue, name, blocks, step);
   launch<attend_shared_tiles<256, kEncoding>>(queue, name, blocks, step);
 }
@@ -309,11 +327,12 @@ bool sharing_tiles_pays(const Architecture& architecture, const AttentionStep& s
   const AttentionShape& shape = step.op.shape;
   const Batch& batch = step.batch;
   const Rows<int32_t>& masks = step.scratch.visible;
-  if (shared_bytes(architecture, shape) > architecture.shared_bytes) return false;
+  const LaunchShape blocks = launch_shape(architecture, step);
+  if (blocks.shared_bytes > architecture.shared_bytes) return false;
   if (!masks.empty() && batch.max_length > std::min(masks.cols * kMaskBits, kMaxMaskedTokens)) return false;
   // In units of the time that a multiprocessor takes to gather one token for one tile of heads.
-  const int64_t token_cost = architecture.volta() ? 6 : 2;
-  const int waves = ceil_div(query_runs(shape).indices(batch) * shape.kv_heads, architecture.multiprocessors);
+  const double token_cost = architecture.volta() ? 6 : architecture.code == kT4.code ? 1.25 : 2;
+  const int waves = ceil_div<int>(blocks.grid.x * blocks.grid.y, architecture.multiprocessors);
   const int64_t gathered = int64_t{batch.size()} * head_tiles(shape) * visible_tokens(shape.indexer, batch.max_length);
   return token_cost * waves * batch.max_length < gathered / architecture.multiprocessors;
 }

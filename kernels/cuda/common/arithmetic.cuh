@@ -36,6 +36,23 @@ __device__ inline float sigmoid(float x) {
 }
 __device__ inline float silu(float x) { return x * sigmoid(x); }
 
+__device__ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+__device__ inline float4 operator*(float a, float4 b) { return {a * b.x, a * b.y, a * b.z, a * b.w}; }
+__device__ inline float4 four_at(const float* values) { return *reinterpret_cast<const float4*>(values); }
+
+// Stores up to `room` values, or all four at once if `target` is `aligned` for that.
+__device__ inline void store_four(float* target, float4 four, int room, bool aligned) {
+  if (aligned) {
+    *reinterpret_cast<float4*>(target) = four;
+    return;
+  }
+  const float values[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (i < room) target[i] = values[i];
+  }
+}
+
 // Sums over aligned groups of kLanes lanes; every lane gets the same bits.
 template <int kLanes = kWarp>
 __device__ inline float warp_sum(float value) {
@@ -49,6 +66,17 @@ __device__ inline float warp_max(float value) {
 #pragma unroll
   for (int offset = kLanes / 2; offset > 0; offset /= 2)
     value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, offset));
+  return value;
+}
+
+// The sum of the values of the lanes up to the calling one.
+template <class T>
+__device__ inline T inclusive_warp_sum(T value) {
+#pragma unroll
+  for (int offset = 1; offset < kWarp; offset *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, value, offset);
+    if (lane_index() >= offset) value += earlier;
+  }
   return value;
 }
 

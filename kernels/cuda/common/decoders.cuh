@@ -105,23 +105,6 @@ struct Int8Decoder {
   GroupOfChunk group_of_;
 };
 
-// A chunk of an AWQ matrix from its two words. A `packed` record has three bytes, and what is above them is ignored.
-__device__ __forceinline__ Chunk decode_awq(uint32_t low, uint32_t high, uint32_t record, bool packed) {
-  using levels::base;
-  using levels::less;
-  constexpr uint32_t kMinusOne = 0xBC00U;
-  const __half2 scale = as_half2(__byte_perm(record, 0, 0x1010));
-  // -z times the scale, or -bias times -1: the same instructions serve both forms of record.
-  const uint32_t negated = less(packed ? base(0) : 0, __byte_perm(record, base(0), packed ? 0x5252 : 0x3232));
-  const __half2 bias =
-      __hmul2_rn(as_half2(negated), as_half2(__byte_perm(record, kMinusOne, packed ? 0x1010 : 0x5454)));
-  Chunk result;
-  levels::from_fields<4, 0>({low, high}, 0, 0, result);
-#pragma unroll
-  for (uint32_t& pair : result.pairs) pair = as_bits(__hfma2(as_half2(pair), scale, bias));
-  return result;
-}
-
 // Reads every packing but the low-bit ones with the same four loads, each of the aligned words that hold one of the
 // row's records.
 class PackedDecoder {

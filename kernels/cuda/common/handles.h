@@ -27,7 +27,10 @@ using PinnedMemory = Owned<std::byte*, cudaFreeHost>;
 
 // A non-blocking stream: it does not synchronize with the default stream.
 Stream make_stream();
+// The same, but its blocks start before those that wait in other streams.
+Stream make_urgent_stream();
 // For ordering, not for timing.
 Event make_event();
+Event make_timing_event();
 
 }  // namespace volley::cuda

@@ -4,11 +4,9 @@
 #include "base/half.h"
 #include "base/rows.h"
 #include "kernels/architecture.h"
+#include "kernels/scratch/dense.h"
 
 namespace volley::cuda {
-
-// The tiled GEMMs take this many inputs at a time: a chunk for each of four lanes.
-inline constexpr int kStepInputs = 64;
 
 // The FP16 input of a GEMM of many rows. Rows are aligned to 16 bytes, and padded with zeros to whole chunks.
 //
@@ -24,8 +22,7 @@ struct Operands : Rows<Half> {
 
 // Interleaves the rows if Hopper's wgmma kernel may multiply them.
 constexpr Operands as_operands(const Architecture& architecture, Rows<Half> rows) {
-  constexpr int kFewestRows = 128;
-  return {rows, architecture.warpgroups && rows.rows >= kFewestRows && rows.cols % kStepInputs == 0};
+  return {rows, architecture.warpgroups && rows.rows >= kFewestWarpgroupRows && rows.cols % kStepInputs == 0};
 }
 
 }  // namespace volley::cuda

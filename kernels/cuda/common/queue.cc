@@ -53,6 +53,7 @@ void Queue::launch(const void* kernel, std::string_view name, const LaunchShape&
   check(cudaLaunchKernelExC(&config, kernel, arguments), name);
   log->kernels.insert(name);
   ++log->launches;
+  if (log->after_each) log->after_each();
 }
 
 }  // namespace volley::cuda

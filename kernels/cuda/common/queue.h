@@ -39,6 +39,7 @@ struct LaunchLog {
   // For a profile: the launches are listed in `order`, and those after the first `limit` are left out.
   std::optional<int> limit;
   std::vector<std::string_view> order;
+  std::function<void()> after_each;
 };
 
 // Every kernel that the program can launch, so that all are loaded before a rank is ready.

@@ -129,10 +129,15 @@ struct SquareSums {
     }
   }
 
+  // kInRange promises that FP16 holds the values, which saves the step that makes an overflow NaN.
+  template <bool kInRange = false>
   __device__ LeftSquare rounded() const {
     uint32_t own[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) own[i] = pack_operands(values[2 * i], values[2 * i + 1]);
+    for (int i = 0; i < 4; ++i) {
+      own[i] = kInRange ? as_bits(__floats2half2_rn(values[2 * i], values[2 * i + 1]))
+                        : pack_operands(values[2 * i], values[2 * i + 1]);
+    }
     LeftSquare result;
     if constexpr (kVoltaCode) {
       // A lane supplies one whole row: it trades its other row for more of this one, then takes the other quarter's.

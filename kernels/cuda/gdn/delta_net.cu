@@ -1,6 +1,6 @@
 // Gated DeltaNet for decode: the convolution, the recurrent delta rule and the gated norm, fused into one launch. A
-// thread block holds the state of one value head in registers. It takes up to 16 rows and heads of up to 128, and
-// passes other steps on to scan.cu.
+// thread block holds the state of one value head in registers. It takes any number of sequences with up to 16 rows
+// each, and heads of up to 128, and passes other steps on to scan.cu.
 
 #include "kernels/cuda/common/history.cuh"
 #include "kernels/cuda/common/launch.cuh"
@@ -30,7 +30,7 @@ struct Shared {
   alignas(16) float recalled[2][kSlices][kDim];  // each slice's share of S'q and S'k
   alignas(16) float deltas[kDim];
   alignas(16) float squares[kDim / kWarp];
-  Token tokens[kFewRows];  // memory is there only for the step's rows
+  Token tokens[kFewRows];  // memory is there only for the longest segment
 };
 
 __device__ float4& own_columns(float* row) { return reinterpret_cast<float4*>(row)[lane_index()]; }
@@ -209,8 +209,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksSideBySide) step_delta_net(Ba
 }
 
 bool fits_one_launch(const Batch& batch, const DeltaNetShape& shape) {
-  return batch.size() <= kFewRows && shape.key_dim <= kDim && shape.value_dim <= kDim && shape.value_dim % 4 == 0 &&
-         shape.taps <= Convolution::kTaps && batch.segments.size() * shape.key_heads <= kTickets;
+  return batch.longest_segment() <= kFewRows && shape.key_dim <= kDim && shape.value_dim <= kDim &&
+         shape.value_dim % 4 == 0 && shape.taps <= Convolution::kTaps &&
+         batch.segments.size() * shape.key_heads <= kTickets;
 }
 
 }  // namespace
@@ -218,7 +219,7 @@ bool fits_one_launch(const Batch& batch, const DeltaNetShape& shape) {
 void delta_net(const Queue& queue, const Batch& batch, const DeltaNet& op, Carver scratch) {
   if (!fits_one_launch(batch, op.shape)) return delta_net_in_stages(queue, batch, op, scratch);
   const dim3 grid(op.shape.value_heads, batch.segments.size());
-  const size_t shared_bytes = offsetof(Shared, tokens) + batch.size() * sizeof(Token);
+  const size_t shared_bytes = offsetof(Shared, tokens) + batch.longest_segment() * sizeof(Token);
   const LaunchShape shape{.grid = grid,
                           .block = kThreads,
                           .shared_bytes = shared_bytes,

@@ -1,14 +1,15 @@
 // Linear layers and the SwiGLU feed-forward block. linear() chooses the kernel by the number of input rows:
 //   1, from Hopper on   linear_streamed.cu, for F16 and int8 if the shapes suit it
-//   9 to 16             linear_small_m.cu, for F16 and int8
+//   2 to 16             linear_small_m.cu, for F16, int8 and Q8_0
 //   up to 16            gemv/gemv.cu
-//   more                linear_tiled.cu, which on Hopper passes large GEMMs on to linear_warpgroups.cu
+//   more                one of those of linear_tiled.h
 
 #include <algorithm>
 #include <array>
 
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/operand_rows.cuh"
+#include "kernels/cuda/gemm/linear_tiled.h"
 #include "kernels/cuda/gemm/stream_plan.h"
 #include "kernels/cuda/gemv/gemv.h"
 #include "kernels/cuda/ops.h"
@@ -31,7 +32,7 @@ __global__ void round_gated_operands(Rows<const float> gates, Rows<const float> 
 
 Operands round_gated(const Queue& queue, Rows<const float> gate, Rows<const float> up, Carver& scratch) {
   const Operands operands = as_operands(queue.architecture, carve_operands(scratch, gate.rows, gate.cols));
-  launch<round_gated_operands>(queue, "round_gated_operands", {dim3(gate.rows), 256}, gate, up, operands);
+  launch<round_gated_operands>(queue, "gemm_round_gated", {dim3(gate.rows), 256}, gate, up, operands);
   return operands;
 }
 
@@ -46,15 +47,21 @@ GemvInput gemv_input(const Queue& queue, Rows<const float> x, Carver& scratch) {
   return holds_pieces(x) && x.rows <= kMmaColumns ? GemvInput(x) : GemvInput(rounded(queue, x, scratch));
 }
 
+std::span<float> split_room(int cols, int rows, Carver& scratch) {
+  return scratch.take<float>(split_sums_count(cols, rows));
+}
+
 }  // namespace
 
 void linear(const Queue& queue, Rows<const float> x, std::span<const Gemm> gemms, Carver scratch,
             std::span<const Matrix> upcoming) {
   if (gemms.size() > kMaxGemms) throw Failure("{} GEMMs at once; the most is {}", gemms.size(), kMaxGemms);
   if (x.rows == 0 || linear_streamed(queue, x, gemms, upcoming)) return;
-  if (x.rows > kFewRows) return linear_tiled(queue, {rounded(queue, x, scratch)}, gemms);
-  if (x.rows > kMmaColumns &&
-      std::ranges::all_of(gemms, [](const Gemm& each) { return is_lean(each.weights.format); })) {
+  if (x.rows > kFewRows) {
+    const Operands operands = rounded(queue, x, scratch);
+    return linear_tiled(queue, {operands}, gemms, split_room(x.cols, x.rows, scratch));
+  }
+  if (x.rows > 1 && std::ranges::all_of(gemms, [](const Gemm& each) { return decodes_lightly(each.weights.format); })) {
     return linear_small_m(queue, rounded(queue, x, scratch), gemms);
   }
   gemv(queue, gemv_input(queue, x, scratch), gemms);
@@ -63,8 +70,10 @@ void linear(const Queue& queue, Rows<const float> x, std::span<const Gemm> gemms
 void linear_gated(const Queue& queue, const GatedGemm& op, Carver scratch) {
   const std::array gemms{Gemm{op.down, op.out}};
   if (op.gate.rows == 0) return;
-  if (op.gate.rows > kFewRows)
-    return linear_tiled(queue, {round_gated(queue, op.gate, op.up, scratch), op.gate_logit}, gemms);
+  if (op.gate.rows > kFewRows) {
+    const Operands operands = round_gated(queue, op.gate, op.up, scratch);
+    return linear_tiled(queue, {operands, op.gate_logit}, gemms, split_room(op.gate.cols, op.gate.rows, scratch));
+  }
   const bool aligned = holds_pieces(op.gate) && holds_pieces(op.up) && op.gate.stride == op.up.stride;
   gemv(queue, aligned ? GemvInput(op.gate, op.up) : GemvInput(round_gated(queue, op.gate, op.up, scratch)), gemms,
        op.gate_logit);

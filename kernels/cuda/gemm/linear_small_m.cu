@@ -1,53 +1,60 @@
-// The small-M GEMM, for F16 and int8 weights and 9 to 16 input rows, as in a batch of decodes. These formats take
-// little decoding, so it is quicker to read so many rows through L1 than to wait for them in shared memory, as gemv/
-// does.
+// The small-M GEMM, for F16, int8 and Q8_0 weights and 2 to 16 input rows, as in a batch of decodes or a window of
+// drafts. These formats take little decoding, so it is quicker to read the rows through L1 than to wait for them in
+// shared memory, as gemv/ does.
 
 #include <algorithm>
+#include <array>
 
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/gemm/small_m.cuh"
 #include "kernels/cuda/ops.h"
-#include "kernels/gemv_shape.h"
 
 namespace volley::cuda {
 namespace {
 
-constexpr int kMTiles = kFewRows / kMTileRows;
 // Volta's sums take four times the registers.
 constexpr int most_warps(bool volta) { return volta ? 8 : 16; }
 constexpr int kWarpFragments = kWarpOutputs / kFragmentOutputs;
 
 struct SmallMGemms {
-  Matrix weights[kMaxGemms];
+  FragmentMatrix weights[kMaxGemms];
   Rows<float> out[kMaxGemms];
   int first_block[kMaxGemms + 1];
 };
 
 // A block computes 32 outputs, and its warps split the inputs (split-K).
+template <int kMTiles>
 __global__ void __launch_bounds__(most_warps(kVoltaCode) * kWarp, 1)
     small_m_kernel(const __grid_constant__ SmallMGemms op, Rows<const Half> x) {
   extern __shared__ float4 parts[];  // [warp, row, fragment]
+  constexpr int kRows = kMTiles * kMTileRows;
   release_next_kernel();
   int index = 0;
   while (blockIdx.x >= op.first_block[index + 1]) ++index;
   const int first_output = (blockIdx.x - op.first_block[index]) * kWarpOutputs;
   const int warp = warp_uniform(warp_index());
   const int warps = blockDim.x / kWarp;
-  const Half* own[kMTiles];
+  const auto await_x = [&] {
+    std::array<const Half*, kMTiles> own;
 #pragma unroll
-  for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-    const int row = m_tile * kMTileRows + ExpertGemv::fragment();
-    own[m_tile] = row < x.rows ? x[row] : nullptr;
-  }
-  const auto multiply = [&](const auto& weights) {
-    multiply_small_m(
-        weights, own, x.cols, warp, warps, [] { await_earlier_kernels(); },
-        [&](int row, int fragment, float4 sums) { parts[(warp * kFewRows + row) * kWarpFragments + fragment] = sums; });
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      const int row = m_tile * kMTileRows + ExpertGemv::fragment();
+      own[m_tile] = row < x.rows ? x[row] : nullptr;
+    }
+    await_earlier_kernels();
+    return own;
   };
-  const Matrix& matrix = op.weights[index];
+  const auto multiply = [&](const auto& weights) {
+    multiply_small_m(weights, await_x, x.cols, warp, warps, [&](int row, int fragment, float4 sums) {
+      parts[(warp * kRows + row) * kWarpFragments + fragment] = sums;
+    });
+  };
+  const Matrix& matrix = op.weights[index].plain;
   const int fragment_output = first_output + kFragmentOutputs * ExpertGemv::fragment();
   if (matrix.format.encoding == MatrixEncoding::kF16) {
     multiply(MatrixFragment<F16Decoder>(matrix, fragment_output, false));
+  } else if (matrix.format.packed()) {
+    multiply(KnownFragment<kQ8ZeroPacking>(op.weights[index].packed, fragment_output));
   } else {
     multiply(MatrixFragment<Int8Decoder>(matrix, fragment_output, false));
   }
@@ -59,7 +66,7 @@ __global__ void __launch_bounds__(most_warps(kVoltaCode) * kWarp, 1)
     float sum = 0;
 #pragma unroll 4
     for (int part = 0; part < warps; ++part) {
-      sum += reinterpret_cast<const float*>(parts)[(part * kFewRows + row) * kWarpOutputs + lane_index()];
+      sum += reinterpret_cast<const float*>(parts)[(part * kRows + row) * kWarpOutputs + lane_index()];
     }
     op.out[index][row][output] = sum;
   }
@@ -82,8 +89,10 @@ void linear_small_m(const Queue& queue, Rows<const Half> x, std::span<const Gemm
   const int most = std::clamp(kWarpsPerMultiprocessor * queue.architecture.multiprocessors / blocks, 4,
                               most_warps(queue.architecture.volta()));
   const int warps = ceil_div(steps, ceil_div(steps, most));
-  const LaunchShape shape{dim3(blocks), dim3(warps * kWarp), warps * kFewRows * kWarpFragments * sizeof(float4)};
-  launch<small_m_kernel>(queue, "project_banded", shape, op, x);
+  const LaunchShape shape{dim3(blocks), dim3(warps * kWarp),
+                          warps * round_up(x.rows, kMTileRows) * kWarpFragments * sizeof(float4)};
+  if (x.rows <= kMTileRows) return launch<small_m_kernel<1>>(queue, "gemm_small_m", shape, op, x);
+  launch<small_m_kernel<2>>(queue, "gemm_small_m", shape, op, x);
 }
 
 }  // namespace volley::cuda

@@ -1,112 +1,74 @@
-// The tiled GEMM for more than 16 input rows, as in prefill, with weights dequantized in registers. It chooses among
-// the tile shapes of tile.cuh, and on Hopper offers the work to linear_warpgroups.cu first. The kernel that rounds
-// inputs to FP16 is here too.
+// Chooses among the tiled GEMMs. Large ones take Hopper's wgmma or large tiles, and the rest share one launch of
+// linear_streaming.cu, whose blocks split the inputs until they fill the card. The kernels that round the inputs and
+// add the splits are here too.
 
 #include <algorithm>
 #include <cstdint>
-#include <type_traits>
 #include <vector>
 
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/operand_rows.cuh"
-#include "kernels/cuda/gemm/tile.cuh"
-#include "kernels/cuda/ops.h"
+#include "kernels/cuda/gemm/tiled_output.cuh"
 
 namespace volley::cuda {
 namespace {
 
-constexpr int kRoundingThreads = 128;
+constexpr int kThreads = 128;
 
 __global__ void round_kernel(Rows<const float> x, Operands operands) {
   enter_kernel();
   const int k = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
-  if (k >= MatrixFormat::padded(x.cols)) return;
+  if (k >= operands.cols) return;
   const OperandRow<float> row{x[blockIdx.x], x.cols};
   store_operands(operands, blockIdx.x, k, row.pack(row.fetch(k)));
 }
 
-struct OneGemm : TiledInput, Gemm {};
+struct SumTargets {
+  TiledOutput outputs[kMaxGemms];
+  Rows<const float> gate_logit;
+};
 
-// `aligned` is stores_float4().
-__device__ __forceinline__ void store_sums(const OneGemm& op, bool aligned, int row, int output, float4 sums) {
-  if (output >= op.weights.rows) return;
-  const float factor = op.gate_logit.empty() ? 1.0F : sigmoid(op.gate_logit[row][0]);
-  float* out = op.out[row] + output;
-  const float values[] = {factor * sums.x, factor * sums.y, factor * sums.z, factor * sums.w};
-  if (aligned) {
-    *reinterpret_cast<float4*>(out) = {values[0], values[1], values[2], values[3]};
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kFragmentOutputs; ++i) {
-    if (output + i < op.weights.rows) out[i] = values[i];
-  }
-}
-
-// Neighbouring blocks use the same weights, so that those are read from DRAM once and then from L2.
-template <class Shape, class Fragment>
-__global__ void __launch_bounds__(Shape::kThreads) tiled_kernel(OneGemm op, FragmentMatrix weights, bool aligned) {
+// Grid: (row, columns of the sums).
+__global__ void __launch_bounds__(kThreads) sum_kernel(SplitSums sums, const __grid_constant__ SumTargets targets) {
   enter_kernel();
-  const int first_row = blockIdx.x * Shape::kRows;
-  const int first_output = blockIdx.y * Shape::kOutputs;
-  multiply_tile<Shape>(
-      Fragment(weights, first_output + Shape::fragment_output()), op.weights.cols, op.x,
-      min(op.x.rows - first_row, Shape::kRows), [&](int row) { return first_row + row; },
-      [&](int row, int output, float4 sums) { store_sums(op, aligned, first_row + row, first_output + output, sums); });
+  const int col = 4 * (blockIdx.y * kThreads + threadIdx.x);
+  if (col >= sums.first.cols) return;
+  int index = 0;
+  int output = col;
+  while (output >= targets.outputs[index].outputs) output -= round_up(targets.outputs[index++].outputs, 4);
+  targets.outputs[index].store(targets.gate_logit, blockIdx.x, output, add_splits(sums, blockIdx.x, col));
 }
 
-template <class Shape>
-dim3 grid_of(const OneGemm& op) {
-  return dim3(ceil_div(op.x.rows, Shape::kRows), ceil_div(op.weights.rows, Shape::kOutputs));
+int padded_outputs(std::span<const Gemm> gemms) {
+  int outputs = 0;
+  for (const Gemm& gemm : gemms) outputs += round_up(gemm.weights.rows, 4);
+  return outputs;
 }
 
-template <class Shape>
-int64_t blocks_of(const OneGemm& op) {
-  const dim3 grid = grid_of<Shape>(op);
-  return int64_t{grid.x} * grid.y;
+int choose_splits(const Architecture& architecture, int rows, std::span<const Gemm> gemms, std::span<float> room) {
+  return streaming_splits(architecture, rows, gemms, static_cast<int>(room.size() / rows / padded_outputs(gemms)));
 }
 
-template <class Shape, class Fragment>
-void launch_tiles(const Queue& queue, const OneGemm& op) {
-  launch<tiled_kernel<Shape, Fragment>>(
-      queue, "project_tiled", {grid_of<Shape>(op), dim3(Shape::kThreads), Shape::shared_bytes(queue.architecture)}, op,
-      FragmentMatrix(op.weights), stores_float4(op));
-}
-
-// Large tiles run one to an SM, so they pay only if at least 70% of what their waves compute is real output.
-bool large_tiles_pay(const OneGemm& op, int multiprocessors) {
-  const int64_t covered = round_up(blocks_of<LargeTile>(op), multiprocessors) * LargeTile::kRows * LargeTile::kOutputs;
-  return 10 * int64_t{op.x.rows} * op.weights.rows >= 7 * covered;
-}
-
-template <class Fragment>
-void choose_and_launch(const Queue& queue, const OneGemm& op) {
-  const int multiprocessors = queue.architecture.multiprocessors;
-  // Too few outputs to occupy the card: split the inputs instead.
-  if (blocks_of<DeepTile>(op) <= 5 * multiprocessors / 2) return launch_tiles<DeepTile, Fragment>(queue, op);
-  // FP32 weights are rare, and converting them takes registers that a large tile does not leave.
-  if constexpr (!std::is_same_v<Fragment, MatrixFragment<F32Decoder>>) {
-    if (blocks_of<SplitTile>(op) <= multiprocessors) return launch_tiles<SplitTile, Fragment>(queue, op);
-    if (large_tiles_pay(op, multiprocessors)) return launch_tiles<LargeTile, Fragment>(queue, op);
+// Points the outputs of `gemms` into `room`.
+SplitSums place_sums(int rows, std::span<Gemm> gemms, int splits, std::span<float> room) {
+  const int outputs = padded_outputs(gemms);
+  const Rows<float> first{room.data(), rows, outputs, outputs};
+  int col = 0;
+  for (Gemm& gemm : gemms) {
+    gemm.out = first.columns(col, gemm.weights.rows);
+    col += round_up(gemm.weights.rows, 4);
   }
-  launch_tiles<SmallTile, Fragment>(queue, op);
+  return {first, splits};
 }
 
-}  // namespace
-
-void round_operands(const Queue& queue, Rows<const float> x, const Operands& operands) {
-  const dim3 grid(x.rows, ceil_div(MatrixFormat::padded(x.cols), 4 * kRoundingThreads));
-  launch<round_kernel>(queue, "round_operands", {grid, dim3(kRoundingThreads)}, x, operands);
+void multiply_splits(const Queue& queue, const Operands& x, std::span<const Gemm> placed, const SplitSums& sums) {
+  linear_streaming(queue, {x}, placed, sums.splits, sums.first.rows * sums.first.stride);
 }
 
-bool stores_float4(const Gemm& gemm) {
-  return holds_fours(gemm.out.data) && gemm.out.stride % kFragmentOutputs == 0 &&
-         gemm.weights.rows % kFragmentOutputs == 0;
-}
-
-void linear_tiled(const Queue& queue, const TiledInput& input, std::span<const Gemm> gemms) {
-  std::vector<Gemm> left(gemms.begin(), gemms.end());
-  std::erase_if(left, [](const Gemm& gemm) { return gemm.weights.empty(); });
+// Launches the GEMMs that are large enough for a kernel of their own, and returns the others.
+std::vector<Gemm> launch_large(const Queue& queue, const TiledInput& input, std::vector<Gemm> left) {
+  if (streaming_blocks(input.x.rows, left) <= queue.architecture.multiprocessors) return left;
+  std::vector<Gemm> small;
   while (!left.empty()) {
     const Gemm first = left.front();
     const auto others = std::ranges::stable_partition(left, [&](const Gemm& gemm) {
@@ -115,13 +77,50 @@ void linear_tiled(const Queue& queue, const TiledInput& input, std::span<const G
     const std::span<const Gemm> alike(left.begin(), others.begin());
     if (!input.x.interleaved || !stores_float4(first) || !linear_warpgroups(queue, input, alike)) {
       for (const Gemm& gemm : alike) {
-        with_fragment(gemm.weights.format, [&]<class Fragment>(std::type_identity<Fragment>) {
-          choose_and_launch<Fragment>(queue, {input, gemm});
-        });
+        if (!linear_large_tiles(queue, input, gemm)) small.push_back(gemm);
       }
     }
     left.erase(left.begin(), others.begin());
   }
+  return small;
+}
+
+}  // namespace
+
+void round_operands(const Queue& queue, Rows<const float> x, const Operands& operands) {
+  const dim3 grid(x.rows, ceil_div(operands.cols, 4 * kThreads));
+  launch<round_kernel>(queue, "gemm_round", {grid, dim3(kThreads)}, x, operands);
+}
+
+bool stores_float4(const Gemm& gemm) {
+  return holds_fours(gemm.out.data) && gemm.out.stride % 4 == 0 && gemm.weights.rows % 4 == 0;
+}
+
+void linear_tiled(const Queue& queue, const TiledInput& input, std::span<const Gemm> gemms, std::span<float> room) {
+  std::vector<Gemm> left(gemms.begin(), gemms.end());
+  std::erase_if(left, [](const Gemm& gemm) { return gemm.weights.empty(); });
+  left = launch_large(queue, input, std::move(left));
+  if (left.empty()) return;
+  const int rows = input.x.rows;
+  const int splits = choose_splits(queue.architecture, rows, left, room);
+  if (splits == 1) return linear_streaming(queue, input, left);
+
+  SumTargets targets{.gate_logit = input.gate_logit};
+  std::ranges::transform(left, targets.outputs, [](const Gemm& gemm) { return TiledOutput(gemm); });
+  const SplitSums sums = place_sums(rows, left, splits, room);
+  multiply_splits(queue, input.x, left, sums);
+  launch<sum_kernel>(queue, "gemm_sum", {dim3(rows, ceil_div(sums.first.cols, 4 * kThreads)), dim3(kThreads)}, sums,
+                     targets);
+}
+
+SplitSums linear_split(const Queue& queue, const Operands& x, std::span<const Matrix> matrices, std::span<float> room) {
+  std::vector<Gemm> gemms;
+  for (const Matrix& matrix : matrices) {
+    if (!matrix.empty()) gemms.push_back({matrix});
+  }
+  const SplitSums sums = place_sums(x.rows, gemms, choose_splits(queue.architecture, x.rows, gemms, room), room);
+  multiply_splits(queue, x, gemms, sums);
+  return sums;
 }
 
 }  // namespace volley::cuda

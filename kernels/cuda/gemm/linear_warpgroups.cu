@@ -7,8 +7,8 @@
 
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/devices.h"
+#include "kernels/cuda/gemm/linear_tiled.h"
 #include "kernels/cuda/gemm/warpgroup_tile.cuh"
-#include "kernels/cuda/ops.h"
 
 namespace volley::cuda {
 namespace {
@@ -141,7 +141,7 @@ bool linear_warpgroups(const Queue& queue, const TiledInput& input, std::span<co
 
   const auto launch_with = [&]<class Fragment>(std::type_identity<Fragment>) {
     if constexpr (!std::is_same_v<Fragment, MatrixFragment<F32Decoder>>) {
-      launch<warpgroups_kernel<Fragment>>(queue, "project_warpgroups", Tile::shape(queue.architecture), panels);
+      launch<warpgroups_kernel<Fragment>>(queue, "gemm_warpgroups", Tile::shape(queue.architecture), panels);
     }
   };
   if (first.format.packed() && first.format.packing == kQ8ZeroPacking) {

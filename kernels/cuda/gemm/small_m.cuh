@@ -3,6 +3,7 @@
 // ExpertGemv::fragment(), straight from global memory.
 #pragma once
 
+#include <array>
 #include <type_traits>
 
 #include "base/half.h"
@@ -58,12 +59,13 @@ struct TuringSmallM : TuringExpertGemv {
 using SmallM = std::conditional_t<kVoltaCode, VoltaSmallM, TuringSmallM>;
 
 // Multiplies over steps `part`, `part + parts` and so on (split-K). `weights` starts at output kFragmentOutputs *
-// ExpertGemv::fragment() of the 32. `x` has the lane's row of each M tile, 16-byte aligned and padded with zeros to
-// whole chunks, or null. await_x() is called once the first weight loads are in flight, and emit(row, fragment, sums)
-// once for each row and fragment.
-template <class Fragment, int kMTiles, class Await, class Emit>
-__device__ __forceinline__ void multiply_small_m(const Fragment& weights, const Half* const (&x)[kMTiles], int inputs,
-                                                 int part, int parts, Await await_x, Emit emit) {
+// ExpertGemv::fragment() of the 32. await_x() is called once the first weight loads are in flight. It gives an array
+// with the lane's row of each M tile, 16-byte aligned and padded with zeros to whole chunks, or null. emit(row,
+// fragment, sums) is called once for each row and fragment.
+template <class Fragment, class AwaitX, class Emit>
+__device__ __forceinline__ void multiply_small_m(const Fragment& weights, AwaitX await_x, int inputs, int part,
+                                                 int parts, Emit emit) {
+  constexpr int kMTiles = std::tuple_size_v<decltype(await_x())>;
   // Short codes are fetched two steps at a time, so that as many bytes are in flight as with long ones.
   constexpr int kSteps = kHasShortCodes<Fragment> ? 2 : 1;
   constexpr int kChunks = Fragment::kChunks;
@@ -81,7 +83,7 @@ __device__ __forceinline__ void multiply_small_m(const Fragment& weights, const 
   SmallM m_tiles[kMTiles];
   int first_slab = part * kSteps * kLanesPerFragment;
   fetch(first_slab);
-  await_x();
+  const auto x = await_x();
 #pragma unroll 1
   while (true) {
     uint4 operands[kSteps * kChunks][kMTiles][2];

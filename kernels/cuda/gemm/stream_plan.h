@@ -6,6 +6,7 @@
 #include <span>
 
 #include "kernels/architecture.h"
+#include "kernels/cuda/common/light_formats.h"
 #include "kernels/ops/dense.h"
 
 namespace volley::cuda {
@@ -17,11 +18,6 @@ inline constexpr int kStagesInFlight = 2;
 inline constexpr int kStageThreadBytes = 64;
 // The columns of a row that one partial sum covers.
 inline constexpr int kShareWeights = 4 * kChunkWeights;
-
-// The formats whose decoders need the fewest registers, and the only ones that are streamed.
-constexpr bool is_lean(MatrixFormat format) {
-  return format.encoding == MatrixEncoding::kInt8 || format.encoding == MatrixEncoding::kF16;
-}
 
 // The rows that a team multiplies at once.
 constexpr int team_rows(MatrixEncoding encoding) { return encoding == MatrixEncoding::kF16 ? 2 : 4; }

@@ -1,226 +1,132 @@
-// The main loop of the tiled GEMM on mma.sync, for linear layers (linear_tiled.cu) and for experts
-// (moe/experts_grouped.cu). A warp owns 32 outputs for all rows of its tile, and dequantizes their weights straight
-// into operand registers. The activations pass through shared memory, 64 inputs a step.
+// The main loop of the tiled GEMM on mma.sync, for linear layers, hyper-connections and experts. A warp owns 32 outputs
+// for all rows of its tile, and dequantizes their weights straight into operand registers. The activations pass through
+// shared memory. A stage is one or more steps of 64 inputs, and is fetched while the one before is multiplied.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstdint>
-#include <type_traits>
 
 #include "base/half.h"
 #include "base/rows.h"
 #include "kernels/architecture.h"
-#include "kernels/cuda/common/mma.cuh"
-#include "kernels/cuda/common/operands.h"
-#include "kernels/cuda/gemm/weight_fragments.cuh"
+#include "kernels/cuda/common/queue.h"
+#include "kernels/cuda/gemm/warp_tile.cuh"
 
 namespace volley::cuda {
 
-// Shared memory is counted in octets of eight FP16 values. One of padding keeps rows on different banks.
-inline constexpr int kStepOctets = kStepInputs / 8;
-static_assert(kStepInputs == kLanesPerFragment * kChunkWeights);
-inline constexpr int kOctetPitch = kStepOctets + 1;
+struct TileChoices {
+  int rows;
+  int team_warps = 4;  // they share the staged rows, and have different outputs
+  int teams = 1;       // they take turns at the stages (split-K)
+  int steps = 1;       // of a stage. With few rows memory sets the pace, and more bytes must be in flight.
+  int registers = 0;   // for a stage's weights. If they need more, each step's are fetched during the one before.
+};
 
-// The warps of a team share the staged rows and have different outputs. Several teams take turns at the steps
-// (split-K).
-template <int kRowCount, int kTeamWarpCount, int kTeamCount>
+template <TileChoices kChoices>
 struct TileShape {
-  static_assert(kTeamWarpCount == 1 || kTeamCount <= 2);
-  static constexpr int kRows = kRowCount;
-  static constexpr int kTeamWarps = kTeamWarpCount;
-  static constexpr int kTeams = kTeamCount;
+  static constexpr int kRows = kChoices.rows;
+  static constexpr int kTeamWarps = kChoices.team_warps;
+  static constexpr int kTeams = kChoices.teams;
+  static constexpr int kSteps = kChoices.steps;
   static constexpr int kOutputs = kTeamWarps * kWarpOutputs;
-  static constexpr int kThreads = kTeams * kTeamWarps * kWarp;
-  static constexpr int kBuffers = kTeamWarps == 1 ? 1 : 2;
-  static constexpr int kBufferOctets = kRows * kOctetPitch;
-  static constexpr int kRowOctets = kTeams * kBuffers * kBufferOctets;
+  static constexpr int kTeamThreads = kTeamWarps * kWarp;
+  static constexpr int kThreads = kTeams * kTeamThreads;
+  static constexpr int kTurnSteps = kTeams * kSteps;
+  // An SM's four schedulers each have two warps of such a team. One multiplies while the other dequantizes.
+  static constexpr bool kStaggered = kTeamWarps == 8;
+  // Such large tiles are nearly all full. They repeat their last row, since tests for absent ones would take registers
+  // and make the MMAs wait for each other.
+  static constexpr bool kSkipsRows = !kStaggered;
+  static constexpr int kBuffers = kSteps == 1 ? 2 : 1;
+  static_assert(!kStaggered || kTurnSteps == 1);
+  static constexpr int kStepRoom = kRows * kOctetPitch;
+  static constexpr int kBufferRoom = kSteps * kStepRoom;
+  static constexpr int kRowRoom = kTeams * kBuffers * kBufferRoom;
+  static constexpr int kTeamSums = kRows * kOutputs / kFragmentOutputs;
+
+  template <class Fragment>
+  static constexpr int kHeldSteps =
+      std::bit_floor<unsigned>(std::clamp(kChoices.registers / Fragment::kRegisters, 1, kSteps));
 
   static constexpr size_t shared_bytes(const Architecture& architecture) {
-    return (kRowOctets + (architecture.volta() ? kThreads * kOctetPitch : 0)) * sizeof(uint4);
+    const int staged = kRowRoom + (architecture.volta() ? kThreads * kOctetPitch : 0);
+    return std::max(staged, (kTeams - 1) * kTeamSums) * sizeof(uint4);
   }
-  __device__ static int team() { return kTeams == 1 ? 0 : warp_index() / kTeamWarps; }
-  __device__ static void sync_team() {
-    if constexpr (kTeams == 1) {
-      __syncthreads();
-    } else if constexpr (kTeamWarps == 1) {
-      __syncwarp();
-    } else {
-      asm volatile("barrier.sync %0, %1;" ::"r"(1 + team()), "n"(kTeamWarps * kWarp) : "memory");
-    }
+  static constexpr bool fits(const Architecture& architecture) {
+    return shared_bytes(architecture) <= architecture.least_shared_bytes();
   }
-  // Where the calling thread's fragment starts in the tile.
+  static LaunchShape launch_shape(const Architecture& architecture, dim3 grid) {
+    static_assert(fits(kV100) && fits(kT4));
+    return {grid, dim3(kThreads), shared_bytes(architecture)};
+  }
+
+  __device__ static int team() { return kTeams == 1 ? 0 : warp_uniform(warp_index() / kTeamWarps); }
+  // The warps may come from different places in the code.
+  __device__ static void sync_team(int team) {
+    asm volatile("barrier.sync %0, %1;" ::"r"(kTeams == 1 ? 0 : 1 + team), "n"(kTeamThreads) : "memory");
+  }
+  // Where the outputs of the calling warp, and of the calling thread's fragment, start in the tile.
+  __device__ static int warp_output() { return warp_index() % kTeamWarps * kWarpOutputs; }
   __device__ static int fragment_output() {
-    return warp_index() % kTeamWarps * kWarpOutputs + lane_index() / kLanesPerFragment * kFragmentOutputs;
+    return warp_output() + lane_index() / kLanesPerFragment * kFragmentOutputs;
   }
 };
 
-using LargeTile = TileShape<128, 8, 1>;
-using SmallTile = TileShape<64, 4, 1>;
-using SplitTile = TileShape<64, 4, 2>;
-using DeepTile = TileShape<32, 1, 8>;
+// One block of each of these fills an SM.
+using ShortTile = TileShape<TileChoices{.rows = 32, .teams = 3, .steps = 2, .registers = 40}>;
+using MiddleTile = TileShape<TileChoices{.rows = 64, .teams = 2, .steps = 2, .registers = 40}>;
+using LargeTile = TileShape<TileChoices{.rows = 128, .team_warps = 8}>;
 
-template <class... Shapes>
-constexpr bool fit_least_shared_memory(const Architecture& architecture) {
-  return ((Shapes::shared_bytes(architecture) <= architecture.least_shared_bytes()) && ...);
-}
-static_assert(fit_least_shared_memory<LargeTile, SmallTile, SplitTile, DeepTile>(kV100));
-static_assert(fit_least_shared_memory<LargeTile, SmallTile, SplitTile, DeepTile>(kT4));
-
-// On Volta the quadpairs take different rows and all need the same weights, so the weights too pass through shared
-// memory.
-template <int kRows>
-class VoltaWarpTile {
- public:
-  __device__ explicit VoltaWarpTile(uint4* spare) : weights_(spare + warp_index() * kWarpOutputs * kOctetPitch) {}
-
-  // Output i of fragment f goes to row 8i + f of shared memory.
-  __device__ void take(const FragmentChunk& weights) {
-    uint4* own = weights_ + lane_index() / kLanesPerFragment * kOctetPitch + lane_index() % kLanesPerFragment * 2;
-#pragma unroll
-    for (int i = 0; i < kFragmentOutputs; ++i) {
-      const auto& pairs = weights.outputs[i].pairs;
-      own[8 * i * kOctetPitch] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-      own[8 * i * kOctetPitch + 1] = {pairs[4], pairs[5], pairs[6], pairs[7]};
-    }
-  }
-
-  __device__ void multiply(const uint4* x, int rows) {
-#pragma unroll 1
-    for (int octet = 0; octet < kStepOctets; ++octet) {
-      uint4 a[kFragmentOutputs];
-#pragma unroll
-      for (int i = 0; i < kFragmentOutputs; ++i)
-        a[i] = weights_[(8 * i + Quadpair::position(lane_index())) * kOctetPitch + octet];
-#pragma unroll
-      for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-        if (m_tile * kWarp >= rows) break;
-        const uint4 b = x[(m_tile * kWarp + lane_index()) * kOctetPitch + octet];
-#pragma unroll
-        for (int i = 0; i < kFragmentOutputs; ++i) mma_m8n8k4(sums_[m_tile][i], a[i].x, a[i].y, b.x, b.y);
-#pragma unroll
-        for (int i = 0; i < kFragmentOutputs; ++i) mma_m8n8k4(sums_[m_tile][i], a[i].z, a[i].w, b.z, b.w);
-      }
-    }
-  }
-
-  template <class Visitor>
-  __device__ void for_each(Visitor visit) const {
-    const int lane = lane_index();
-#pragma unroll
-    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-      const auto& sums = sums_[m_tile];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        // A row's number in its M tile is that of the lane which supplied it.
-        const int column = Quadpair::sum_column(lane, i);
-        visit(m_tile * kWarp + column % 4 + 4 * Quadpair::index(lane) + 16 * (column / 4),
-              kFragmentOutputs * Quadpair::sum_row(lane, i), float4{sums[0][i], sums[1][i], sums[2][i], sums[3][i]});
-      }
-    }
-  }
-
- private:
-  static constexpr int kMTiles = kRows / kWarp;
-
-  uint4* weights_;
-  float sums_[kMTiles][kFragmentOutputs][8] = {};
-};
-
-// An MMA may take its inputs in any order, so a lane reads those of its own chunk and needs no ldmatrix.
-template <int kRows>
-class TuringWarpTile {
- public:
-  __device__ explicit TuringWarpTile(uint4* /*spare*/) {}
-
-  __device__ void take(const FragmentChunk& weights) { weights_ = weights; }
-
-  __device__ void multiply(const uint4* x, int rows) {
-    const uint4* own = x + lane_index() / kLanesPerFragment * kOctetPitch + lane_index() % kLanesPerFragment * 2;
-#pragma unroll
-    for (int m_tile = 0; m_tile < kMTiles; m_tile += 2) {
-      if (m_tile * 8 >= rows) break;
-#pragma unroll
-      for (int octet = 0; octet < 2; ++octet) {
-        const uint4 first = own[m_tile * 8 * kOctetPitch + octet];
-        const uint4 second = own[(m_tile + 1) * 8 * kOctetPitch + octet];
-        add(m_tile, 4 * octet, first.x, first.y);
-        add(m_tile + 1, 4 * octet, second.x, second.y);
-        add(m_tile, 4 * octet + 2, first.z, first.w);
-        add(m_tile + 1, 4 * octet + 2, second.z, second.w);
-      }
-    }
-  }
-
-  template <class Visitor>
-  __device__ void for_each(Visitor visit) const {
-#pragma unroll
-    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-      const auto& sums = sums_[m_tile];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        visit(m_tile * 8 + lane_index() % kLanesPerFragment * 2 + i,
-              lane_index() / kLanesPerFragment * kFragmentOutputs,
-              float4{sums[0][i], sums[0][i + 2], sums[1][i], sums[1][i + 2]});
-      }
-    }
-  }
-
- private:
-  static constexpr int kMTiles = kRows / 8;
-
-  __device__ void add(int m_tile, int pair, uint32_t b0, uint32_t b1) {
-#pragma unroll
-    for (int i = 0; i < kFragmentOutputs / 2; ++i) {
-      const auto& even = weights_.outputs[2 * i].pairs;
-      const auto& odd = weights_.outputs[2 * i + 1].pairs;
-      mma_m16n8k16(sums_[m_tile][i], even[pair], odd[pair], even[pair + 1], odd[pair + 1], b0, b1);
-    }
-  }
-
-  FragmentChunk weights_;
-  float sums_[kMTiles][kFragmentOutputs / 2][4] = {};
-};
-
-template <int kRows>
-using WarpTile = std::conditional_t<kVoltaCode, VoltaWarpTile<kRows>, TuringWarpTile<kRows>>;
-
-// Carries a thread's share of one step of the rows from global to shared memory, with zeros past either edge.
+// Carries a thread's share of one stage of the rows from global to shared memory, with zeros past their end.
 template <class Shape>
 class RowCarrier {
  public:
   template <class RowAt>
-  __device__ RowCarrier(const Operands& x, RowAt row_at, int rows, int octets)
-      : x_(reinterpret_cast<const uint4*>(x.data)), rows_(rows), octets_(octets), interleaved_(x.interleaved) {
+  __device__ RowCarrier(const Operands& x, RowAt row_at, int rows)
+      : x_(reinterpret_cast<const uint4*>(x.data)), rows_(rows), octets_(x.cols / 8), interleaved_(x.interleaved) {
 #pragma unroll
     for (int i = 0; i < kShare; ++i) starts_[i] = row_at(min(row(i), rows - 1)) * static_cast<uint32_t>(x.stride / 8);
   }
 
-  __device__ void fetch(int step) {
-    const int octet = step * kStepOctets + threadIdx.x % kStepOctets;
+  __device__ __forceinline__ void fetch(int first_step) {
 #pragma unroll
-    for (int i = 0; i < kShare; ++i) held_[i] = row(i) < rows_ && octet < octets_ ? x_[starts_[i] + octet] : uint4{};
+    for (int step = 0; step < kSteps; ++step) {
+      const int octet = (first_step + step) * kStepOctets + threadIdx.x % kStepOctets;
+#pragma unroll
+      for (int i = 0; i < kShare; ++i) held_[step][i] = exists(i) && octet < octets_ ? x_[starts_[i] + octet] : uint4{};
+    }
   }
-  __device__ void store(uint4* buffer) const {
-    if (kWarpgroupCode && interleaved_) return store_in_order(buffer);
+
+  // Rows past the tile's end are left as they are, which only affects sums that are never stored.
+  __device__ __forceinline__ void store(uint4* buffer) const {
+    const bool interleaved = kWarpgroupCode && interleaved_;
 #pragma unroll
-    for (int i = 0; i < kShare; ++i) buffer[row(i) * kOctetPitch + threadIdx.x % kStepOctets] = held_[i];
+    for (int i = 0; i < kShare; ++i) {
+      if (!exists(i)) continue;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        uint4* target = buffer + step * Shape::kStepRoom + row(i) * kOctetPitch;
+        interleaved ? store_in_order(target, held_[step][i]) : void(target[threadIdx.x % kStepOctets] = held_[step][i]);
+      }
+    }
   }
 
  private:
-  static constexpr int kTeamThreads = Shape::kTeamWarps * kWarp;
-  static constexpr int kRowsAtOnce = kTeamThreads / kStepOctets;
+  static constexpr int kSteps = Shape::kSteps;
+  static constexpr int kRowsAtOnce = Shape::kTeamThreads / kStepOctets;
   static constexpr int kShare = Shape::kRows / kRowsAtOnce;
 
-  __device__ static int row(int i) { return threadIdx.x % kTeamThreads / kStepOctets + i * kRowsAtOnce; }
+  __device__ static int row(int i) { return threadIdx.x % Shape::kTeamThreads / kStepOctets + i * kRowsAtOnce; }
 
-  __device__ void store_in_order(uint4* buffer) const {
-#pragma unroll
-    for (int i = 0; i < kShare; ++i) {
-      uint32_t* pairs = reinterpret_cast<uint32_t*>(buffer + row(i) * kOctetPitch) + threadIdx.x % kStepOctets;
-      pairs[0] = held_[i].x;
-      pairs[kChunkPairs] = held_[i].y;
-      pairs[2 * kChunkPairs] = held_[i].z;
-      pairs[3 * kChunkPairs] = held_[i].w;
-    }
+  __device__ bool exists(int i) const { return !Shape::kSkipsRows || row(i) < rows_; }
+
+  __device__ static void store_in_order(uint4* row, uint4 octet) {
+    uint32_t* pairs = reinterpret_cast<uint32_t*>(row) + threadIdx.x % kStepOctets;
+    pairs[0] = octet.x;
+    pairs[kChunkPairs] = octet.y;
+    pairs[2 * kChunkPairs] = octet.z;
+    pairs[3 * kChunkPairs] = octet.w;
   }
 
   const uint4* x_;
@@ -228,110 +134,125 @@ class RowCarrier {
   int octets_;
   bool interleaved_;
   uint32_t starts_[kShare];
-  uint4 held_[kShare];
+  uint4 held_[kSteps][kShare];
 };
 
-// Adds up the teams' sums in their order, through their row buffers, and leaves four outputs to each thread.
-template <class Shape, class Emit>
-__device__ __forceinline__ void emit_team_sums(const WarpTile<Shape::kRows>& tile, uint4* memory, int rows, Emit emit) {
-  constexpr int kWarpFragments = kWarpOutputs / kFragmentOutputs;
-  static_assert(Shape::kRows * kWarpFragments == Shape::kThreads && kWarpFragments <= kOctetPitch);
-  auto* parts = reinterpret_cast<float4*>(memory);
-  __syncthreads();
-  tile.for_each([&](int row, int output, float4 sums) {
-    parts[warp_index() * Shape::kBufferOctets + row * kOctetPitch + output / kFragmentOutputs] = sums;
-  });
-  __syncthreads();
-  const int row = threadIdx.x / kWarpFragments;
-  const int fragment = threadIdx.x % kWarpFragments;
-  float4 sums{};
+// The inputs of a tile, which has `rows` rows of `x`.
+struct TileInputs {
+  const Operands& x;
+  int rows;
+  int cols;
+  Range steps{0, ceil_div(cols, kStepInputs)};  // fewer where blocks split the inputs
+};
+
+// A block's sums. It needs Shape::shared_bytes of dynamic shared memory, and all its threads call multiply() and then
+// add_teams().
+template <class Shape>
+class BlockTile {
+ public:
+  __device__ BlockTile() : warp_(memory() + Shape::kRowRoom), team_(Shape::team()) {}
+
+  // `weights` starts at Shape::fragment_output(), and row r of the tile is x[row_at(r)]. await_x() is called once the
+  // first weights are on their way. Weights are prefetched into L2 kAhead steps before they are fetched.
+  template <int kAhead = 0, class Fragment, class RowAt, class Await>
+  __device__ __forceinline__ void multiply(const Fragment& weights, const TileInputs& in, RowAt row_at, Await await_x) {
+    static_assert(Fragment::kChunks == 1);
+    constexpr int kHeld = Shape::template kHeldSteps<Fragment>;
+    constexpr int kStride = Shape::kTurnSteps;
+    const int chunks = ceil_div(in.cols, kChunkWeights);
+    const int end = in.steps.end();
+    typename Fragment::Raw raw[kHeld];
+    // Past the last input the last weights are read again, and multiplied by zeros or not at all.
+    const auto chunk_of = [&](int step) {
+      return min(step * kLanesPerFragment + lane_index() % kLanesPerFragment, chunks - 1);
+    };
+    const auto fetch = [&](int step) {
 #pragma unroll
-  for (int team = 0; team < Shape::kTeams; ++team) {
-    const float4 part = parts[team * Shape::kBufferOctets + row * kOctetPitch + fragment];
-    sums = {sums.x + part.x, sums.y + part.y, sums.z + part.z, sums.w + part.w};
-  }
-  if (row < rows) emit(row, fragment * kFragmentOutputs, sums);
-}
+      for (int i = 0; i < kHeld; ++i) raw[i] = weights.fetch(chunk_of(step + i));
+    };
+    const auto prefetch = [&](int step) {
+      if (kAhead > 0 && step < end) weights.prefetch(chunk_of(step));
+    };
+    const auto buffer_of = [&](int step) {
+      return memory() + (team_ * Shape::kBuffers + step / kStride % Shape::kBuffers) * Shape::kBufferRoom;
+    };
 
-// The second of two teams hands its sums to the first, through the row buffers.
-template <class Shape, class Emit>
-__device__ __forceinline__ void emit_pair_sums(const WarpTile<Shape::kRows>& tile, uint4* memory, int rows, Emit emit) {
-  constexpr int kTeamThreads = Shape::kTeamWarps * kWarp;
-  static_assert(Shape::kRows * Shape::kOutputs / kFragmentOutputs <= Shape::kRowOctets);
-  float4* part = reinterpret_cast<float4*>(memory) + threadIdx.x % kTeamThreads;
-  __syncthreads();
-  if (Shape::team() == 1) {
-    tile.for_each([&](int, int, float4 sums) {
-      *part = sums;
-      part += kTeamThreads;
-    });
-  }
-  __syncthreads();
-  if (Shape::team() == 1) return;
-  tile.for_each([&](int row, int output, float4 sums) {
-    const float4 other = *part;
-    part += kTeamThreads;
-    if (row >= rows) return;
-    emit(row, warp_index() * kWarpOutputs + output,
-         float4{sums.x + other.x, sums.y + other.y, sums.z + other.z, sums.w + other.w});
-  });
-}
-
-// A whole block calls it, with Shape::shared_bytes of dynamic shared memory. `weights` starts at
-// Shape::fragment_output(). Row r of the tile, below `rows`, is x[row_at(r)].
-// emit(r, output, sums) gets four outputs at a time; `output` counts from the tile's first and may be past the end.
-// Weights are prefetched into L2 kAhead steps before they are fetched.
-template <class Shape, int kAhead = 0, class Fragment, class RowAt, class Emit>
-__device__ __forceinline__ void multiply_tile(const Fragment& weights, int inputs, const Operands& x, int rows,
-                                              RowAt row_at, Emit emit) {
-  static_assert(Fragment::kChunks == 1);
-  extern __shared__ uint4 tile_memory[];
-  const int chunks = ceil_div(inputs, kChunkWeights);
-  const int steps = ceil_div(chunks, kLanesPerFragment);
-  const int team = Shape::team();
-
-  WarpTile<Shape::kRows> tile(tile_memory + Shape::kRowOctets);
-  RowCarrier<Shape> carrier(x, row_at, rows, 2 * chunks);
-  typename Fragment::Raw raw;
-  // Past the last input the last weights are read again, and multiplied by zeros.
-  const auto chunk_of = [&](int step) {
-    return min(step * kLanesPerFragment + lane_index() % kLanesPerFragment, chunks - 1);
-  };
-  const auto fetch = [&](int step) {
-    raw = weights.fetch(chunk_of(step));
+    int step = in.steps.first + team_ * Shape::kSteps;
+    fetch(step);
+    await_x();
+    RowCarrier<Shape> carrier(in.x, row_at, in.rows);
     carrier.fetch(step);
-  };
-
-  const auto prefetch = [&](int step) {
-    if (kAhead > 0 && step < steps) weights.prefetch(chunk_of(step));
-  };
-
-  fetch(team);
 #pragma unroll 1
-  for (int i = 1; i <= kAhead; ++i) prefetch(team + i * Shape::kTeams);
+    for (int i = 1; i <= kAhead; ++i) prefetch(step + i * kStride);
+    // The later warps meet the others after their MMAs, not before. So they store the rows a step early.
+    const int lead = Shape::kStaggered ? warp_uniform(warp_index() / 4) : 0;
+    if (lead > 0) {
+      carrier.store(buffer_of(step));
+      carrier.fetch(step + 1);
+      Shape::sync_team(team_);
+    }
 #pragma unroll 1
-  for (int step = team; step < steps; step += Shape::kTeams) {
-    // With two buffers one barrier a step is enough: this one's last readers have all passed the previous barrier.
-    uint4* buffer =
-        tile_memory + (team * Shape::kBuffers + step / Shape::kTeams % Shape::kBuffers) * Shape::kBufferOctets;
-    __syncwarp();
-    carrier.store(buffer);
-    tile.take(weights.decode(raw, 0));
-    if (step + Shape::kTeams < steps) fetch(step + Shape::kTeams);
-    prefetch(step + (1 + kAhead) * Shape::kTeams);
-    Shape::sync_team();
-    tile.multiply(buffer, rows);
+    for (; step < end; step += kStride) {
+      // With two buffers one barrier is enough: this one's last readers have all passed the previous barrier.
+      if (Shape::kBuffers == 1) Shape::sync_team(team_);
+      carrier.store(buffer_of(step + lead));
+      typename Fragment::Raw later[kHeld];
+#pragma unroll
+      for (int i = 0; i < Shape::kSteps; ++i) {
+        if (i > 0 && step + i >= end) break;
+        warp_.take(weights.decode(i % kHeld == 0 ? raw[0] : later[i % kHeld], 0));
+        if (i % kHeld == 0) {
+#pragma unroll
+          for (int j = 1; j < kHeld; ++j) later[j] = raw[j];
+          const bool last = i + kHeld == Shape::kSteps;
+          if (const int next = step + (last ? kStride : i + kHeld); next < end) {
+            if (last) carrier.fetch(next + lead);
+            fetch(next);
+          }
+        }
+        if (i == 0) prefetch(step + (1 + kAhead) * kStride);
+        if (i == 0 && lead == 0) Shape::sync_team(team_);
+        warp_.template multiply<Shape::kSkipsRows>(buffer_of(step) + i * Shape::kStepRoom, in.rows);
+      }
+      if (lead > 0 && step + 1 < end) Shape::sync_team(team_);
+    }
   }
 
-  if constexpr (Shape::kTeamWarps == 1) {
-    emit_team_sums<Shape>(tile, tile_memory, rows, emit);
-  } else if constexpr (Shape::kTeams == 2) {
-    emit_pair_sums<Shape>(tile, tile_memory, rows, emit);
-  } else {
-    tile.for_each([&](int row, int output, float4 sums) {
-      if (row < rows) emit(row, warp_index() * kWarpOutputs + output, sums);
-    });
+  // The other teams hand their sums to the first. Returns whether the calling thread is in that one.
+  __device__ __forceinline__ bool add_teams(int rows) {
+    if constexpr (Shape::kTeams == 1) return true;
+    float4* const own = reinterpret_cast<float4*>(memory()) + threadIdx.x % Shape::kTeamThreads;
+    const auto for_parts = [&](int team, auto visit) {
+      float4* part = own + (team - 1) * Shape::kTeamSums;
+      warp_.for_each([&](int row, int /*output*/, float4& sums) {
+        if (row < rows) visit(*part, sums);
+        part += Shape::kTeamThreads;
+      });
+    };
+    __syncthreads();
+    if (team_ > 0) for_parts(team_, [](float4& part, float4 sums) { part = sums; });
+    __syncthreads();
+    if (team_ > 0) return false;
+#pragma unroll
+    for (int team = 1; team < Shape::kTeams; ++team)
+      for_parts(team, [](float4 part, float4& sums) { sums = sums + part; });
+    return true;
   }
-}
+
+  // As WarpTile's, but `output` counts from the block's first. It and the row may be past the end.
+  template <class Visitor>
+  __device__ __forceinline__ void for_each(Visitor visit) {
+    warp_.for_each([&](int row, int output, float4& sums) { visit(row, Shape::warp_output() + output, sums); });
+  }
+
+ private:
+  __device__ static uint4* memory() {
+    extern __shared__ uint4 tile_memory[];
+    return tile_memory;
+  }
+
+  WarpTile<Shape::kRows> warp_;
+  int team_;
+};
 
 }  // namespace volley::cuda

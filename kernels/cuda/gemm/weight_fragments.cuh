@@ -1,7 +1,8 @@
 // Weight fragments, one class for each format. A fragment is one lane's view of a weight matrix: four adjacent outputs,
 // read kChunks chunks of inputs at a time. fetch() loads them and decode() dequantizes them to FP16, and that is all
 // that the expert GEMV and the GEMMs know of a format. Outputs past the end of the matrix repeat valid ones.
-// prefetch(chunk) brings a later fetch into L2, and all lanes of a warp must call it.
+// kRegisters is about what one fetch holds. prefetch(chunk) brings a later fetch into L2, and all lanes of a warp must
+// call it.
 #pragma once
 
 #include <cstdint>
@@ -36,6 +37,7 @@ template <class Decoder>
 class MatrixFragment {
  public:
   static constexpr int kChunks = 1;
+  static constexpr int kRegisters = kFragmentOutputs * Decoder::kFetchRegisters;
   struct Raw {
     typename Decoder::Raw outputs[kFragmentOutputs];
   };
@@ -93,6 +95,7 @@ class PackedFragment {
  public:
   static_assert(kFragmentOutputs == kRowGroupSize);
   static constexpr int kChunks = 1;
+  static constexpr int kRegisters = 4 * kWords + 16;  // with those that describe the packing
   struct Raw {
     uint4 codes[kWords];
     uint2 extras[2];
@@ -199,6 +202,7 @@ class PackedFragment {
 class LowBitFragment {
  public:
   static constexpr int kChunks = 1;
+  static constexpr int kRegisters = 12;
   struct Raw {
     uint2 indices;
     uint32_t extras[2];  // records of one byte fill only the first
@@ -278,6 +282,8 @@ template <const Packing& kPacking>
 struct KnownFragment : PackedFragment<kPacking.code_bytes() / 4, kPacking.mx()> {
   using Base = PackedFragment<kPacking.code_bytes() / 4, kPacking.mx()>;
   static constexpr Packing kKnown = kPacking;
+  static constexpr int kRegisters =
+      kPacking.code_bytes() + kPacking.extra_bytes() + kPacking.factor_bytes() + kPacking.scale_bytes();
 
   __device__ KnownFragment(const PackedMatrix& matrix, int first_output, const uint32_t* grid = nullptr)
       : Base(matrix.knowing(kKnown), first_output, grid) {}
@@ -285,9 +291,11 @@ struct KnownFragment : PackedFragment<kPacking.code_bytes() / 4, kPacking.mx()> 
       : KnownFragment(matrix.packed, first_output) {}
 };
 
-// Calls `visit` with the tag of the fragment that is made from a FragmentMatrix in `format` and its first output.
+// Calls `visit` with the tag of the fragment that is made from a FragmentMatrix in `format` and its first output,
+// in a kernel or to choose one.
+#pragma nv_exec_check_disable
 template <class Visitor>
-void with_fragment(MatrixFormat format, Visitor&& visit) {
+__host__ __device__ __forceinline__ void with_fragment(MatrixFormat format, Visitor&& visit) {
   switch (format.encoding) {
     case MatrixEncoding::kF16:
       return visit(std::type_identity<MatrixFragment<F16Decoder>>{});
@@ -307,11 +315,29 @@ void with_fragment(MatrixFormat format, Visitor&& visit) {
   }
 }
 
+// A chunk of an AWQ matrix from its two words. A `packed` record has three bytes, and what is above them is ignored.
+__device__ __forceinline__ Chunk decode_awq(uint32_t low, uint32_t high, uint32_t record, bool packed) {
+  using levels::base;
+  using levels::less;
+  constexpr uint32_t kMinusOne = 0xBC00U;
+  const __half2 scale = as_half2(__byte_perm(record, 0, 0x1010));
+  // -z times the scale, or -bias times -1: the same instructions serve both forms of record.
+  const uint32_t negated = less(packed ? base(0) : 0, __byte_perm(record, base(0), packed ? 0x5252 : 0x3232));
+  const __half2 bias =
+      __hmul2_rn(as_half2(negated), as_half2(__byte_perm(record, kMinusOne, packed ? 0x1010 : 0x5454)));
+  Chunk result;
+  levels::from_fields<4, 0>({low, high}, 0, 0, result);
+#pragma unroll
+  for (uint32_t& pair : result.pairs) pair = as_bits(__hfma2(as_half2(pair), scale, bias));
+  return result;
+}
+
 // The fragment of an AWQ matrix. It reads one or two chunks, aligned to their size so that they lie in one scale group.
 template <int kChunkCount>
 class AwqFragment {
  public:
   static constexpr int kChunks = kChunkCount;
+  static constexpr int kRegisters = 8 * kChunks + kFragmentOutputs;
   struct Raw {
     uint4 codes[2 * kChunks];            // eight inputs of the four outputs in each
     uint32_t records[kFragmentOutputs];  // the last word is unused where records have three bytes

@@ -42,7 +42,7 @@ __device__ __forceinline__ void stage_window(const Gemv& op, int first_col) {
   const GemvInput& x = op.x;
   const int valid = op.cols - first_col;
   const auto target = [&](int row, uint32_t col) {
-    return shared_at<std::byte>(op.input_offset + row * op.input_stride + 2 * col + col / 64 * 16);
+    return shared_at<std::byte>(op.input_offset + row * op.input_stride + input_place(col));
   };
   const auto piece = [&](const auto* rows, int row, int col) {
     return col < valid

@@ -38,7 +38,7 @@ __global__ void read_single_stream(const ResidualRead op) {
   }
 }
 
-constexpr int kHeldFours = 4;
+constexpr int kHeldFours = kMostHeldColumns / (4 * kThreads);
 
 // With `halves`, that takes the result in place of op.out.
 struct Norm {
@@ -102,7 +102,7 @@ void launch_norm(const Queue& queue, std::string_view name, const Norm& call) {
 }
 
 void read_one_stream(const Queue& queue, const ResidualRead& op) {
-  if (holds_pieces(op) && holds_pieces(op.out) && op.shape.hidden <= 4 * kHeldFours * kThreads) {
+  if (holds_pieces(op) && holds_pieces(op.out) && op.shape.hidden <= kMostHeldColumns) {
     return launch_norm(queue, "read_single_stream", {op});
   }
   launch<read_single_stream>(queue, "read_single_stream", {dim3(op.residual.rows), kThreads}, op);

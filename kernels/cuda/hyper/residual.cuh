@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/common/arithmetic.cuh"
+#include "kernels/cuda/common/operands.h"
 #include "kernels/cuda/common/queue.h"
 #include "kernels/scratch/dense.h"
 
@@ -26,8 +27,6 @@ __device__ inline float inverse_rms(float sum_of_squares, const ResidualShape& s
 }
 
 __device__ inline float injection_gain(float mean) { return 2 * sigmoid(mean); }
-
-__device__ inline float4 four_at(const float* values) { return *reinterpret_cast<const float4*>(values); }
 
 __device__ inline float sum_of_squares(float4 x) { return (x.x * x.x + x.y * x.y) + (x.z * x.z + x.w * x.w); }
 
@@ -71,7 +70,9 @@ class WrittenStream {
   int stream_;
 };
 
-// Applies the pending write, and leaves each normalised stream and its 1 / rms. It needs holds_pieces(op).
+inline constexpr int kMostHeldColumns = 8192;
+// Applies the pending write, and leaves each normalised stream and its 1 / rms. It needs holds_pieces(op), and
+// streams of up to kMostHeldColumns.
 void normalize_streams(const Queue& queue, const ResidualRead& op, Rows<Half> normalized, Rows<float> inverse_rms);
 
 // A hyper-connection read of a few rows in three launches, for the shapes that it can take.
@@ -80,6 +81,10 @@ void read_fused(const Queue& queue, const ResidualRead& op, Carver scratch);
 // The same for a single row in two launches, with the same scratch.
 bool can_read_one_row(const ResidualRead& op);
 void read_one_row(const Queue& queue, const ResidualRead& op, Carver scratch);
+// The end of a read in one launch, from the activated low rank on. It needs holds_pieces() of the read and its output,
+// and returns false, having launched nothing, for other formats and shapes than those that are published.
+bool multiply_and_mix(const Queue& queue, const ResidualRead& op, const Operands& activated,
+                      Rows<const float> inverse_rms);
 // For any rows and shapes.
 void read_tiled(const Queue& queue, const ResidualRead& op, Carver scratch);
 

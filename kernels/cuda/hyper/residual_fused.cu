@@ -1,6 +1,6 @@
-// A hyper-connection read for up to 32 rows, in three short kernels. hyper_norm applies the pending write and the norm,
-// hyper_down the `down` and `inject` matrices, and hyper_up applies `up` and mixes the streams. The last two hold their
-// weights in registers as FP16 before their input is there, and multiply eight rows at a time.
+// A hyper-connection read for up to eight rows, in three short kernels. hyper_norm applies the pending write and the
+// norm, hyper_down the `down` and `inject` matrices, and hyper_up applies `up` and mixes the streams. The last two hold
+// their weights in registers as FP16 before their input is there.
 
 #include <algorithm>
 
@@ -12,6 +12,7 @@ namespace volley::cuda {
 namespace {
 
 constexpr int kMaxStreams = FusedReadScratch::kMaxStreams;
+static_assert(FusedReadScratch::kMaxRows == kMmaColumns);
 constexpr int kMostWarps = 16;
 constexpr int kStepCols = kRowLanes * kChunkWeights;
 // Hyper-connections come in F16, F32, int8 or Q8_0. Other packings take the slow reader.
@@ -61,10 +62,6 @@ struct HeldTile {
   }
 };
 
-// A block's rows.
-__device__ int first_row() { return blockIdx.z * kMmaColumns; }
-__device__ int rows_of_block(int rows) { return min(kMmaColumns, rows - first_row()); }
-
 struct Down {
   static constexpr int kSteps = 4;
   static constexpr int kSliceCols = kSteps * kStepCols;
@@ -76,7 +73,7 @@ struct Down {
   Rows<float> partial;
 };
 
-// Grid: (a tile of `down`, or `inject`; stream; rows). A warp takes a slice of the stream.
+// Grid: (a tile of `down`, or `inject`; stream). A warp takes a slice of the stream.
 __global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_down(const __grid_constant__ Down op) {
   __shared__ __align__(16) float sums[kMostWarps][kMmaColumns * kGemvTile];
   release_next_kernel();
@@ -85,11 +82,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_down(const __grid_
   const int first_output = inject ? 0 : blockIdx.x * kGemvTile;
   const int first_col = blockIdx.y * op.hidden + warp_index() * Down::kSliceCols;
   const int end_col = (blockIdx.y + 1) * op.hidden;
-  const int rows = rows_of_block(op.normalized.rows);
+  const int rows = op.normalized.rows;
   const HeldTile<Down::kSteps> tile(weights, first_output, kRowGroupSize, first_col, end_col);
   const int own_col = first_col + TileSums::slab() * kChunkWeights;
   const int left = TileSums::pair() < rows ? end_col - own_col : 0;
-  const auto* x = reinterpret_cast<const uint4*>(op.normalized[first_row() + TileSums::pair()] + own_col);
+  const auto* x = reinterpret_cast<const uint4*>(op.normalized[TileSums::pair()] + own_col);
   await_earlier_kernels();
 
   uint4 inputs[2 * Down::kSteps];
@@ -106,8 +103,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_down(const __grid_
     for (int part = 0; part < kMostWarps; ++part) sum += part * kWarp < blockDim.x ? sums[part][i] : 0;
     const int output = first_output + i % kGemvTile;
     if (output >= weights.matrix.rows) continue;
-    op.partial[first_row() + i / kGemvTile]
-              [((inject ? op.matrices[0].matrix.rows : 0) + output) * kMaxStreams + blockIdx.y] = sum;
+    op.partial[i / kGemvTile][((inject ? op.matrices[0].matrix.rows : 0) + output) * kMaxStreams + blockIdx.y] = sum;
   }
 }
 
@@ -145,25 +141,30 @@ struct OwnColumns {
   }
 };
 
-// Mixes up to eight rows, from `first` on.
-__device__ __forceinline__ void mix_rows(const Up& op, const HeldTile<Up::kSteps>& tile, int first) {
+// A tile has four columns of every stream, so that a block can mix the streams of its columns.
+__global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_up(const __grid_constant__ Up op) {
   __shared__ __align__(16) float sums[kMostWarps][kMmaColumns * kGemvTile];
+  release_next_kernel();
   const ResidualShape& shape = op.shape;
-  const int rows = min(kMmaColumns, op.out.rows - first);
+  const int rows = op.out.rows;
+  const int part = op.by_tiles(warp_index());
+  const HeldTile<Up::kSteps> tile(op.weights, (blockIdx.x * op.tiles + warp_index() - part * op.tiles) * kRowGroupSize,
+                                  shape.hidden, part * Up::kSliceCols, shape.low_rank);
   const OwnColumns own(op);
   const bool exists = own.row < rows && own.stream < shape.streams && own.col < shape.hidden;
   const bool makes_gain = exists && own.col == 0 && !op.gains.empty();
-  const int own_row = first + own.row;
   const int own_at = own.stream * shape.hidden + own.col;
   const float4 norm = exists ? four_at(op.norm + own_at) : float4{};
-  const float4 value = exists ? four_at(op.residual[own_row] + own_at) : float4{};
-  const float scale = exists ? op.inverse_rms[own_row][own.stream] : 0;
+  await_earlier_kernels();
+
+  const float4 value = exists ? four_at(op.residual[own.row] + own_at) : float4{};
+  const float scale = exists ? op.inverse_rms[own.row][own.stream] : 0;
   const float4 injected =
-      makes_gain ? four_at(op.partial[own_row] + kMaxStreams * (shape.low_rank + own.stream)) : float4{};
+      makes_gain ? four_at(op.partial[own.row] + kMaxStreams * (shape.low_rank + own.stream)) : float4{};
   const auto input = [&](int row, uint32_t col) {
-    return shared_at<std::byte>(row * op.input_stride + 2 * col + col / 64 * 16);
+    return shared_at<std::byte>(row * op.input_stride + input_place(col));
   };
-  const float* partial = op.partial[first];
+  const float* partial = op.partial.data;
   const int stride = op.partial.stride;
   op.pieces.visit<1, kVoltaCode ? 2 : 8>(
       rows,
@@ -175,10 +176,10 @@ __device__ __forceinline__ void mix_rows(const Up& op, const HeldTile<Up::kSteps
             pack_operands(silu(op.share * sum_streams(parts, shape.streams)), 0);
       });
   const float4 kept = normalized(value, scale, norm);
-  if (makes_gain) op.gains[own_row][own.stream] = injection_gain(op.share * sum_streams(injected, shape.streams));
+  if (makes_gain) op.gains[own.row][own.stream] = injection_gain(op.share * sum_streams(injected, shape.streams));
   __syncthreads();
 
-  const int first_col = op.by_tiles(warp_index()) * Up::kSliceCols;
+  const int first_col = part * Up::kSliceCols;
   const auto* x = reinterpret_cast<const uint4*>(
       input(min(TileSums::pair(), rows - 1), first_col + TileSums::slab() * kChunkWeights));
   uint4 inputs[2 * Up::kSteps];
@@ -199,18 +200,7 @@ __device__ __forceinline__ void mix_rows(const Up& op, const HeldTile<Up::kSteps
   }
   const auto mixed = [&](float logit, float n) { return op.share * warp_sum<kMaxStreams>(sigmoid(logit) * n); };
   const float4 out{mixed(logits.x, kept.x), mixed(logits.y, kept.y), mixed(logits.z, kept.z), mixed(logits.w, kept.w)};
-  if (exists && own.stream == 0) *reinterpret_cast<float4*>(op.out[own_row] + own.col) = out;
-}
-
-// A tile has four columns of every stream, so that a block can mix the streams of its columns.
-__global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_up(const __grid_constant__ Up op) {
-  release_next_kernel();
-  const int part = op.by_tiles(warp_index());
-  const HeldTile<Up::kSteps> tile(op.weights, (blockIdx.x * op.tiles + warp_index() - part * op.tiles) * kRowGroupSize,
-                                  op.shape.hidden, part * Up::kSliceCols, op.shape.low_rank);
-  await_earlier_kernels();
-#pragma unroll 1
-  for (int first = 0; first < op.out.rows; first += kMmaColumns) mix_rows(op, tile, first);
+  if (exists && own.stream == 0) *reinterpret_cast<float4*>(op.out[own.row] + own.col) = out;
 }
 
 LaunchShape shape_of(dim3 grid, int warps, size_t shared_bytes) {
@@ -224,8 +214,7 @@ void launch_down(const Queue& queue, const ResidualRead& op, const FusedReadScra
                   op.shape.hidden,
                   scratch.normalized,
                   scratch.partial};
-  const dim3 grid(down_tiles + (op.weights.inject.empty() ? 0 : 1), op.shape.streams,
-                  ceil_div(op.out.rows, kMmaColumns));
+  const dim3 grid(down_tiles + (op.weights.inject.empty() ? 0 : 1), op.shape.streams);
   launch<hyper_down>(queue, "hyper_down", shape_of(grid, ceil_div(op.shape.hidden, Down::kSliceCols), 0), down);
 }
 

@@ -49,11 +49,6 @@ struct Read {
   int injected;  // the rows of `inject`
 };
 
-// Q8_0 is the one packed format in which published files hold hyper-connections.
-constexpr bool can_hold(MatrixFormat format) {
-  return is_lean(format) || (format.packed() && format.packing == kQ8ZeroPacking);
-}
-
 // A matrix, with what its addresses need worked out on the host.
 struct HeldMatrix {
   const uint4* codes;
@@ -318,8 +313,8 @@ bool can_read_one_row(const ResidualRead& op) {
   const int up_threads = kUpTeams * shape.low_rank / kChunkWeights;
   return op.residual.rows == 1 && shape.streams == kStreams && shape.hidden % (kWarp * kChunkWeights) == 0 &&
          shape.hidden <= kMostThreads * kChunkWeights && shape.low_rank % kShareWeights == 0 && up_threads >= kUpRows &&
-         up_threads <= kMostThreads && can_hold(weights.down.format) && can_hold(weights.up.format) &&
-         (can_hold(weights.inject.format) || weights.inject.format.encoding == MatrixEncoding::kF32) &&
+         up_threads <= kMostThreads && decodes_lightly(weights.down.format) && decodes_lightly(weights.up.format) &&
+         (decodes_lightly(weights.inject.format) || weights.inject.format.encoding == MatrixEncoding::kF32) &&
          holds_fours(op.residual.data) && holds_fours(op.pending.update.data) && holds_fours(weights.norm.data());
 }
 

@@ -1,12 +1,14 @@
-// A hyper-connection read for many rows, as in prefill, and for any shape: elementwise kernels around two tiled GEMMs.
+// A hyper-connection read for more than a few rows, and for any shape: elementwise kernels around two tiled GEMMs. For
+// published shapes residual_mix.cu joins the last two kernels.
 // The elementwise kernels are memory-bound, so they take four columns at a time where alignment allows.
 
+#include <algorithm>
 #include <array>
 
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/operand_rows.cuh"
+#include "kernels/cuda/gemm/tiled_output.cuh"
 #include "kernels/cuda/hyper/residual.cuh"
-#include "kernels/cuda/ops.h"
 
 namespace volley::cuda {
 namespace {
@@ -88,17 +90,30 @@ __global__ void __launch_bounds__(kThreads)
   if (stream == 0 && padding < normalized.cols) normalized[row][normalized.place(padding)] = {};
 }
 
-// On entry, op.gains holds inject * n.
-__global__ void activate_low_rank(const ResidualRead op, Rows<const float> down, const Operands activated) {
+// Grid: (row, columns). kLanes lanes add the splits of four columns of `down` or `inject`.
+template <int kLanes>
+__global__ void __launch_bounds__(kThreads)
+    activate_low_rank(const ResidualRead op, SplitSums sums, const Operands activated) {
   enter_kernel();
   const int row = blockIdx.x;
-  for (int col = threadIdx.x; col < activated.cols; col += kThreads) {
-    activated[row][activated.place(col)] =
-        operand(col < op.shape.low_rank ? silu(down[row][col] / op.shape.streams) : 0);
+  const int col = 4 * ((blockIdx.y * kThreads + threadIdx.x) / kLanes);
+  const float4 own = col < sums.first.cols ? add_splits(sums, row, col, threadIdx.x % kLanes, kLanes) : float4{};
+  const float values[] = {own.x, own.y, own.z, own.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float mean = warp_sum<kLanes>(values[i]) / op.shape.streams;
+    const int stream = col + i - round_up(op.shape.low_rank, 4);
+    if (i % kLanes != threadIdx.x % kLanes) continue;
+    if (col + i < activated.cols)
+      activated[row][activated.place(col + i)] = operand(col + i < op.shape.low_rank ? silu(mean) : 0);
+    if (stream >= 0 && stream < op.weights.inject.rows) op.gains[row][stream] = injection_gain(mean);
   }
-  for (int stream = threadIdx.x; stream < op.weights.inject.rows; stream += kThreads) {
-    op.gains[row][stream] = injection_gain(op.gains[row][stream] / op.shape.streams);
-  }
+}
+
+template <int kLanes>
+void launch_activation(const Queue& queue, const ResidualRead& op, const SplitSums& sums, const Operands& activated) {
+  const dim3 grid(activated.rows, ceil_div(std::max(sums.first.cols, activated.cols) / 4 * kLanes, kThreads));
+  launch<activate_low_rank<kLanes>>(queue, "hyper_activate", {grid, kThreads}, op, sums, activated);
 }
 
 // It normalises the residual again in FP32. With the FP16 operands, a row could choose other experts here than in a
@@ -132,13 +147,19 @@ void launch_read(const Queue& queue, const ResidualRead& op, const TiledReadScra
   const int rows = op.residual.rows;
   const Operands normalized = as_operands(queue.architecture, scratch.normalized);
   const Operands activated = as_operands(queue.architecture, scratch.activated);
-  launch<normalize_streams<kWidth>>(queue, "normalize_streams", {dim3(rows * op.shape.streams), kThreads}, op,
-                                    normalized, scratch.inverse_rms);
-  linear_tiled(queue, {normalized}, std::array{Gemm{op.weights.down, scratch.down}, Gemm{op.weights.inject, op.gains}});
-  launch<activate_low_rank>(queue, "activate_low_rank", {dim3(rows), kThreads}, op, scratch.down, activated);
+  // For few rows the norm of residual.cu is faster: it has more threads for a row, and its loads make one round.
+  if (kWidth == 4 && rows < kFewestWarpgroupRows && op.shape.hidden <= kMostHeldColumns) {
+    cuda::normalize_streams(queue, op, normalized, scratch.inverse_rms);
+  } else {
+    launch<normalize_streams<kWidth>>(queue, "hyper_norm", {dim3(rows * op.shape.streams), kThreads}, op, normalized,
+                                      scratch.inverse_rms);
+  }
+  const SplitSums sums = linear_split(queue, normalized, std::array{op.weights.down, op.weights.inject}, scratch.down);
+  sums.splits > 8 ? launch_activation<8>(queue, op, sums, activated) : launch_activation<1>(queue, op, sums, activated);
+  if (kWidth == 4 && multiply_and_mix(queue, op, activated, scratch.inverse_rms)) return;
   linear_tiled(queue, {activated}, std::array{Gemm{op.weights.up, scratch.up}});
-  launch<mix_streams<kWidth>>(queue, "mix_streams",
-                              {dim3(rows, ceil_div(op.shape.hidden, kThreads * kWidth)), kThreads}, op, scratch);
+  launch<mix_streams<kWidth>>(queue, "hyper_mix", {dim3(rows, ceil_div(op.shape.hidden, kThreads * kWidth)), kThreads},
+                              op, scratch);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/cuda/gemm/weight_fragments.cuh"
 #include "kernels/formats/expert.h"
@@ -191,6 +192,19 @@ void with_bank(const ExpertPool& pool, ExpertMatrix which, Visitor&& visit) {
   if (matrix.format.packing.code_bytes() == 4) return visit(PackedExperts<1>{{matrix, stride}});
   if (matrix.format.packing.code_bytes() == 8) return visit(PackedExperts<2>{{matrix, stride}});
   visit(PackedExperts<4>{{matrix, stride}});
+}
+
+// The same for the kernels of many rows. They are compiled for the two commonest packings.
+template <class Visitor>
+void with_prefill_bank(const ExpertPool& pool, ExpertMatrix which, Visitor&& visit) {
+  with_bank(pool, which, [&]<class Bank>(const Bank& bank) {
+    if constexpr (std::is_same_v<Bank, PackedExperts<1>>) {
+      if (bank.first.packing == kQ2ZeroPacking) return visit(KnownExperts<kQ2ZeroPacking>{bank});
+    } else if constexpr (std::is_same_v<Bank, PackedExperts<2>>) {
+      if (bank.first.packing == kQ4KPacking) return visit(KnownExperts<kQ4KPacking>{bank});
+    }
+    visit(bank);
+  });
 }
 
 template <const Packing&... kPackings, class Visitor>

@@ -2,6 +2,7 @@
 // router's logits and the shared expert's gate and up.
 #pragma once
 
+#include "kernels/cuda/common/light_formats.h"
 #include "kernels/cuda/common/queue.h"
 #include "kernels/ops/expert_misses.h"
 #include "kernels/ops/moe.h"
@@ -11,10 +12,7 @@ namespace volley::cuda {
 
 // Whether moe_ungrouped applies a shared expert's down matrix in `format`. If not, the caller first leaves that result
 // in `op.out`.
-constexpr bool fuses_shared_down(MatrixFormat format) {
-  return format.encoding == MatrixEncoding::kF16 || format.encoding == MatrixEncoding::kInt8 ||
-         (format.packed() && format.packing == kQ8ZeroPacking);
-}
+constexpr bool fuses_shared_down(MatrixFormat format) { return decodes_lightly(format); }
 
 // The most bytes to prefetch: what stays in L2 on the smallest cards of a generation.
 constexpr size_t prefetch_budget(const Architecture& architecture) {
@@ -33,18 +31,15 @@ void join_host(const Queue& queue, const Moe& op);
 // An expert GEMV for each (row, route) pair, in two launches.
 void moe_ungrouped(const Queue& queue, const Moe& op, const MoeScratch& scratch);
 
-// The grouped GEMM. It reads scratch.operands and leaves the shared expert out. With `accumulate` it adds to `op.out`.
-void moe_grouped(const Queue& queue, const Moe& op, const MoeScratch& scratch, bool accumulate);
-
-// The small-M GEMM. If there is a shared expert, `op.out` must already hold its result.
+// The grouped and the small-M GEMM. They read scratch.operands and leave each pair's result in scratch.results.
+void moe_grouped(const Queue& queue, const Moe& op, const MoeScratch& scratch);
 void moe_small_m(const Queue& queue, const Moe& op, const MoeScratch& scratch);
-
-// The end of moe_grouped and moe_small_m: adds up scratch.results.
+// What follows them. With `accumulate` it adds to `op.out`.
 void sum_routes(const Queue& queue, const Moe& op, const MoeScratch& scratch, bool accumulate);
 
-// The start of moe_grouped: routes the rows, and fills scratch.order and scratch.batches. `most_pairs` is at least
-// ExpertBatch::kMaxPairs, and a multiple of 16.
-void group_pairs(const Queue& queue, const Moe& op, const MoeScratch& scratch, int most_pairs = ExpertBatch::kMaxPairs);
+// Their start: routes the rows, and returns `scratch` with its order and batches filled. `batch_pairs` is
+// ExpertBatch::kSmallest or a multiple of 16. Up to kMaxSmallMRows are also rounded into scratch.operands.
+MoeScratch group_pairs(const Queue& queue, const Moe& op, MoeScratch scratch, int batch_pairs);
 // group_pairs() and both grouped GEMMs, with Hopper's wgmma. It returns false, having launched nothing, where the mma
 // kernels suit better.
 bool multiply_by_warpgroups(const Queue& queue, const Moe& op, const MoeScratch& scratch);

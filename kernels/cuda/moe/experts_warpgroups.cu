@@ -1,5 +1,5 @@
-// The two grouped GEMMs of experts_grouped.cu with Hopper's wgmma, chosen from 128 rows up if experts have at least
-// eight rows on average. The intermediate is stored in sorted order, so the down GEMM reads consecutive rows.
+// The two grouped GEMMs of experts_grouped.cu with Hopper's wgmma, chosen from 128 rows up if experts have many
+// rows each. The intermediate is stored in sorted order, so the down GEMM reads consecutive rows.
 
 #include <cstdint>
 #include <type_traits>
@@ -92,28 +92,22 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) warpgroups_kernel(const __g
 template <ExpertMatrix kMatrix>
 void launch_gemm(const Queue& queue, std::string_view name, const Moe& op, const MoeScratch& scratch,
                  Rows<const Half> x, Rows<Half> out) {
-  const auto launch_with = [&]<class Bank>(const Bank& bank) {
-    using Work = ExpertWork<Bank, kMatrix>;
-    launch<warpgroups_kernel<Work>>(queue, name, Tile::shape(queue.architecture),
-                                    Work{bank, x, out, scratch.batches, scratch.order.data(), op.shape.top_k});
-  };
-  with_bank(op.weights.pool, kMatrix, [&]<class Bank>(const Bank& bank) {
-    if constexpr (std::is_same_v<Bank, PackedExperts<1>>) {
-      if (bank.first.packing == kQ2ZeroPacking) return launch_with(KnownExperts<kQ2ZeroPacking>{bank});
+  with_prefill_bank(op.weights.pool, kMatrix, [&]<class Bank>(const Bank& bank) {
+    if constexpr (!std::is_same_v<Bank, DenseExperts<F32Decoder>>) {
+      using Work = ExpertWork<Bank, kMatrix>;
+      launch<warpgroups_kernel<Work>>(queue, name, Tile::shape(queue.architecture),
+                                      Work{bank, x, out, scratch.batches, scratch.order.data(), op.shape.top_k});
     }
-    if constexpr (!std::is_same_v<Bank, DenseExperts<F32Decoder>>) launch_with(bank);
   });
 }
 
 }  // namespace
 
-bool multiply_by_warpgroups(const Queue& queue, const Moe& op, const MoeScratch& scratch) {
-  constexpr int kFewestPairsEach = 8;
-  if (!as_operands(queue.architecture, scratch.operands).interleaved) return false;
+bool multiply_by_warpgroups(const Queue& queue, const Moe& op, const MoeScratch& ungrouped) {
+  if (!as_operands(queue.architecture, ungrouped.operands).interleaved) return false;
   // Converting FP32 weights takes registers that the sums do not leave.
   if (op.weights.pool.layout.format.encoding == ExpertEncoding::kF32) return false;
-  if (op.x.rows * op.shape.top_k < kFewestPairsEach * op.shape.experts) return false;
-  group_pairs(queue, op, scratch, Tile::kRows);
+  const MoeScratch scratch = group_pairs(queue, op, ungrouped, Tile::kRows);
   launch_gemm<ExpertMatrix::kGateUp>(queue, "experts_warpgroups_w13", op, scratch, scratch.operands,
                                      scratch.intermediate);
   launch_gemm<ExpertMatrix::kDown>(queue, "experts_warpgroups_w2", op, scratch, scratch.intermediate, scratch.results);

@@ -3,12 +3,13 @@
 //   Q2_0, 1 to 8                       q2_dp4a.cu
 //   Q2_0 with QPN8 on Volta, 9 to 256  q2_qpn8.cu
 //   1 to 3                             experts_ungrouped.cu
-//   4 to 32                            experts_small_m.cu
+//   while experts have few rows each   experts_small_m.cu
 //   more                               experts_grouped.cu, on Hopper with experts_warpgroups.cu
 
 #include <array>
 #include <span>
 
+#include "kernels/cuda/gemm/linear_tiled.h"
 #include "kernels/cuda/moe/experts.h"
 #include "kernels/cuda/ops.h"
 #include "kernels/gemv_shape.h"
@@ -20,13 +21,28 @@ constexpr int kFewestSmallMRows = 4;
 
 namespace {
 
+// Tiles take over where an average expert has more pairs than a small batch would usually hold.
+bool takes_small_m(const Moe& op) {
+  constexpr int kMostPairsEach = 5;
+  return op.x.rows <= kMaxSmallMRows || op.x.rows * op.shape.top_k <= kMostPairsEach * op.shape.experts;
+}
+
+// The small-M kernels read rows that are not interleaved.
+Operands operands_for(const Queue& queue, const Moe& op, const MoeScratch& buffers) {
+  return takes_small_m(op) ? Operands{buffers.operands} : as_operands(queue.architecture, buffers.operands);
+}
+
+void multiply_pairs(const Queue& queue, const Moe& op, const MoeScratch& buffers, bool accumulate) {
+  takes_small_m(op) ? moe_small_m(queue, op, buffers) : moe_grouped(queue, op, buffers);
+  sum_routes(queue, op, buffers, accumulate);
+}
+
 // Runs the experts, once `buffers` holds the router's logits and the shared expert's gate and up.
 void finish_moe(const Queue& queue, const Moe& op, const MoeScratch& buffers, Carver scratch) {
   const MoeWeights& weights = op.weights;
   const int rows = op.x.rows;
   const Q2Kernel q2 = choose_q2_kernel(queue.architecture, weights.pool.layout, op.shape.top_k, rows);
   const bool ungrouped = q2 == Q2Kernel::kDp4a || rows < kFewestSmallMRows;
-  const bool small_m = !ungrouped && rows <= kMaxSmallMRows;
   if (op.shape.shared_width > 0 && (!ungrouped || !fuses_shared_down(weights.shared.down.format))) {
     linear_gated(queue,
                  {.gate = buffers.shared_gate,
@@ -39,7 +55,7 @@ void finish_moe(const Queue& queue, const Moe& op, const MoeScratch& buffers, Ca
   if (q2 == Q2Kernel::kDp4a) return moe_dp4a(queue, op, buffers);
   if (q2 == Q2Kernel::kQpn8) return moe_qpn8(queue, op, buffers, scratch);
   if (ungrouped) return moe_ungrouped(queue, op, buffers);
-  small_m ? moe_small_m(queue, op, buffers) : moe_grouped(queue, op, buffers, op.shape.shared_width > 0);
+  multiply_pairs(queue, op, buffers, /*accumulate=*/op.shape.shared_width > 0);
 }
 
 }  // namespace
@@ -64,9 +80,9 @@ void fused_moe(const Queue& queue, const Moe& op, Carver scratch) {
   if (rows <= kFewRows) {
     linear(queue, op.x, gemms, scratch, op.upcoming);
   } else {
-    const Operands operands = as_operands(queue.architecture, buffers.operands);
+    const Operands operands = operands_for(queue, op, buffers);
     round_operands(queue, op.x, operands);
-    linear_tiled(queue, {operands}, gemms);
+    linear_tiled(queue, {operands}, gemms, Carver(scratch).take<float>(split_sums_count(shape.hidden, rows)));
   }
   if (!op.script.tokens.empty()) favour_scripted(queue, op, buffers);
   if (op.misses == nullptr) return finish_moe(queue, op, buffers, scratch);
@@ -79,7 +95,7 @@ void add_experts(const Queue& queue, const Moe& op, Carver scratch) {
   if (op.x.rows <= kMaxMissRows) throw Failure("experts are added to over {} rows, not to {}", kMaxMissRows, op.x.rows);
   Moe part = op;
   part.counters = {};
-  moe_grouped(queue, part, carve_moe(op.shape, op.x.rows, scratch), true);
+  multiply_pairs(queue, part, carve_moe(op.shape, op.x.rows, scratch), /*accumulate=*/true);
 }
 
 }  // namespace volley::cuda

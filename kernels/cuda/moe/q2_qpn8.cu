@@ -17,6 +17,7 @@ namespace {
 
 constexpr int kTile = Qpn8Matrix::kTile;
 constexpr int kRows = 8;
+constexpr int kBatchPairs = 64;
 // Warp w has chains w, w + kWarps and so on, and each of its quadpairs prepares the levels for one of them.
 constexpr int kWarps = 4;
 constexpr int kWarpChains = kChains / kWarps;
@@ -238,11 +239,11 @@ void admit_experts(const Queue& queue, const ExpertPool& pool, Range slots) {
   if (has_qpn8_copy(pool.layout)) repack(queue, pool, slots, nullptr);
 }
 
-void moe_qpn8(const Queue& queue, const Moe& op, const MoeScratch& scratch, Carver free) {
+void moe_qpn8(const Queue& queue, const Moe& op, const MoeScratch& ungrouped, Carver free) {
   const MoeShape& shape = op.shape;
   const Qpn8Scratch buffers = carve_qpn8(shape, op.x.rows, free);
   if (op.misses != nullptr) repack(queue, op.weights.pool, {0, 4}, op.misses->work);
-  group_pairs(queue, op, scratch);
+  const MoeScratch scratch = group_pairs(queue, op, ungrouped, kBatchPairs);
   launch<quantize_kernel>(queue, "q2_quantize", {dim3(op.x.rows, ceil_div(buffers.inputs.cols, kThreads)), kThreads},
                           op.x, buffers.inputs);
   const auto tiles = [&](int outputs) { return LaunchShape{dim3(outputs / kTile, scratch.batches.size()), kThreads}; };

@@ -16,17 +16,6 @@ __device__ inline void add_in_shared(Weight& sum, Weight weight) {
   if (high != 0) atomicAdd(halves + 1, high);
 }
 
-// The sum over this lane and those before it.
-template <class T>
-__device__ T warp_running_sum(T value) {
-#pragma unroll
-  for (int offset = 1; offset < kWarp; offset *= 2) {
-    const T earlier = __shfl_up_sync(kAllLanes, value, offset);
-    if (lane_index() >= offset) value += earlier;
-  }
-  return value;
-}
-
 // Replaces each value, in shared memory, by the sum up to and including it.
 template <class T, int kCount>
 __device__ void accumulate(T (&values)[kCount]) {
@@ -38,7 +27,7 @@ __device__ void accumulate(T (&values)[kCount]) {
   T sum = 0;
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) sum += own[i];
-  T running = warp_running_sum(sum);
+  T running = inclusive_warp_sum(sum);
   if (lane_index() == kWarp - 1) warp_sums[warp_index()] = running;
   __syncthreads();
   running -= sum;
@@ -63,7 +52,7 @@ __device__ inline void descend(const Weight (&weights)[kDigits], int shift, Sele
   Weight own = 0;
 #pragma unroll
   for (int i = 0; i < kLaneDigits; ++i) own += weights[top_digit - i];
-  Weight above = warp_running_sum(own) - own;
+  Weight above = inclusive_warp_sum(own) - own;
   __syncwarp();
   if (above >= needed || above + own < needed) return;
   int digit = top_digit;

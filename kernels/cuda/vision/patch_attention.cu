@@ -1,4 +1,4 @@
-// The vision tower's attention, as in FlashAttention-2. A warp keeps 16 queries of one head and their sums in
+// The vision tower's attention, as in FlashAttention-2. A warp keeps 16 or 32 queries of one head and their sums in
 // registers, while its block passes the keys and values through shared memory, a tile at a time.
 
 #include <cmath>
@@ -10,16 +10,14 @@
 namespace volley::cuda {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarp;
-constexpr int kQueries = kWarps * kSquare;
+constexpr int kQueries = 128;
 constexpr int kKeys = kQueries / 2;
 constexpr int kChunk = 8;      // halves in a 16-byte load
 constexpr int kUsualDim = 80;  // the published heads of 72, in whole squares
 
 // A thread's share of a tile of kQueries rows: first the block's queries, and then kKeys keys above their values.
 // Rows past the end and columns past the head's width are zeros.
-template <int kDim>
+template <int kDim, int kThreads>
 struct Staged {
   static constexpr int kPitch = kDim + kSkew;
   static constexpr int kRowChunks = kDim / kChunk;
@@ -55,106 +53,152 @@ struct Staged {
   }
 };
 
-// For heads of up to kDim values. Grid: (queries, head).
-template <int kDim>
-__global__ void __launch_bounds__(kThreads) attend_to_patches(const PatchAttention op) {
-  constexpr int kPitch = Staged<kDim>::kPitch;
+// The online softmax of a square of queries, in base 2, and their sums of values. The totals cover only the lane's own
+// columns.
+template <int kDimSquares>
+struct Attending {
+  LeftSquare queries[kDimSquares];
+  SquareSums sums[kDimSquares];
+  float highest[2] = {-INFINITY, -INFINITY};
+  float totals[2] = {};
+
+  // Turns scores into weights. They are relative to an earlier maximum while none is far above it, which saves
+  // rescaling the sums for nearly every tile.
+  template <int kCount>
+  __device__ __forceinline__ void weigh(SquareSums (&scores)[kCount], float scale) {
+    constexpr float kMostExcess = 8;
+    float top[2] = {-INFINITY, -INFINITY};
+#pragma unroll
+    for (int i = 0; i < kCount * SquareSums::kValues; ++i) {
+      top[SquareSums::side(i)] =
+          fmaxf(top[SquareSums::side(i)], scores[i / SquareSums::kValues].values[i % SquareSums::kValues]);
+    }
+    if (__any_sync(kAllLanes, fmaxf(top[0] * scale - highest[0], top[1] * scale - highest[1]) > kMostExcess)) {
+      float rescale[2];
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        const float raised = fmaxf(highest[side], SquareSums::row_max(top[side]) * scale);
+        rescale[side] = power_of_two(highest[side] - raised);
+        highest[side] = raised;
+        totals[side] *= rescale[side];
+      }
+#pragma unroll
+      for (SquareSums& square : sums) {
+#pragma unroll
+        for (int i = 0; i < SquareSums::kValues; ++i) square.values[i] *= rescale[SquareSums::side(i)];
+      }
+    }
+#pragma unroll
+    for (SquareSums& square : scores) {
+#pragma unroll
+      for (int i = 0; i < SquareSums::kValues; ++i) {
+        square.values[i] = power_of_two(fmaf(square.values[i], scale, -highest[SquareSums::side(i)]));
+        totals[SquareSums::side(i)] += square.values[i];
+      }
+    }
+  }
+};
+
+// For heads of up to kDim values. A warp takes kSquares of queries, and kKeySquares of keys at a time. Grid: (queries,
+// head).
+template <int kDim, int kSquares, int kKeySquares, int kBlocks>
+__global__ void __launch_bounds__(kQueries / kSquare / kSquares * kWarp, kVoltaCode ? 1 : kBlocks)
+    attend_to_patches(const PatchAttention op) {
+  using Tile = Staged<kDim, kQueries / kSquare / kSquares * kWarp>;
+  constexpr int kPitch = Tile::kPitch;
   constexpr int kDimSquares = kDim / kSquare;
-  constexpr int kKeySquares = kKeys / kSquare;
-  constexpr bool kFetchesAhead = kDim <= kUsualDim;  // wider heads leave no registers for the next tile
+  constexpr bool kFetchesAhead = kDim <= kUsualDim && kBlocks == 1;  // wider heads leave no registers for the next tile
   __shared__ uint4 tile_memory[kQueries * kPitch / kChunk];
   Half* tile = reinterpret_cast<Half*>(tile_memory);
   enter_kernel();
   const PatchHeads& heads = op.source;
   const int patches = heads.grid.patches();
   const float scale = std::numbers::log2e_v<float> * rsqrtf(heads.dim);
+  const auto first_row = [](int square) { return (warp_index() * kSquares + square) * kSquare; };
 
-  Staged<kDim> staged;
+  Tile staged;
   staged.fetch_queries(heads, op.first_patch + blockIdx.x * kQueries, op.first_patch + op.out.rows);
   staged.store(tile);
-  LeftSquare queries[kDimSquares];
+  Attending<kDimSquares> own[kSquares];
 #pragma unroll
-  for (int k = 0; k < kDimSquares; ++k) {
-    queries[k] = LeftSquare::load(tile + warp_index() * kSquare * kPitch + k * kSquare, kPitch);
+  for (int i = 0; i < kSquares * kDimSquares; ++i) {
+    const int k = i % kDimSquares;
+    own[i / kDimSquares].queries[k] =
+        LeftSquare::load(tile + first_row(i / kDimSquares) * kPitch + k * kSquare, kPitch);
   }
 
-  // The online softmax of the lane's two rows, in base 2. The totals cover only the lane's own columns.
-  float highest[2] = {-INFINITY, -INFINITY};
-  float totals[2] = {};
-  SquareSums sums[kDimSquares];
   if (kFetchesAhead) staged.fetch_keys(heads, 0);
 #pragma unroll 1
-  for (int first = 0; first < patches; first += kKeys) {
-    if (!kFetchesAhead) staged.fetch_keys(heads, first);
-    staged.store(tile);
-    if (kFetchesAhead) staged.fetch_keys(heads, first + kKeys);
-
-    SquareSums scores[kKeySquares];
-    float top[2] = {highest[0], highest[1]};
+  for (int first = 0; first < patches; first += kKeySquares * kSquare) {
+    if (first % kKeys == 0) {
+      if (!kFetchesAhead) staged.fetch_keys(heads, first);
+      staged.store(tile);
+      if (kFetchesAhead) staged.fetch_keys(heads, first + kKeys);
+    }
+    const Half* keys = tile + first % kKeys * kPitch;
+    SquareSums scores[kSquares][kKeySquares];
 #pragma unroll
-    for (int t = 0; t < kKeySquares; ++t) {
+    for (int i = 0; i < kKeySquares * kDimSquares; ++i) {
+      const int t = i % kKeySquares;
+      const int k = i / kKeySquares;
+      const RightSquare<Stored::kColumnByK> right(keys + (t * kPitch + k) * kSquare, kPitch);
 #pragma unroll
-      for (int k = 0; k < kDimSquares; ++k) {
-        scores[t].add(queries[k], RightSquare<Stored::kColumnByK>(tile + t * kSquare * kPitch + k * kSquare, kPitch));
+      for (int q = 0; q < kSquares; ++q) scores[q][t].add(own[q].queries[k], right);
+    }
+    if (first + kKeySquares * kSquare > patches) {
+#pragma unroll
+      for (int i = 0; i < kSquares * kKeySquares * SquareSums::kValues; ++i) {
+        const int t = i / SquareSums::kValues % kKeySquares;
+        if (first + t * kSquare + SquareSums::column(i % SquareSums::kValues) >= patches)
+          scores[i / SquareSums::kValues / kKeySquares][t].values[i % SquareSums::kValues] = -INFINITY;
       }
-#pragma unroll
-      for (int i = 0; i < SquareSums::kValues; ++i) {
-        float& score = scores[t].values[i];
-        score = first + t * kSquare + SquareSums::column(i) < patches ? score * scale : -INFINITY;
-        top[SquareSums::side(i)] = fmaxf(top[SquareSums::side(i)], score);
-      }
-    }
-
-    float rescale[2];
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      top[side] = SquareSums::row_max(top[side]);
-      rescale[side] = power_of_two(highest[side] - top[side]);
-      highest[side] = top[side];
-      totals[side] *= rescale[side];
     }
 #pragma unroll
-    for (SquareSums& square : sums) {
-#pragma unroll
-      for (int i = 0; i < SquareSums::kValues; ++i) square.values[i] *= rescale[SquareSums::side(i)];
-    }
+    for (int q = 0; q < kSquares; ++q) own[q].weigh(scores[q], scale);
 
 #pragma unroll
     for (int t = 0; t < kKeySquares; ++t) {
+      LeftSquare weights[kSquares];
 #pragma unroll
-      for (int i = 0; i < SquareSums::kValues; ++i) {
-        scores[t].values[i] = power_of_two(scores[t].values[i] - highest[SquareSums::side(i)]);
-        totals[SquareSums::side(i)] += scores[t].values[i];
-      }
-      const LeftSquare weights = scores[t].rounded();
-      const Half* values = tile + (kKeys + t * kSquare) * kPitch;
+      for (int q = 0; q < kSquares; ++q) weights[q] = scores[q][t].template rounded</*kInRange=*/true>();
 #pragma unroll
       for (int k = 0; k < kDimSquares; ++k) {
-        sums[k].add(weights, RightSquare<Stored::kKByColumn>(values + k * kSquare, kPitch));
+        const RightSquare<Stored::kKByColumn> right(keys + kKeys * kPitch + (t * kPitch + k) * kSquare, kPitch);
+#pragma unroll
+        for (int q = 0; q < kSquares; ++q) own[q].sums[k].add(weights[q], right);
       }
     }
   }
 
 #pragma unroll
-  for (float& total : totals) total = SquareSums::row_sum(total);
+  for (int q = 0; q < kSquares; ++q) {
 #pragma unroll
-  for (int k = 0; k < kDimSquares; ++k) {
+    for (float& total : own[q].totals) total = SquareSums::row_sum(total);
 #pragma unroll
-    for (int i = 0; i < SquareSums::kValues; ++i) {
-      const int row = blockIdx.x * kQueries + warp_index() * kSquare + SquareSums::row(i);
+    for (int j = 0; j < kDimSquares * SquareSums::kValues; ++j) {
+      const int k = j / SquareSums::kValues;
+      const int i = j % SquareSums::kValues;
+      const int row = blockIdx.x * kQueries + first_row(q) + SquareSums::row(i);
       const int column = k * kSquare + SquareSums::column(i);
       if (row >= op.out.rows || column >= heads.dim) continue;
-      op.out[row][blockIdx.y * heads.dim + column] = __fdividef(sums[k].values[i], totals[SquareSums::side(i)]);
+      op.out[row][blockIdx.y * heads.dim + column] =
+          __fdividef(own[q].sums[k].values[i], own[q].totals[SquareSums::side(i)]);
     }
   }
+}
+
+template <int kDim, int kSquares, int kKeySquares, int kBlocks>
+void launch_attention(const Queue& queue, const PatchAttention& op) {
+  const LaunchShape shape{dim3(ceil_div(op.out.rows, kQueries), op.source.heads),
+                          kQueries / kSquare / kSquares * kWarp};
+  launch<attend_to_patches<kDim, kSquares, kKeySquares, kBlocks>>(queue, "vision_attention", shape, op);
 }
 
 }  // namespace
 
 void attend_patches(const Queue& queue, const PatchAttention& op) {
-  const LaunchShape shape{dim3(ceil_div(op.out.rows, kQueries), op.source.heads), kThreads};
-  if (op.source.dim <= kUsualDim) return launch<attend_to_patches<kUsualDim>>(queue, "vision_attention", shape, op);
-  launch<attend_to_patches<PatchHeads::kMaxDim>>(queue, "vision_attention", shape, op);
+  if (op.source.dim > kUsualDim) return launch_attention<PatchHeads::kMaxDim, 1, 4, 1>(queue, op);
+  launch_attention<kUsualDim, 1, 4, 1>(queue, op);
 }
 
 }  // namespace volley::cuda

@@ -1,0 +1,193 @@
+// What comes before and after the experts' GEMMs in a step of several rows: routing, sorting the (row, route) pairs by
+// expert, and summing each row's results in router order.
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/common/operand_rows.cuh"
+#include "kernels/cuda/gemm/weight_fragments.cuh"
+#include "kernels/cuda/moe/experts.h"
+#include "kernels/cuda/moe/routing.cuh"
+
+namespace volley::cuda {
+namespace {
+
+// A thread for each expert.
+constexpr int kMostSortThreads = MoeShape::kMaxExperts;
+constexpr int kSumThreads = 128;
+
+__device__ void route_row(const Router& router, int row, int32_t* experts) {
+  const int expert = router.choose(row, router.top_k());
+  if (expert >= 0) experts[row * router.top_k() + lane_index()] = expert;
+  router.record(row, expert);
+}
+
+// A block is one warp and routes one row.
+__global__ void route_kernel(Router router, int32_t* experts) {
+  enter_kernel();
+  route_row(router, blockIdx.x, experts);
+}
+
+struct Sort {
+  MoeScratch scratch;
+  SlotMap map;
+  int experts;
+  int batch_pairs;
+  int blocks;  // a power of two; each places the pairs of some experts
+};
+
+// The sum of the values of the threads before the calling one. `total` gets that of all.
+__device__ int2 sum_before(int2 own, int2& total) {
+  __shared__ int2 warp_sums[kWarp];
+  const int2 through{inclusive_warp_sum(own.x), inclusive_warp_sum(own.y)};
+  if (lane_index() == kWarp - 1) warp_sums[warp_index()] = through;
+  __syncthreads();
+  const int2 of_warp = lane_index() * kWarp < blockDim.x ? warp_sums[lane_index()] : int2{};
+  const int2 warps{inclusive_warp_sum(of_warp.x), inclusive_warp_sum(of_warp.y)};
+  const auto of_lane = [&](int lane) {
+    return int2{__shfl_sync(kAllLanes, warps.x, lane), __shfl_sync(kAllLanes, warps.y, lane)};
+  };
+  total = of_lane(kWarp - 1);
+  const int2 with_own_warp = of_lane(warp_index());
+  const int2 own_warp = warp_sums[warp_index()];
+  return {with_own_warp.x - own_warp.x + through.x - own.x, with_own_warp.y - own_warp.y + through.y - own.y};
+}
+
+// Calls visit(pair, its expert) for the calling thread's share of the pairs, with several loads in flight.
+template <class Visitor>
+__device__ __forceinline__ void for_pairs(std::span<const int32_t> experts, Visitor visit) {
+  constexpr int kTogether = 8;
+  const int pairs = static_cast<int>(experts.size());
+#pragma unroll 1
+  for (int first = threadIdx.x; first < pairs; first += kTogether * blockDim.x) {
+    int found[kTogether];
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) found[i] = first + i * blockDim.x < pairs ? experts.data()[first + i * blockDim.x] : -1;
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      if (found[i] >= 0) visit(first + i * blockDim.x, found[i]);
+    }
+  }
+}
+
+// Lists the pairs by expert, and cuts those of each expert that has a slot into even batches. Their order within an
+// expert is left to chance, since a pair's result does not depend on its place in a batch.
+__device__ __forceinline__ void sort_pairs(const Sort& sort, std::span<const int32_t> experts) {
+  __shared__ int places[kMostSortThreads];
+  const int expert = threadIdx.x;
+  const int slot = sort.map.slot(expert < sort.experts ? expert : -1);
+  places[expert] = 0;
+  __syncthreads();
+  for_pairs(experts, [&](int /*pair*/, int found) { atomicAdd(&places[found], 1); });
+  __syncthreads();
+
+  const int count = places[expert];
+  const int own_batches = slot < 0 ? 0 : ceil_div(count, sort.batch_pairs);
+  int2 total;
+  const auto [first_pair, first_batch] = sum_before({count, own_batches}, total);
+  places[expert] = first_pair;
+  if (blockIdx.x == 0) {
+    const std::span<ExpertBatch> batches = sort.scratch.batches;
+    // The GEMMs take rows in steps of 16, so a batch of a size in between would be no faster.
+    const int size = min(round_up(ceil_div(count, max(own_batches, 1)), 16), sort.batch_pairs);
+    for (int batch = 0; batch < own_batches; ++batch)
+      batches.data()[first_batch + batch] = {slot, first_pair + batch * size, min(count - batch * size, size)};
+    for (int batch = total.y + threadIdx.x; batch < batches.size(); batch += blockDim.x) batches.data()[batch] = {};
+  }
+  __syncthreads();
+  for_pairs(experts, [&](int pair, int found) {
+    if ((found & (sort.blocks - 1)) == blockIdx.x) sort.scratch.order.data()[atomicAdd(&places[found], 1)] = pair;
+  });
+}
+
+__global__ void __launch_bounds__(kMostSortThreads) sort_kernel(const __grid_constant__ Sort sort) {
+  enter_kernel();
+  sort_pairs(sort, sort.scratch.experts);
+}
+
+// Block 0 routes and sorts, and block 1 + r rounds row r of `x` to FP16.
+__global__ void __launch_bounds__(kMostSortThreads)
+    route_and_sort_kernel(Router router, const __grid_constant__ Sort sort, Rows<const float> x) {
+  __shared__ int32_t experts[kMaxSmallMRows * MoeShape::kMaxTopK];
+  enter_kernel();
+  if (blockIdx.x > 0) {
+    const OperandRow<float> row{x[blockIdx.x - 1], x.cols};
+    const Rows<Half> operands = sort.scratch.operands;
+    for (int k = 4 * threadIdx.x; k < operands.cols; k += 4 * blockDim.x)
+      *reinterpret_cast<uint2*>(operands[blockIdx.x - 1] + k) = row.pack(row.fetch(k));
+    return;
+  }
+#pragma unroll 1
+  for (int row = warp_uniform(warp_index()); row < x.rows; row += blockDim.x / kWarp) route_row(router, row, experts);
+  sort_pairs(sort, {experts, sort.scratch.experts.size()});
+}
+
+// A thread sums four outputs of one row over its routes.
+__global__ void sum_kernel(MoeScratch scratch, int top_k, bool accumulate, Rows<float> out) {
+  enter_kernel();
+  const int row = blockIdx.x;
+  const int output = kFragmentOutputs * (blockIdx.y * blockDim.x + threadIdx.x);
+  float sums[kFragmentOutputs] = {};
+  // All loads are in flight together. The result of a route with no slot is whatever the scratch held.
+  uint2 results[MoeShape::kMaxTopK] = {};
+  const int own = row * top_k + min(lane_index(), top_k - 1);
+  const float own_weight = scratch.route_weights.data()[own];
+  const int own_slot = scratch.slots.data()[own];
+#pragma unroll
+  for (int route = 0; route < MoeShape::kMaxTopK; ++route) {
+    if (route < top_k && output < out.cols)
+      results[route] = *reinterpret_cast<const uint2*>(scratch.results[row * top_k + route] + output);
+  }
+  float* target = out[row] + output;
+  float shared[kFragmentOutputs];
+#pragma unroll
+  for (int i = 0; i < kFragmentOutputs; ++i) shared[i] = accumulate && output + i < out.cols ? target[i] : 0.0F;
+  const uint32_t present = __ballot_sync(kAllLanes, own_slot >= 0);
+#pragma unroll
+  for (int route = 0; route < MoeShape::kMaxTopK; ++route) {
+    if (route >= top_k) break;
+    const float weight = __shfl_sync(kAllLanes, own_weight, route);
+    const uint2 result = (present >> route & 1) != 0 ? results[route] : uint2{};
+    const float2 low = __half22float2(as_half2(result.x));
+    const float2 high = __half22float2(as_half2(result.y));
+    const float values[] = {low.x, low.y, high.x, high.y};
+#pragma unroll
+    for (int i = 0; i < kFragmentOutputs; ++i) sums[i] = fmaf(weight, values[i], sums[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < kFragmentOutputs; ++i) {
+    if (output + i < out.cols) target[i] = sums[i] + shared[i];
+  }
+}
+
+}  // namespace
+
+MoeScratch group_pairs(const Queue& queue, const Moe& op, MoeScratch scratch, int batch_pairs) {
+  constexpr int kBlockPairs = 2048;
+  constexpr unsigned kMostBlocks = 16;
+  const int rows = op.x.rows;
+  const int pairs = rows * op.shape.top_k;
+  scratch.batches = scratch.batches.first(ExpertBatch::most(pairs, op.shape.experts, batch_pairs));
+  const Router router(op, scratch);
+  const unsigned blocks = std::min(std::bit_ceil<unsigned>(ceil_div(pairs, kBlockPairs)), kMostBlocks);
+  const Sort sort{scratch, router.map(), op.shape.experts, batch_pairs, static_cast<int>(blocks)};
+  const int threads = std::min(std::max(round_up(op.shape.experts, kWarp), rows * kWarp), kMostSortThreads);
+  if (rows <= kMaxSmallMRows) {
+    launch<route_and_sort_kernel>(queue, "experts_route_sort", {dim3(1 + rows), dim3(threads)}, router, sort, op.x);
+  } else {
+    launch<route_kernel>(queue, "experts_route", {dim3(rows), dim3(kWarp)}, router, scratch.experts.data());
+    launch<sort_kernel>(queue, "experts_sort", {dim3(blocks), dim3(threads)}, sort);
+  }
+  return scratch;
+}
+
+void sum_routes(const Queue& queue, const Moe& op, const MoeScratch& scratch, bool accumulate) {
+  const MoeShape& shape = op.shape;
+  launch<sum_kernel>(queue, "experts_sum",
+                     {dim3(op.x.rows, ceil_div(shape.hidden, kFragmentOutputs * kSumThreads)), dim3(kSumThreads)},
+                     scratch, shape.top_k, accumulate, op.out);
+}
+
+}  // namespace volley::cuda
