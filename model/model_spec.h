@@ -106,6 +106,7 @@ struct ModelSpec {
   MatrixEncoding native = MatrixEncoding::kF16;  // how unquantized matrices are held: BF16 becomes F16
   std::map<std::string, StoredFormat> stored;    // by TensorSpec::name: the matrices that are not native
   FusedDeltaInputs fused_delta_inputs;
+  int shard_of = 1;  // the tensor ranks of which these shapes are one: see shard_as_model
 
   // A rank holds the residual divided by the embedding's multiplier, so this is what it multiplies a block's output by.
   float block_gain() const { return multipliers.block_output / multipliers.embedding; }

@@ -32,6 +32,11 @@ class Communicator {
   virtual void all_reduce(std::span<float> values) = 0;
   // Each rank has filled its own equal share of the columns. Afterwards every rank has every column.
   virtual void all_gather_columns(Rows<float> values) = 0;
+  // The memory of these two is an equal share for each rank. Here each has filled its own, and then has them all.
+  virtual void all_gather(std::span<std::byte> shares) = 0;
+  // Share r of `outgoing` goes to rank r, and becomes the sender's share of its `incoming`. A rank's own shares stay
+  // as they are.
+  virtual void all_to_all(std::span<const std::byte> outgoing, std::span<std::byte> incoming) = 0;
   // Between ranks with the same tp_rank.
   virtual void send_to_next_stage(std::span<const float> values) = 0;
   virtual void receive_from_previous_stage(std::span<float> values) = 0;

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstring>
 #include <functional>
 
 #include "base/error.h"
@@ -20,11 +19,12 @@ class HostCommunicator final : public Communicator {
   // Every rank adds the parts in rank order, so that all get the same bits.
   void all_reduce(std::span<float> values) override {
     if (tp_ == 1) return;
-    backend_.wait();
-    const std::vector<Message> parts = exchange(to_message(values));
-    std::ranges::copy(floats_of(parts.front()), values.begin());
-    for (const Message& part : std::span(parts).subspan(1)) {
-      std::ranges::transform(values, floats_of(part), values.begin(), std::plus());
+    std::vector<float> parts(values.size() * tp_);
+    trade([&](int /*peer*/) { return std::as_bytes(values); }, std::as_writable_bytes(std::span(parts)));
+    std::ranges::copy(values, share_of(std::span(parts), tp_rank_).begin());
+    std::ranges::copy(share_of(std::span(parts), 0), values.begin());
+    for (int peer = 1; peer < tp_; ++peer) {
+      std::ranges::transform(values, share_of(std::span(parts), peer), values.begin(), std::plus());
     }
   }
 
@@ -32,17 +32,22 @@ class HostCommunicator final : public Communicator {
     if (tp_ == 1) return;
     backend_.wait();
     const int share = values.cols / tp_;
-    const size_t row_bytes = share * sizeof(float);
-    Message own(values.rows * row_bytes);
-    for (int row = 0; row < values.rows; ++row) {
-      std::memcpy(own.data() + row * row_bytes, values[row] + tp_rank_ * share, row_bytes);
-    }
-    const std::vector<Message> parts = exchange(std::move(own));
+    std::vector<float> parts(static_cast<size_t>(values.rows) * values.cols);
+    const auto part = [&](int peer, int row) { return share_of(std::span(parts), peer).subspan(row * share, share); };
+    for (int row = 0; row < values.rows; ++row)
+      std::copy_n(values[row] + tp_rank_ * share, share, part(tp_rank_, row).begin());
+    all_gather(std::as_writable_bytes(std::span(parts)));
     for (int peer = 0; peer < tp_; ++peer) {
-      for (int row = 0; row < values.rows; ++row) {
-        std::memcpy(values[row] + peer * share, parts[peer].data() + row * row_bytes, row_bytes);
-      }
+      for (int row = 0; row < values.rows; ++row) std::ranges::copy(part(peer, row), values[row] + peer * share);
     }
+  }
+
+  void all_gather(std::span<std::byte> shares) override {
+    trade([&](int /*peer*/) { return share_of(shares, tp_rank_); }, shares);
+  }
+
+  void all_to_all(std::span<const std::byte> outgoing, std::span<std::byte> incoming) override {
+    trade([&](int peer) { return share_of(outgoing, peer); }, incoming);
   }
 
   void send_to_next_stage(std::span<const float> values) override {
@@ -63,18 +68,22 @@ class HostCommunicator final : public Communicator {
     return message;
   }
 
-  // The part of each rank of the stage.
-  std::vector<Message> exchange(Message own) {
+  template <class T>
+  std::span<T> share_of(std::span<T> shares, int peer) const {
+    return shares.subspan(shares.size() / tp_ * peer, shares.size() / tp_);
+  }
+
+  // Sends each other rank of the stage its bytes, and puts what it sends in its share of `incoming`.
+  void trade(const std::function<std::span<const std::byte>(int peer)>& bytes_for, std::span<std::byte> incoming) {
+    backend_.wait();
     const int first = world_.rank() - tp_rank_;
     for (int peer = 0; peer < tp_; ++peer) {
-      if (peer != tp_rank_) world_.send(first + peer, Channel::kCollective, own);
+      if (peer != tp_rank_) world_.send(first + peer, Channel::kCollective, to_message(bytes_for(peer)));
     }
-    std::vector<Message> parts(tp_);
     for (int peer = 0; peer < tp_; ++peer) {
-      if (peer != tp_rank_) parts[peer] = receive(first + peer, Channel::kCollective, own.size());
+      const std::span<std::byte> share = share_of(incoming, peer);
+      if (peer != tp_rank_) std::ranges::copy(receive(first + peer, Channel::kCollective, share.size()), share.begin());
     }
-    parts[tp_rank_] = std::move(own);
-    return parts;
   }
 
   World& world_;

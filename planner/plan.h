@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string>
@@ -11,6 +12,7 @@
 #include "model/model_spec.h"
 #include "model/settings.h"
 #include "planner/cost/draft_costs.h"
+#include "planner/cost/traffic.h"
 #include "planner/hardware/hardware.h"
 
 namespace volley {
@@ -80,6 +82,10 @@ struct Plan {
   std::vector<HostPlan> hosts;
   Prediction predicted;
   DraftCosts draft_costs;
+  // A step of this many rows or more runs as two halves, each of which computes while the other's rows travel.
+  int halved_rows = std::numeric_limits<int>::max();
+  TokenTraffic decode_traffic;
+  TokenTraffic prefill_traffic;
   ParkingPlan parking;
   bool drafts_asked_for = false;  // then their number does not adapt
   bool store_on_disk = false;

@@ -18,7 +18,7 @@ import subprocess
 import time
 import urllib.request
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PATIENCE = 600
 LEAST_REQUESTS = 6
@@ -56,13 +56,17 @@ def random_prompt(length: int) -> list[int]:
     return random.choices(range(100), k=length)
 
 
-def ask(url: str, prompt: list[int], answer: int) -> Timing:
-    body = {"prompt": prompt, "max_tokens": answer, "ignore_eos": True, "stream": True}
+def post(url: str, body: dict[str, Any]) -> Any:
+    """Asks for a greedy completion."""
     request = urllib.request.Request(
         url + "/v1/completions", json.dumps(body | {"temperature": 0}).encode(), {"Content-Type": "application/json"}
     )
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE)
+
+
+def ask(url: str, prompt: list[int], answer: int) -> Timing:
     began = time.monotonic()
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE) as response:
+    with post(url, {"prompt": prompt, "max_tokens": answer, "ignore_eos": True, "stream": True}) as response:
         arrivals = [time.monotonic() for line in response if line.startswith(b"data:")]
     return Timing(arrivals[0] - began, arrivals[-1] - arrivals[0])
 

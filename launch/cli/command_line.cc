@@ -118,9 +118,13 @@ void add_placement_flags(CLI::App& command, Options& options) {
       ->allow_extra_args(false);
   command.add_option("--threads", options.host.threads, "Threads of each rank. Default: its share of the cores")
       ->check(CLI::Range(1, 1024).description(""));
-  add_choice<AllReduce>(command, "--allreduce", options.all_reduce,
-                        {{"nccl", AllReduce::kNccl}, {"peer", AllReduce::kPeer}, {"auto", AllReduce::kAuto}},
-                        "How tensor ranks on GPUs add up short results. Default: auto, peer memory where it works");
+  add_choice<AllReduce>(
+      command, "--allreduce", options.all_reduce,
+      {{"nccl", AllReduce::kNccl}, {"peer", AllReduce::kPeer}, {"host", AllReduce::kHost}, {"auto", AllReduce::kAuto}},
+      "How tensor ranks on GPUs add up short results. Default: auto, whichever is fastest");
+  add_choice<std::optional<bool>>(
+      command, "--overlap", options.overlap, {{"auto", std::nullopt}, {"on", true}, {"off", false}},
+      "Run long steps as two halves, to hide their transfers. Default: auto, on slow links");
   add_seconds(command, "--timeout", options.timeout, "Longest wait for a rank or a GPU");
   add_seconds(command, "--health-timeout", options.health_timeout,
               "Longest time for a rank to be silent, or a step to stand still");

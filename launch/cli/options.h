@@ -113,6 +113,7 @@ struct Options {
   Seconds timeout = kDefaultTimeout;
   Seconds health_timeout{6};
   AllReduce all_reduce = AllReduce::kAuto;
+  std::optional<bool> overlap;
   bool json = false;
   std::optional<std::string> trace;
   Settings settings;

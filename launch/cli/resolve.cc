@@ -116,6 +116,7 @@ ResolvedJob resolve_job(const Options& options) {
   JobConfig config{.engine = {.planning = {options.settings},
                               .host = options.host,
                               .all_reduce = options.all_reduce,
+                              .overlap = options.overlap,
                               .heat_file = options.heat},
                    .model_name = options.model,
                    .health_timeout = options.health_timeout,

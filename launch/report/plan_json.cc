@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "launch/report/plan_reports.h"
+#include "launch/report/traffic_report.h"
 #include "planner/cost/speed_ranges.h"
 #include "planner/cost/work.h"
 
@@ -132,6 +133,7 @@ std::string plan_json(const PlanReport& report) {
     return line_of(object);
   }
   object["predicted"] = prediction_json(report);
+  object["traffic"] = traffic_json(plan);
   for (const LayoutLoad& layout : report.loads) {
     object["layouts"].push_back(
         {{"replicas", layout.replicas}, {"tp", layout.tp}, {"pp", layout.pp}, {"load", load_json(layout.load)}});

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "launch/report/plan_reports.h"
+#include "launch/report/traffic_report.h"
 #include "planner/cost/speed_ranges.h"
 #include "planner/cost/work.h"
 
@@ -107,6 +108,7 @@ std::string prediction_lines(const PlanReport& report) {
       fmt::format("  prefill  {:.0f} tok/s; the first token after {} comes in {}\n", plan.prefill_tokens_per_second(),
                   plan.limits().context, format_seconds(predicted.prefill_seconds));
   if (const std::string ranges = ranges_line(plan); !ranges.empty()) text += fmt::format("  {}\n", ranges);
+  if (plan.ranks.size() > 1) text += fmt::format("  traffic  {}\n", traffic_line(plan));
   text += load_table(report);
   text += fmt::format("\nA token takes {}; the bottleneck is {}\n", format_seconds(predicted.decode.total()),
                       spaced(part_name(predicted.decode.largest())));

@@ -9,6 +9,7 @@
 #include <set>
 
 #include "base/bytes.h"
+#include "launch/report/traffic_report.h"
 
 namespace volley {
 namespace {
@@ -71,6 +72,32 @@ double floor_share(const BenchmarkResult& result) {
 }
 
 std::string row(std::string_view name, std::string_view value) { return fmt::format("{:<18}{}\n", name, value); }
+
+Json profile_json(std::span<const ClassProfile> classes) {
+  Json profile = Json::array();
+  for (const auto& [name, launches, seconds, bytes, kernels] : classes) {
+    Json list = Json::array();
+    for (const KernelProfile& kernel : kernels) {
+      list.push_back({{"name", kernel.name}, {"launches", kernel.launches}, {"seconds", kernel.seconds}});
+    }
+    profile.push_back(
+        {{"class", name}, {"launches", launches}, {"seconds", seconds}, {"bytes", bytes}, {"kernels", list}});
+  }
+  return profile;
+}
+
+std::string profile_table(std::string_view title, std::span<const ClassProfile> classes) {
+  std::string table = classes.empty() ? "" : fmt::format("\n{}\n", title);
+  for (const auto& [name, launches, seconds, bytes, kernels] : classes) {
+    table += row(name, fmt::format("{:.0f} us in {} launches", 1e6 * seconds, launches) +
+                           (bytes > 0 ? fmt::format(", {:.0f} GB/s", 1e-9 * bytes / seconds) : ""));
+    for (const KernelProfile& kernel : kernels) {
+      table += fmt::format("  {:<28}{:7.0f} us = {:3} x {:.1f}\n", kernel.name, 1e6 * kernel.seconds, kernel.launches,
+                           1e6 * kernel.seconds / kernel.launches);
+    }
+  }
+  return table;
+}
 
 }  // namespace
 
@@ -185,18 +212,10 @@ std::string bench_json(const BenchmarkResult& result, const std::optional<Reserv
               {"used_when_ready", reserve->when_ready},
               {"used_at_end", reserve->at_end}};
   }
-  Json profile = Json::array();
-  for (const auto& [name, launches, seconds, bytes, kernels] : result.profile) {
-    Json list = Json::array();
-    for (const KernelProfile& kernel : kernels) {
-      list.push_back({{"name", kernel.name}, {"launches", kernel.launches}, {"seconds", kernel.seconds}});
-    }
-    profile.push_back(
-        {{"class", name}, {"launches", launches}, {"seconds", seconds}, {"bytes", bytes}, {"kernels", list}});
-  }
   return line_of({{"decode_tokens_per_second", result.decode_tokens_per_second},
                   {"prefill_tokens_per_second", result.prefill_tokens_per_second},
                   {"round_milliseconds", milliseconds(result.round)},
+                  {"image_milliseconds", result.image ? Json(milliseconds(*result.image)) : Json()},
                   {"floor_tokens_per_second", result.floor_tokens_per_second},
                   {"floor_milliseconds", milliseconds(result.floor)},
                   {"floor_share", floor_share(result)},
@@ -214,7 +233,9 @@ std::string bench_json(const BenchmarkResult& result, const std::optional<Reserv
                   {"predicted",
                    {{"decode_tokens_per_second", plan.decode_tokens_per_second()},
                     {"prefill_tokens_per_second", plan.prefill_tokens_per_second()}}},
-                  {"profile", profile},
+                  {"traffic", traffic_json(plan)},
+                  {"profile", profile_json(result.profile)},
+                  {"prefill_profile", profile_json(result.prefill_profile)},
                   {"outside_arena", memory},
                   {"shard", options.shard.value_or(1)},
                   {"synthetic", options.synthetic},
@@ -240,7 +261,10 @@ std::string bench_table(const BenchmarkResult& result, const std::optional<Reser
     table += row("drafts", fmt::format("{} of {} accepted, after random prompts", result.drafts.accepted,
                                        result.drafts.proposed));
   }
-  if (options.shard) table += row("shard", fmt::format("one of {} tensor ranks, without collectives", *options.shard));
+  if (result.image)
+    table += row("an image", fmt::format("{:.1f} ms for 1920 x 1080 pixels", milliseconds(*result.image)));
+  if (plan.ranks.size() > 1) table += row("traffic", traffic_line(plan));
+  if (options.shard) table += row("shard", fmt::format("one of {} tensor ranks, without transfers", *options.shard));
   table += row("predicted", fmt::format("prefill {:.1f} tok/s, decode {:.1f}", plan.prefill_tokens_per_second(),
                                         plan.decode_tokens_per_second()));
   if (reserve) {
@@ -257,36 +281,35 @@ std::string bench_table(const BenchmarkResult& result, const std::optional<Reser
                  fmt::format("{:.1f} a layer in one step, {:.1f} in 4, {:.1f} in all", result.distinct_experts_step,
                              result.distinct_experts_4, result.distinct_experts_64));
   }
-  for (const auto& [name, launches, seconds, bytes, kernels] : result.profile) {
-    table += row(name, fmt::format("{:.0f} us in {} launches", 1e6 * seconds, launches) +
-                           (bytes > 0 ? fmt::format(", {:.0f} GB/s", 1e-9 * bytes / seconds) : ""));
-    for (const KernelProfile& kernel : kernels) {
-      table += fmt::format("  {:<28}{:7.0f} us = {:3} x {:.1f}\n", kernel.name, 1e6 * kernel.seconds, kernel.launches,
-                           1e6 * kernel.seconds / kernel.launches);
-    }
-  }
-  return table;
+  return table + profile_table("A decode step", result.profile) +
+         profile_table("A prompt's chunk", result.prefill_profile);
 }
 
 std::string trace_json(std::span<const std::vector<StepSpan>> stages) {
   using Microseconds = std::chrono::duration<double, std::micro>;
   Json events = Json::array();
-  for (size_t stage = 0; stage < stages.size(); ++stage) {
-    events.push_back({{"name", "thread_name"},
-                      {"ph", "M"},
+  const auto name_track = [&](size_t track, const std::string& name) {
+    events.push_back({{"name", "thread_name"}, {"ph", "M"}, {"pid", 0}, {"tid", track}, {"args", {{"name", name}}}});
+  };
+  const auto add_span = [&](size_t track, const std::string& name, const auto& span) {
+    events.push_back({{"name", name},
+                      {"ph", "X"},
                       {"pid", 0},
-                      {"tid", stage},
-                      {"args", {{"name", fmt::format("stage {}", stage)}}}});
+                      {"tid", track},
+                      {"ts", Microseconds(span.begin - stages.front().front().begin).count()},
+                      {"dur", Microseconds(span.end - span.begin).count()}});
+  };
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    const size_t transfers = stages.size() + stage;
+    name_track(stage, fmt::format("stage {}", stage));
+    if (std::ranges::any_of(stages[stage], [](const StepSpan& span) { return !span.parts.empty(); }))
+      name_track(transfers, fmt::format("stage {}: transfers", stage));
     for (size_t step = 0; step < stages[stage].size(); ++step) {
       const StepSpan& span = stages[stage][step];
-      events.push_back(
-          {{"name", fmt::format("step {}", step)},
-           {"ph", "X"},
-           {"pid", 0},
-           {"tid", stage},
-           {"ts", Microseconds(span.begin - stages.front().front().begin).count()},
-           {"dur", Microseconds(span.end - span.begin).count()},
-           {"args", {{"rows", span.rows}, {"sequences", span.sequences}, {"position", span.first_position}}}});
+      add_span(stage, fmt::format("step {}", step), span);
+      events.back()["args"] = {{"rows", span.rows}, {"sequences", span.sequences}, {"position", span.first_position}};
+      for (const HalfSpan& part : span.parts)
+        add_span(part.transfers ? transfers : stage, fmt::format("half {}", part.half), part);
     }
   }
   return line_of({{"traceEvents", events}});

@@ -44,6 +44,7 @@ RankShapes rank_shapes(const ModelSpec& model, int tp, int tp_rank) {
 ModelSpec shard_as_model(const ModelSpec& model, int tp) {
   const RankShapes shapes = rank_shapes(model, tp, 0);
   ModelSpec shard = model;
+  shard.shard_of = tp;
   shard.delta_net = shapes.delta_net;
   shard.attention = shapes.attention;
   shard.moe = shapes.moe;

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/bytes.h"
+#include "kernels/scratch/workspace.h"
 #include "model/memory/expert_homes.h"
 #include "model/memory/held_formats.h"
 #include "model/memory/rank_shapes.h"
@@ -47,6 +48,7 @@ class StageBuilder {
       memory_.tower = carve_tower(model_, *model_.tower, shard_, weights_, arena_);
     }
     const StageTemporaries temporaries = stage_temporaries(memory_, shard_);
+    memory_.sharing = row_sharing();
     memory_.activations = activations(temporaries.mixer);
     memory_.workspace = arena_[LedgerItem::kScratch].take<std::byte>(temporaries.workspace);
   }
@@ -308,7 +310,7 @@ class StageBuilder {
 
   Head head() {
     const StepLimits& limits = shard_.limits;
-    const int logit_rows = std::min(kLogitRows, limits.rows);
+    const int logit_rows = shard_.logit_rows();
     const int shard_rows = ceil_div(model_.vocabulary, shard_.tp);
     const size_t distinct_tokens = most_seen_tokens(limits.context, model_.vocabulary);
     Carver& buffers = arena_[LedgerItem::kActivations];
@@ -341,7 +343,7 @@ class StageBuilder {
                             arena_[LedgerItem::kScaleTables]),
         .special_tokens = tokens.special,
         .first_column = columns * shard_.tp_rank,
-        .logits = buffers.take_rows<float>(std::min(kLogitRows, shard_.limits.sequences), columns * shard_.tp),
+        .logits = buffers.take_rows<float>(std::min(shard_.logit_rows(), shard_.limits.sequences), columns * shard_.tp),
         .first_tokens = buffers.take<int32_t>(columns * shard_.tp / kRowGroupSize),
         .sources = buffers.take<int32_t>(tokens.own / kRowGroupSize)};
   }
@@ -378,17 +380,37 @@ class StageBuilder {
     return draft;
   }
 
+  RowSharing row_sharing() {
+    const StepLimits& limits = shard_.limits;
+    const int ranks = shard_.tp > 1 ? shard_.tp : model_.shard_of;
+    if (!shares_rows(ranks, limits.rows)) return {ranks, shard_.tp_rank};
+    Carver& buffers = arena_[LedgerItem::kActivations];
+    const auto wire = [&] {
+      return buffers.take_rows<Half>(round_up(limits.rows, ranks), wire_stride(hidden_.whole))
+          .columns(0, hidden_.whole);
+    };
+    const size_t scratch = residual_read_scratch_bytes(model_.residual, first_half_rows(limits.rows, ranks) / ranks);
+    return {.ranks = ranks,
+            .rank = shard_.tp_rank,
+            .outgoing = wire(),
+            .incoming = wire(),
+            .workspace = arena_[LedgerItem::kScratch].take<std::byte>(scratch),
+            .half_rows = buffers.take<BatchRow>(limits.rows),
+            .half_segments = buffers.take<Segment>(limits.sequences + 1)};
+  }
+
   Activations activations(size_t mixer_bytes) {
     const StepLimits& limits = shard_.limits;
     Carver& buffers = arena_[LedgerItem::kActivations];
-    Activations result{.rows = buffers.take<BatchRow>(limits.rows),
-                       .shifts = buffers.take<RowShifts>(shard_.image_tokens > 0 ? limits.rows : 0),
-                       .segments = buffers.take<Segment>(limits.sequences),
-                       .pages = buffers.take_rows<int32_t>(limits.sequences, ceil_div(limits.context, kPageTokens)),
-                       .residual = buffers.take_rows<float>(limits.rows, streams_.whole),
-                       .block_in = buffers.take_rows<float>(limits.rows, hidden_.whole),
-                       .block_out = buffers.take_rows<float>(limits.rows, hidden_.whole),
-                       .mixer = buffers.take<std::byte>(mixer_bytes)};
+    Activations result{
+        .rows = buffers.take<BatchRow>(limits.rows),
+        .shifts = buffers.take<RowShifts>(shard_.image_tokens > 0 ? limits.rows : 0),
+        .segments = buffers.take<Segment>(limits.sequences),
+        .pages = buffers.take_rows<int32_t>(limits.sequences, ceil_div(limits.context, kPageTokens)),
+        .residual = buffers.take_rows<float>(round_up(limits.rows, memory_.sharing.ranks), streams_.whole),
+        .block_in = buffers.take_rows<float>(limits.rows, hidden_.whole),
+        .block_out = buffers.take_rows<float>(limits.rows, hidden_.whole),
+        .mixer = buffers.take<std::byte>(mixer_bytes)};
     if (model_.residual.streams > 1) {
       for (Rows<float>& gains : result.gains) gains = buffers.take_rows<float>(limits.rows, model_.residual.streams);
     } else if (!memory_.block_gain.empty()) {

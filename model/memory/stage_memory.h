@@ -11,6 +11,7 @@
 #include "model/memory/cache_memory.h"
 #include "model/memory/layer.h"
 #include "model/memory/ledger.h"
+#include "model/memory/row_sharing.h"
 #include "model/memory/tower_memory.h"
 #include "model/model_spec.h"
 #include "model/settings.h"
@@ -19,15 +20,12 @@
 // Every buffer of one rank, as typed views into its arena. Shapes are the rank's own, after sharding.
 namespace volley {
 
-// Logits are made for at most this many rows at a time.
-inline constexpr int kLogitRows = 16;
-
 struct Head {
   ResidualReadWeights read;
   Matrix matrix;  // the rank's rows of the vocabulary; the embedding itself where they can be shared
   int vocabulary = 0;
   int first_token = 0;             // of those rows; ranks are ceil(vocabulary / tp) apart, and the last may have fewer
-  Rows<float> inputs;              // [min(kLogitRows, limits.rows), hidden]
+  Rows<float> inputs;              // [logit_rows(), hidden]
   Rows<float> logits;              // [as many, the vocabulary rounded up to a multiple of tp]
   std::span<int32_t> output_rows;  // [limits.rows], as is the next
   std::span<SampleRequest> requests;
@@ -43,7 +41,7 @@ struct ShortHead {
   Matrix own;     // copies of row groups of Head::matrix
   int special_tokens = 0;
   int first_column = 0;             // of the rank's logits: those of `common`, and then those of `own`
-  Rows<float> logits;               // [min(kLogitRows, limits.sequences), the rows of both on all ranks]
+  Rows<float> logits;               // [min(logit_rows(), limits.sequences), the rows of both on all ranks]
   std::span<int32_t> first_tokens;  // of each row group of those columns
   std::span<int32_t> sources;       // [row groups of `own`]: where new ones are copied from
 };
@@ -76,7 +74,7 @@ struct Activations {
   std::span<RowShifts> shifts;  // empty in a plan without a vision tower
   std::span<Segment> segments;  // [limits.sequences]
   Rows<int32_t> pages;          // [limits.sequences, pages of one context]
-  Rows<float> residual;         // [rows, streams * hidden]
+  Rows<float> residual;         // [rows, rounded up to a multiple of the tensor ranks; streams * hidden]
   Rows<float> block_in;         // [rows, hidden], as is the next
   Rows<float> block_out;
   std::array<Rows<float>, 2> gains;  // [rows, streams]; with one stream, empty or all the stage's block_gain
@@ -121,6 +119,7 @@ struct StageMemory {
   std::span<float> rope_frequencies;  // the memory that `rope` reads, for the loader to fill
   std::span<float> block_gain;        // likewise for ModelSpec::block_gain(); empty if that is 1
   Activations activations;
+  RowSharing sharing;
   std::span<std::byte> workspace;
 
   std::vector<ExpertPool> pools;     // one for each layout, with its transit slots; the MTP head has its own
@@ -153,6 +152,8 @@ struct StageShard {
   int lookup_rows() const { return std::min({limits.rows, limits.sequences * (lookup + 1), kFewRows}); }
   // The rows of a step in which every sequence verifies its drafts.
   int decode_rows() const { return std::max(std::min(limits.rows, limits.sequences * (drafts + 1)), lookup_rows()); }
+  // Logits are made for this many rows at a time, and the head is read once for each such group.
+  int logit_rows() const { return std::min(std::clamp(decode_rows(), kFewRows, 128), limits.rows); }
 };
 
 // The slots that an MoE layer starts with, if it is at `place` among the `layers` MoE layers of a stage.

@@ -47,8 +47,7 @@ StageTemporaries stage_temporaries(const StageMemory& memory, const StageShard& 
   };
   std::ranges::for_each(memory.layers, add_layer);
   // The head's residual read and GEMM need no more than a layer's, which leaves its sampling.
-  if (memory.head)
-    scratch = std::max(scratch, sampling_scratch_bytes(memory.head->vocabulary, std::min(kLogitRows, rows)));
+  if (memory.head) scratch = std::max(scratch, sampling_scratch_bytes(memory.head->vocabulary, shard.logit_rows()));
   if (memory.draft) {
     add_layer(memory.draft->layer);
     scratch = std::max(scratch, linear_scratch_bytes(memory.residual.hidden, rows * memory.residual.streams));

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <exception>
+#include <functional>
 #include <optional>
 #include <set>
 #include <thread>
@@ -132,8 +133,7 @@ class NcclGroup {
 
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(World& world, Grid grid, Backend& backend, AllReduce all_reduce)
-      : grid_(grid), stream_(backend.cuda_stream()) {
+  NcclCommunicator(World& world, Grid grid, Backend& backend, AllReduce all_reduce) : grid_(grid), backend_(backend) {
     const std::vector<Message> gpus = world.all_gather(to_message(current_gpu()));
     const size_t free_before = free_bytes_at_rest(world);
     // A wrapper that only masks GPUs may leave direct access working, and NCCL_P2P_DISABLE=0 asks to try it.
@@ -145,19 +145,17 @@ class NcclCommunicator final : public Communicator {
         declined ? std::vector<PeerLink>() : find_broken_links(world, *open_gpu_window(world.size()));
     configure_nccl(world, gpus, broken);
     // Ranks that share a GPU take turns on it, and a peer all-reduce would spend each turn polling for the others.
-    const bool worth_trying = all_reduce == AllReduce::kAuto && !declined && !ranks_share_a_gpu(gpus);
-    if (grid.tp > 1 && (worth_trying || all_reduce == AllReduce::kPeer)) {
-      // This deadline comes before the back end's, because only this one can name the rank that is late.
-      const std::string& obstacle = peers_.emplace(world, grid, backend, broken, 0.9 * world.timeout()).obstacle();
-      if (!obstacle.empty() && all_reduce == AllReduce::kPeer) throw BadInput("--allreduce peer: {}", obstacle);
-    }
+    const bool worth_trying = all_reduce == AllReduce::kAuto && !ranks_share_a_gpu(gpus);
+    if (grid.tp > 1 && (worth_trying || all_reduce == AllReduce::kPeer || all_reduce == AllReduce::kHost))
+      open_mailboxes(world, all_reduce, declined, broken);
     const int rank = world.rank();
     if (grid.tp > 1) stage_.emplace(world, Group{grid.rank_of(grid.stage(rank), 0), 1, grid.tp});
+    if (stage_) connect_channels(world, [&](Rows<float> values) { warm_up_stage(values); });
     if (stage_) log_nccl_links(rank, grid.rank_of(grid.stage(rank), 0), 1);
     if (grid.pp > 1) pipeline_.emplace(world, Group{grid.tp_rank(rank), grid.tp, grid.pp});
-    const Watchdog watchdog(world.timeout(), fmt::format("the first NCCL transfers of rank {}", rank));
-    warm_up(backend);
+    if (pipeline_) connect_channels(world, [&](Rows<float> values) { warm_up_pipeline(values.flat()); });
     if (pipeline_) log_nccl_links(rank, grid.tp_rank(rank), grid.tp);
+    const Watchdog watchdog(world.timeout(), fmt::format("the timing of the sums of rank {}", rank));
     if (peers_ && worth_trying) race_against_nccl(*peers_, world, backend);
 
     const size_t free = free_bytes_at_rest(world);
@@ -170,40 +168,80 @@ class NcclCommunicator final : public Communicator {
     by_peers ? peers_->sum(values) : sum_by_nccl(values);
   }
 
-  // Within one row, the shares are laid out as an in-place all-gather needs. An NCCL group makes all rows one launch.
+  // Within one row, the shares are laid out as an in-place all-gather needs.
   void all_gather_columns(Rows<float> values) override {
     if (!stage_) return;
     const size_t share = values.cols / grid_.tp;
-    check_nccl(nccl().group_start(), "start a group");
-    ncclResult_t result = ncclSuccess;
-    for (int row = 0; row < values.rows && result == ncclSuccess; ++row) {
-      result = nccl().all_gather(values[row] + stage_->index() * share, values[row], share, ncclFloat32,
-                                 stage_->handle(), stream_);
-    }
-    const ncclResult_t launched = nccl().group_end();
-    check_nccl(result == ncclSuccess ? launched : result, "gather over the stage's ranks");
+    together(values.rows, "gather over the stage's ranks", [&](int row) {
+      return nccl().all_gather(values[row] + stage_->index() * share, values[row], share, ncclFloat32, stage_->handle(),
+                               stream());
+    });
+  }
+
+  void all_gather(std::span<std::byte> shares) override {
+    if (!stage_) return;
+    const size_t share = shares.size() / grid_.tp;
+    check_nccl(nccl().all_gather(&shares[stage_->index() * share], shares.data(), share, ncclUint8, stage_->handle(),
+                                 stream()),
+               "gather over the stage's ranks");
+  }
+
+  void all_to_all(std::span<const std::byte> outgoing, std::span<std::byte> incoming) override {
+    if (!stage_) return;
+    const size_t share = outgoing.size() / grid_.tp;
+    together(2 * (grid_.tp - 1), "exchange rows with the stage's ranks", [&](int call) {
+      const int peer = (stage_->index() + 1 + call / 2) % grid_.tp;
+      return call % 2 == 0 ? nccl().send(&outgoing[peer * share], share, ncclUint8, peer, stage_->handle(), stream())
+                           : nccl().recv(&incoming[peer * share], share, ncclUint8, peer, stage_->handle(), stream());
+    });
   }
 
   void send_to_next_stage(std::span<const float> values) override {
     if (!pipeline_) throw Failure("a job of one stage has no next stage");
     check_nccl(
-        nccl().send(values.data(), values.size(), ncclFloat32, pipeline_->index() + 1, pipeline_->handle(), stream_),
+        nccl().send(values.data(), values.size(), ncclFloat32, pipeline_->index() + 1, pipeline_->handle(), stream()),
         "send to the next stage");
   }
 
   void receive_from_previous_stage(std::span<float> values) override {
     if (!pipeline_) throw Failure("a job of one stage has no previous stage");
     check_nccl(
-        nccl().recv(values.data(), values.size(), ncclFloat32, pipeline_->index() - 1, pipeline_->handle(), stream_),
+        nccl().recv(values.data(), values.size(), ncclFloat32, pipeline_->index() - 1, pipeline_->handle(), stream()),
         "receive from the previous stage");
   }
 
  private:
+  cudaStream_t stream() const { return backend_.cuda_stream(); }
+
+  // An NCCL group makes its calls one launch.
+  static void together(int calls, std::string_view action, const std::function<ncclResult_t(int)>& call) {
+    check_nccl(nccl().group_start(), "start a group");
+    ncclResult_t result = ncclSuccess;
+    for (int index = 0; index < calls && result == ncclSuccess; ++index) result = call(index);
+    const ncclResult_t launched = nccl().group_end();
+    check_nccl(result == ncclSuccess ? launched : result, action);
+  }
+
+  // On all ranks together. With `auto`, a stage that has no direct access tries host memory.
+  void open_mailboxes(World& world, AllReduce all_reduce, bool declined, std::span<const PeerLink> broken) {
+    // This deadline comes before the back end's, because only this one can name the rank that is late.
+    const Seconds patience = 0.9 * world.timeout();
+    if (all_reduce != AllReduce::kHost && !declined)
+      peers_ = std::make_unique<PeerSums>(world, grid_, backend_, MailboxPlace::kGpu, broken, patience);
+    const bool needs_host = all_reduce != AllReduce::kPeer && (!peers_ || !peers_->obstacle().empty());
+    if (std::ranges::count(world.all_gather(Message(needs_host ? 1 : 0)), Message(1)) > 0) {
+      auto in_host = std::make_unique<PeerSums>(world, grid_, backend_, MailboxPlace::kHost, broken, patience);
+      if (needs_host) peers_ = std::move(in_host);
+    }
+    if (all_reduce != AllReduce::kAuto && !peers_->obstacle().empty())
+      throw BadInput("--allreduce {}: {}", all_reduce == AllReduce::kPeer ? "peer" : "host", peers_->obstacle());
+  }
+
   void sum_by_nccl(std::span<float> values) {
     if (!stage_) return;
-    check_nccl(
-        nccl().all_reduce(values.data(), values.data(), values.size(), ncclFloat32, ncclSum, stage_->handle(), stream_),
-        "sum over the stage's ranks");
+    check_nccl(nccl().all_reduce(values.data(), values.data(), values.size(), ncclFloat32, ncclSum, stage_->handle(),
+                                 stream()),
+               "sum over the stage's ranks");
   }
 
   void race_against_nccl(PeerSums& peers, World& world, Backend& backend) {
@@ -214,29 +252,37 @@ class NcclCommunicator final : public Communicator {
     longest_peer_sum_ = longest_peer_sum(times);
     if (times.empty() || grid_.tp_rank(world.rank()) != 0) return;
     fmt::print(stderr,
-               "volley: stage {} sums {} values in {:.1f} us through peer memory and {:.1f} us through NCCL; peer "
+               "volley: stage {} sums {} values in {:.1f} us through {} memory and {:.1f} us through NCCL; that "
                "memory takes sums of up to {} values\n",
-               grid_.stage(world.rank()), times[0].values, 1e6 * times[0].by_peers, 1e6 * times[0].by_nccl,
-               longest_peer_sum_);
+               grid_.stage(world.rank()), times[0].values, 1e6 * times[0].by_peers,
+               peers.place() == MailboxPlace::kGpu ? "peer" : "host", 1e6 * times[0].by_nccl, longest_peer_sum_);
   }
 
   // The first send to a peer connects all its channels, whatever the size.
-  void warm_up(Backend& backend) {
+  void connect_channels(const World& world, const std::function<void(Rows<float>)>& transfer) {
     constexpr int kShare = 256;
     const int count = kShare * grid_.tp;
-    const DeviceMemory memory = backend.allocate(count * sizeof(float));
-    backend.zero_bytes(memory.bytes());
-    const Rows<float> values{reinterpret_cast<float*>(memory.bytes().data()), 1, count, count};
-    if (pipeline_ && pipeline_->index() > 0) receive_from_previous_stage(values.flat());
+    const Watchdog watchdog(world.timeout(), fmt::format("the first NCCL transfers of rank {}", world.rank()));
+    const DeviceMemory memory = backend_.allocate(2 * sizeof(float) * count);
+    backend_.zero_bytes(memory.bytes());
+    transfer({reinterpret_cast<float*>(memory.bytes().data()), 2, count, count});
+    backend_.wait();
+  }
+
+  void warm_up_stage(Rows<float> values) {
     sum_by_nccl(values.flat());
     all_gather_columns(values);
-    if (pipeline_ && pipeline_->index() + 1 < grid_.pp) send_to_next_stage(values.flat());
-    backend.wait();
+    all_to_all(std::as_bytes(values.row(0)), std::as_writable_bytes(values.row(1)));
+  }
+
+  void warm_up_pipeline(std::span<float> values) {
+    if (pipeline_->index() > 0) receive_from_previous_stage(values);
+    if (pipeline_->index() + 1 < grid_.pp) send_to_next_stage(values);
   }
 
   Grid grid_;
-  cudaStream_t stream_;
-  std::optional<PeerSums> peers_;
+  Backend& backend_;
+  std::unique_ptr<PeerSums> peers_;
   size_t longest_peer_sum_ = cuda::Mailbox::kMostValues;
   std::optional<NcclGroup> stage_;     // the ranks of this stage
   std::optional<NcclGroup> pipeline_;  // this tensor rank of every stage

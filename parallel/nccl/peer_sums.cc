@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "base/host_name.h"
 #include "parallel/watchdog.h"
@@ -12,6 +13,7 @@ namespace volley {
 namespace {
 
 constexpr int32_t kNobody = -1;
+constexpr auto kEmptyByte = static_cast<std::byte>(cuda::Mailbox::kEmpty);
 
 int32_t* make_mapped_word(int32_t value) {
   void* word = nullptr;
@@ -21,38 +23,72 @@ int32_t* make_mapped_word(int32_t value) {
 
 }  // namespace
 
-PeerSums::PeerSums(World& world, Grid grid, const Backend& backend, std::span<const PeerLink> broken, Seconds patience)
+PeerSums::PeerSums(World& world, Grid grid, Backend& backend, MailboxPlace place, std::span<const PeerLink> broken,
+                   Seconds patience)
     : backend_(backend),
+      place_(place),
       first_rank_(grid.rank_of(grid.stage(world.rank()), 0)),
-      mailbox_(sizeof(cuda::Mailbox), static_cast<std::byte>(cuda::Mailbox::kEmpty)),
+      turns_(backend.allocate(cuda::Mailbox::kMostBlocks * sizeof(uint32_t))),
       overdue_(make_mapped_word(kNobody)),
       group_{.size = grid.tp,
              .own = grid.tp_rank(world.rank()),
+             .turns = reinterpret_cast<uint32_t*>(turns_.bytes().data()),
              .overdue = overdue_.get(),
              .patience_seconds = patience.count()} {
-  const std::vector<Message> obstacles = world.all_gather(to_message(open_mailboxes(world, broken)));
+  backend.zero_bytes(turns_.bytes());
+  obstacle_ = find_distant_rank(world);
+  const std::string closed = place == MailboxPlace::kGpu ? open_on_gpus(world, broken) : open_in_host_memory(world);
+  const std::vector<Message> obstacles = world.all_gather(to_message(std::exchange(obstacle_, {}) + closed));
+  for (SharedPages& pages : host_pages_) pages.withdraw_name();
   for (const Message& obstacle : std::span(obstacles).subspan(first_rank_, grid.tp)) {
     if (obstacle_.empty()) obstacle_ = to_text(obstacle);
   }
   if (obstacle_.empty()) watcher_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
 }
 
-// Returns why this rank cannot use peer memory, or an empty string if it can.
-std::string PeerSums::open_mailboxes(World& world, std::span<const PeerLink> broken) {
+// These three return why this rank cannot use the mailboxes, or an empty string if it can. The last two open
+// nothing once the first has found an obstacle.
+std::string PeerSums::find_distant_rank(World& world) const {
   const std::vector<Message> hosts = world.all_gather(to_message(host_name()));
-  const std::vector<Message> handles = world.all_gather(mailbox_.handle());
   if (group_.size > cuda::Mailbox::kMostRanks) {
     return fmt::format("a stage has {} ranks, and the most is {}", group_.size, cuda::Mailbox::kMostRanks);
   }
+  for (int peer = first_rank_; peer < first_rank_ + group_.size; ++peer) {
+    if (hosts[peer] != hosts[world.rank()])
+      return fmt::format("ranks {} and {} are on different hosts", world.rank(), peer);
+  }
+  return {};
+}
+
+std::string PeerSums::open_on_gpus(World& world, std::span<const PeerLink> broken) {
+  const IpcMemory own(sizeof(cuda::Mailbox), kEmptyByte);
+  const std::vector<Message> handles = world.all_gather(own.handle());
   const int rank = world.rank();
-  for (int index = 0; index < group_.size; ++index) {
+  for (int index = 0; index < group_.size && obstacle_.empty(); ++index) {
     const int peer = first_rank_ + index;
-    if (hosts[peer] != hosts[rank]) return fmt::format("ranks {} and {} are on different hosts", rank, peer);
     if (std::ranges::count(broken, PeerLink{rank, peer}) > 0) {
       return fmt::format("writes from the GPU of rank {} do not reach that of rank {}", rank, peer);
     }
-    std::byte* memory = peer == rank ? mailbox_.data() : peers_.emplace_back(open_peer_memory(handles[peer])).get();
+    std::byte* memory = peer == rank ? own.data() : peers_.emplace_back(open_peer_memory(handles[peer])).get();
     if (memory == nullptr) return fmt::format("the GPU of rank {} has no access to that of rank {}", rank, peer);
+    group_.mailboxes.at(index) = reinterpret_cast<cuda::Mailbox*>(memory);
+  }
+  return {};
+}
+
+std::string PeerSums::open_in_host_memory(World& world) {
+  host_pages_.resize(group_.size);
+  const SharedPages& own = host_pages_[group_.own] = SharedPages::make(sizeof(cuda::Mailbox));
+  std::ranges::fill(own.bytes(), kEmptyByte);
+  const std::vector<Message> names = world.all_gather(to_message(own.bytes().empty() ? "" : own.name()));
+  for (int index = 0; index < group_.size && obstacle_.empty(); ++index) {
+    const int peer = first_rank_ + index;
+    SharedPages& pages = host_pages_[index];
+    if (index != group_.own) pages = SharedPages::open(to_text(names[peer]), sizeof(cuda::Mailbox));
+    if (pages.bytes().empty())
+      return fmt::format("ranks {} and {} cannot share memory in /dev/shm", world.rank(), peer);
+    std::byte* memory = pinned_.emplace_back(backend_.map_host(pages.bytes())).bytes().data();
+    if (memory == nullptr) return fmt::format("the driver of rank {} refuses to pin host memory", world.rank());
     group_.mailboxes.at(index) = reinterpret_cast<cuda::Mailbox*>(memory);
   }
   return {};

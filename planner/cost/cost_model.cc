@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "planner/cost/hit_rate.h"
+#include "planner/cost/traffic.h"
 #include "planner/defaults.h"
 #include "planner/plan.h"
 
@@ -20,6 +21,11 @@ constexpr double kMissBookkeeping = 3e-6;
 constexpr double kStreamingShare = 0.65;
 // The bytes a second that page faults read from an SSD on PCIe 3.
 constexpr double kDiskBandwidth = 1.5e9;
+
+// Of the transfers of a step in halves. The rest compete with the arithmetic, or have none beside them. Not measured.
+constexpr double kHiddenShare = 0.8;
+// How many times the hidden transfers must outweigh what a second half adds.
+constexpr double kLeastGainOfHalves = 1.5;
 
 // What a layer waits for its absent experts on average, if its routes miss independently.
 double expected_wait(MissCosts costs, int top_k, double hit_rate) {
@@ -104,13 +110,16 @@ size_t CostModel::expert_bytes() const {
 
 StepTimes CostModel::hop(const RankDevice& from, const RankDevice& to) const {
   const Link link = stage_link(from, to);
-  const double row_bytes = sizeof(float) * static_cast<double>(model_.residual.streams) * model_.residual.hidden;
-  // Every rank of a stage sends the whole residual, and between hosts they share one wire.
-  const double bytes = from.host == to.host ? row_bytes : row_bytes * whole_.tp;
+  // Between hosts the ranks of a stage share one wire.
+  const auto bytes = [&](int rows) {
+    return hop_bytes(model_, whole_.tp, rows) / (from.host == to.host ? whole_.tp : 1);
+  };
+  const StepLimits& limits = whole_.limits;
   StepTimes times;
   // The step's description travels the same way, and the token back.
-  times.decode[Part::kHops] = transfer_seconds(link, 2, bytes);
-  times.prefill[Part::kHops] = transfer_seconds(link, prefill_chunks(whole_.limits), bytes * whole_.limits.context);
+  times.decode[Part::kHops] = transfer_seconds(link, 2, bytes(1));
+  times.prefill[Part::kHops] =
+      transfer_seconds(link, prefill_chunks(limits), bytes(chunk_rows(limits)) * limits.context);
   return times;
 }
 
@@ -174,7 +183,8 @@ GroupCosts::GroupCosts(const CostModel& cost_model, std::span<const RankDevice> 
       share_in_ram_(std::min(1.0, static_cast<double>(devices.front().host_spec.ram_bytes.value_or(SIZE_MAX)) /
                                       static_cast<double>(cost_model.expert_bytes() + 1))),
       launch_seconds_(devices.front().spec.constants[Cost::kLaunch] * devices.front().spec.unit_time(Unit::kEvents)),
-      before_(1) {
+      before_(1),
+      second_halves_(1) {
   for (const RankDevice& device : devices.subspan(1)) {
     capacity_ = capacity_alone_ = std::min(capacity_, device.capacity(false));
     pcie_bandwidth_ = std::min(pcie_bandwidth_, device.pcie_bandwidth());
@@ -191,19 +201,29 @@ GroupCosts::GroupCosts(const CostModel& cost_model, std::span<const RankDevice> 
       if (own.decode.total() > times.decode.total()) times.decode = own.decode;
       if (own.prefill.total() > times.prefill.total()) times.prefill = own.prefill;
     }
-    const double count = layer == 0 ? 3 : 2;
-    const double bytes = sizeof(float) * (2.0 + (layer == 0 ? model.residual.streams : 0)) * model.residual.hidden;
-    times.decode[Part::kCollectives] = short_sum_seconds(link, tp, count, bytes);
+    const GroupTraffic of_token = layer_traffic(model, layer, tp, 1, /*drafts=*/false);
+    const GroupTraffic of_prompt = layer_traffic(model, layer, tp, chunk_rows(limits), cost_model.whole_.drafts > 0);
+    times.decode[Part::kCollectives] = short_sum_seconds(link, tp, of_token.sums, of_token.bytes);
     times.prefill[Part::kCollectives] =
-        all_reduce_seconds(link, tp, count * prefill_chunks(limits), bytes * limits.context);
-    if (layer == cost_model.layer_count() - 1) {
-      // Gathering the logits moves half of what reducing them would.
-      times.decode[Part::kCollectives] += all_reduce_seconds(link, tp, 1, sizeof(float) * 0.5 * model.vocabulary);
-    }
+        all_reduce_seconds(link, tp, of_prompt.sums * prefill_chunks(limits), of_prompt.bytes * limits.context);
+    if (layer == cost_model.layer_count() - 1)
+      times.decode[Part::kCollectives] += all_reduce_seconds(link, tp, 1, logit_bytes(model));
+    second_halves_.push_back(second_halves_.back() + chunk_overhead(cost_model.work_[layer], devices.front().spec));
     times.decode.add(before_.back().decode);
     times.prefill.add(before_.back().prefill);
     before_.push_back(times);
   }
+  const double transfers_of_row = before_.back().prefill[Part::kCollectives] / limits.context;
+  const double rows =
+      kLeastGainOfHalves * second_halves_.back() / prefill_chunks(limits) / (kHiddenShare * transfers_of_row);
+  if (on_gpus_ && tp > 1 && rows <= limits.rows) halved_rows_ = std::max(static_cast<int>(rows), 2 * kFewestSharedRows);
+}
+
+// A second half reads the weights again, and hides most of the transfers behind arithmetic.
+void GroupCosts::overlap_halves(Range layers, Times& prefill) const {
+  const double transfers = prefill[Part::kCollectives];
+  const double again = second_halves_[layers.end()] - second_halves_[layers.first];
+  prefill[Part::kCollectives] += again - kHiddenShare * std::min(transfers, prefill.total() - transfers + again);
 }
 
 StageCost GroupCosts::cost_of(Range layers) const {
@@ -234,6 +254,9 @@ StageCost GroupCosts::cost_of(Range layers) const {
         cost.fits() ? std::min(most, cost_model_.slots_within(moe_layers, cost.capacity_bytes - fixed)) : fewest;
     add_misses(moe_layers, cost);
   }
+  // A cache would stream its experts once for each half.
+  if (!cached) cost.halved_rows = halved_rows_;
+  if (chunk_rows(cost_model_.whole_.limits) >= cost.halved_rows) overlap_halves(layers, cost.times.prefill);
   if (!on_gpus_) cost.arena_in_ram = fixed + cost_model_.slot_bytes(moe_layers, cost.slots, cached);
   return cost;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 #include <span>
 #include <vector>
 
@@ -81,6 +82,7 @@ struct StageCost {
   size_t disk_bytes = 0;    // or on its disk
   size_t arena_in_ram = 0;  // of each rank on the CPU
   double hit_rate = 1;
+  int halved_rows = std::numeric_limits<int>::max();  // as in Plan
   StepTimes times;
 
   bool fits() const { return need_bytes <= capacity_bytes; }
@@ -96,6 +98,7 @@ class GroupCosts {
 
  private:
   void add_misses(Range moe_layers, StageCost& cost) const;
+  void overlap_halves(Range layers, Times& prefill) const;
 
   const CostModel& cost_model_;
   bool on_gpus_;
@@ -105,7 +108,9 @@ class GroupCosts {
   double ram_bandwidth_;  // each rank's share
   double share_in_ram_;   // of a store on disk
   double launch_seconds_;
-  std::vector<StepTimes> before_;  // of the layers before each
+  std::vector<StepTimes> before_;      // of the layers before each
+  std::vector<double> second_halves_;  // likewise, what they would add to a prefill
+  int halved_rows_ = std::numeric_limits<int>::max();
 };
 
 }  // namespace volley

@@ -30,6 +30,7 @@ class WorkCounter {
       : residual_(residual), limits_(limits), load_(load), tokens_(limits.context), chunks_(prefill_chunks(limits)) {}
 
   void count(const StageMemory& memory) {
+    if (shares_rows(memory.sharing.ranks, chunk_rows(limits_))) owners_ = memory.sharing.ranks;
     if (memory.embedding) {
       launches(1, 1);
       small_bytes_ += memory.embedding->table.row_bytes() * load_.sequences;
@@ -97,8 +98,9 @@ class WorkCounter {
       launches(0, 1);
       read_in_decode(matrix, bytes_cost);
       work_[kPrefillDenseBytes] += bytes * chunks_;
-      work_[kPrefillDenseFlops] += 2 * weights_of(matrix) * tokens_;
-      work_[kPrefillDenseBlocks] += 2 * weights_in_blocks(matrix) * tokens_;
+      const double rows = bytes_cost == kHyperBytes ? tokens_ / owners_ : tokens_;
+      work_[kPrefillDenseFlops] += 2 * weights_of(matrix) * rows;
+      work_[kPrefillDenseBlocks] += 2 * weights_in_blocks(matrix) * rows;
     }
   }
 
@@ -115,7 +117,11 @@ class WorkCounter {
   void add(const BlockStart& start) {
     const ResidualReadWeights& read = start.weights;
     constexpr double kPasses = 6;
-    work_[kPrefillResidual] += kPasses * sizeof(float) * residual_.streams * residual_.hidden * tokens_;
+    // Over one stream, to pack and unpack the rows that travel.
+    constexpr double kWirePasses = 4;
+    const double passes = kPasses * residual_.streams / owners_ + (owners_ > 1 ? kWirePasses : 0);
+    work_[kPrefillResidual] += passes * sizeof(float) * residual_.hidden * tokens_;
+    if (owners_ > 1) launches(0, 4);
     if (read.down.empty()) return launches(1, 1);
     linear(std::array{read.down, read.inject}, kHyperBytes);
     linear(std::array{read.up}, kHyperBytes);
@@ -193,6 +199,7 @@ class WorkCounter {
   DecodeLoad load_;
   double tokens_;
   double chunks_;
+  double owners_ = 1;  // the ranks that divide a chunk's rows
   ByCost work_;
   size_t small_bytes_ = 0;  // of vectors and histories, whose time is within that of their launches
 };
@@ -207,7 +214,7 @@ int prefill_chunks(const StepLimits& limits) { return ceil_div(limits.context, l
 
 double experts_in_chunk(const MoeShape& shape, const StepLimits& limits) {
   const double unused_by_a_row = 1 - static_cast<double>(shape.top_k) / shape.experts;
-  return shape.experts * (1 - std::pow(unused_by_a_row, std::min(limits.rows, limits.context)));
+  return shape.experts * (1 - std::pow(unused_by_a_row, chunk_rows(limits)));
 }
 
 ByCost count_work(const StageMemory& memory, const StepLimits& limits) {
@@ -248,6 +255,14 @@ StepTimes time_work(const ByCost& work, const DeviceSpec& device) {
     phase[info(cost).part] += work[cost] * constants[cost] * device.unit_time(info(cost).unit);
   }
   return times;
+}
+
+double chunk_overhead(const ByCost& work, const DeviceSpec& device) {
+  ByCost of_chunks;
+  for (const Cost cost :
+       {kPrefillLaunch, kPrefillDenseBytes, kPrefillExpertBytes, kPrefillExpertUnpack, kPrefillExpertBlocks})
+    of_chunks[cost] = work[cost];
+  return time_work(of_chunks, device).prefill.total();
 }
 
 }  // namespace volley

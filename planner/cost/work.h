@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "model/memory/stage_memory.h"
 #include "planner/cost/costs.h"
 #include "planner/hardware/hardware.h"
@@ -26,6 +28,7 @@ size_t decode_bytes(const StageMemory& memory, const DecodeLoad& load);
 
 // The chunks of a prefill of the full context, and how many of a layer's experts one of them uses if routing is even.
 int prefill_chunks(const StepLimits& limits);
+constexpr int chunk_rows(const StepLimits& limits) { return std::min(limits.rows, limits.context); }
 double experts_in_chunk(const MoeShape& shape, const StepLimits& limits);
 
 struct StepTimes {
@@ -34,5 +37,7 @@ struct StepTimes {
 };
 
 StepTimes time_work(const ByCost& work, const DeviceSpec& device);
+// The part of a prefill's time that goes by its chunks, not by their rows.
+double chunk_overhead(const ByCost& work, const DeviceSpec& device);
 
 }  // namespace volley

@@ -91,6 +91,9 @@ Plan place_stages(const ModelSpec& model, const Settings& settings, std::span<co
     predicted.slowest_stage = std::max(predicted.slowest_stage, times.decode.total());
     slowest_prefill = std::max(slowest_prefill, times.prefill.total());
 
+    // A row must have the same owner in every stage.
+    plan.halved_rows = stage == 0 ? stage_cost.halved_rows : std::max(plan.halved_rows, stage_cost.halved_rows);
+
     StageShard shard = cost_model.whole();
     shard.layers = layers;
     shard.expert_slots = stage_cost.slots;
@@ -107,6 +110,8 @@ Plan place_stages(const ModelSpec& model, const Settings& settings, std::span<co
   const int chunks = prefill_chunks(plan.limits());
   predicted.prefill_seconds = (predicted.prefill.total() + (chunks - 1) * slowest_prefill) / chunks;
   plan.draft_costs = draft_costs(devices.front().spec, predicted.decode);
+  plan.decode_traffic = token_traffic(model, plan.tp, plan.pp, 1, /*drafts=*/false);
+  plan.prefill_traffic = token_traffic(model, plan.tp, plan.pp, chunk_rows(plan.limits()), plan.drafts() > 0);
   plan_parking(settings, plan);
   return plan;
 }

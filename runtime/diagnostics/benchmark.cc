@@ -8,6 +8,8 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "runtime/engine/scheduler/batcher.h"
+#include "runtime/engine/tower.h"
+#include "runtime/image/patches.h"
 
 namespace volley {
 namespace {
@@ -15,21 +17,26 @@ namespace {
 using Clock = std::chrono::steady_clock;
 constexpr int kDecodeTokens = BenchmarkOptions::kDecodeTokens;
 
-// Passes steps on to an engine, and keeps a copy of the latest.
+// Passes steps on to an engine, and keeps copies of the latest and of the last of the largest.
 class StepRecorder final : public StepRunner {
  public:
   explicit StepRecorder(Engine& engine) : engine_(engine) {}
 
   const Plan& plan() const override { return engine_.plan(); }
   const ModelSpec& model() const override { return engine_.model(); }
-  void submit(const Step& step) override { engine_.submit(latest_ = step); }
+  void submit(const Step& step) override {
+    if (step.rows.size() >= largest_.rows.size()) largest_ = step;
+    engine_.submit(latest_ = step);
+  }
   StepResult collect() override { return engine_.collect(); }
 
   const Step& latest() const { return latest_; }
+  const Step& largest() const { return largest_; }
 
  private:
   Engine& engine_;
   Step latest_;
+  Step largest_;
 };
 
 // One set of prompts on its way through the scheduler's loop.
@@ -87,9 +94,13 @@ class Run {
   std::vector<std::shared_ptr<RequestOutput>> outputs_;
 };
 
-// Reading the counters stalls the pipeline, so this run is not timed. It doubles as the warm-up. Returns one of its
-// decode steps.
-Step count_experts(Engine& engine, const BenchmarkOptions& options, BenchmarkResult& result) {
+struct TypicalSteps {
+  Step prefill;
+  Step decode;
+};
+
+// Reading the counters stalls the pipeline, so this run is not timed. It doubles as the warm-up.
+TypicalSteps count_experts(Engine& engine, const BenchmarkOptions& options, BenchmarkResult& result) {
   constexpr int kSteps = 4;
   using Uses = std::vector<uint64_t>;
   const auto distinct = [&](const Uses& before, const Uses& after) {
@@ -100,6 +111,7 @@ Step count_experts(Engine& engine, const BenchmarkOptions& options, BenchmarkRes
   StepRecorder recorder(engine);
   Run run(recorder, options, result.prompt_tokens, 0);
   run.prefill();
+  TypicalSteps typical{.prefill = recorder.largest()};
   std::vector<Uses> uses{engine.expert_uses()};
   for (int step = 0; step < kSteps; ++step) {
     run.decode_one_step();
@@ -107,7 +119,7 @@ Step count_experts(Engine& engine, const BenchmarkOptions& options, BenchmarkRes
     result.distinct_experts_step += distinct(uses[step], uses.back()) / kSteps;
   }
   result.distinct_experts_4 = distinct(uses.front(), uses.back());
-  Step typical = recorder.latest();
+  typical.decode = recorder.latest();
   run.decode();
   result.distinct_experts_64 = distinct(uses.front(), engine.expert_uses());
   return typical;
@@ -133,6 +145,23 @@ double median(std::vector<double> values) {
   return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
 }
 
+Seconds time_image(Engine& engine, const TowerSpec& tower, int runs) {
+  const StageShard& shard = engine.plan().ranks.front().shard;
+  const PatchGrid grid = choose_grid({1920, 1080}, tower, shard.image_tokens);
+  Step step{.tower = {grid, {0, count_pieces(tower, grid, piece_patches(tower, shard))}}};
+  for (int byte = 0; byte < grid.patches() * tower.patch_bytes(); ++byte)
+    step.tower.pixels.push_back(static_cast<uint8_t>(mix_bits(byte)));
+  std::vector<double> seconds;
+  for (int run = 0; run <= runs; ++run) {
+    const auto start = Clock::now();
+    engine.run(step);
+    // A step waits for the one before, which gave no sample to wait for.
+    engine.run({});
+    if (run > 0) seconds.push_back(Seconds(Clock::now() - start).count());
+  }
+  return Seconds(median(seconds));
+}
+
 }  // namespace
 
 BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
@@ -145,7 +174,7 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
     throw BadInput("a benchmark of {} sequences was asked for, and the plan runs 1 to {}", options.sequences, most);
   }
   if (options.profile) check_profile(engine.plan());
-  const Step step = count_experts(engine, options, result);
+  const auto [chunk, step] = count_experts(engine, options, result);
   DecodeLoad load{
       .context = context, .sequences = static_cast<int>(step.segments.size()), .experts = result.distinct_experts_step};
   for (const DraftRequest& request : step.drafts) load.drafts = std::max(load.drafts, request.count);
@@ -183,7 +212,13 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
   const double tokens_a_round =
       result.drafts.proposed > 0 ? result.decode_tokens_per_second * result.round.count() : sequences;
   result.floor_tokens_per_second = tokens_a_round / result.floor.count();
-  if (options.profile) result.profile = engine.profile(step, load);
+  if (const std::optional<TowerSpec>& tower = engine.model().tower; tower && engine.plan().image_tokens() > 0)
+    result.image = time_image(engine, *tower, options.runs);
+  if (options.profile) {
+    result.profile = engine.profile(step, load);
+    result.prefill_profile = engine.profile(chunk, load);
+    for (ClassProfile& each : result.prefill_profile) each.bytes = 0;
+  }
   return result;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "runtime/engine/engine.h"
 #include "runtime/engine/scheduler/request_output.h"
 
@@ -25,11 +27,14 @@ struct BenchmarkResult {
   Seconds floor{};                     // of a round that did nothing but read its bytes
   DraftCounts drafts;                  // of all runs
   double decode_hit_rate = 1;
-  int launches_per_token = 0;         // on the first rank of each stage, summed
-  double distinct_experts_step = 0;   // used by an average layer in one decode step
-  double distinct_experts_4 = 0;      // in four steps
-  double distinct_experts_64 = 0;     // in all decode steps of a run
-  std::vector<ClassProfile> profile;  // of a decode step without its drafting, if asked for
+  int launches_per_token = 0;        // on the first rank of each stage, summed
+  double distinct_experts_step = 0;  // used by an average layer in one decode step
+  double distinct_experts_4 = 0;     // in four steps
+  double distinct_experts_64 = 0;    // in all decode steps of a run
+  std::optional<Seconds> image;  // with a vision tower: to encode a screenshot of 1920 x 1080 pixels, once it is scaled
+  // If asked for: of a decode step without its drafting, and of the last of the prompts' largest chunks.
+  std::vector<ClassProfile> profile;
+  std::vector<ClassProfile> prefill_profile;  // without bytes
 };
 
 // Each run prefills different random tokens for every sequence, then decodes the kDecodeTokens that fill the context.

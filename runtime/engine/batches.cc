@@ -32,6 +32,39 @@ void Uploads::send(Backend& backend) {
   sources_.clear();
 }
 
+std::vector<Batch> upload_halves(const RowSharing& sharing, const Batch& batch, std::span<const BatchRow> rows,
+                                 std::span<const Segment> segments, Backend& backend) {
+  const int cut = first_half_rows(batch.size(), sharing.ranks);
+  if (segments[rows[cut].segment].tentative != 0) return {};
+  std::vector<BatchRow> new_rows;
+  std::vector<Segment> new_segments;
+  std::vector<Batch> halves;
+  for (const Range own : {Range{0, cut}, Range{cut, batch.size() - cut}}) {
+    const Range of_step{rows[own.first].segment, rows[own.end() - 1].segment + 1 - rows[own.first].segment};
+    const auto part = [&](auto all) { return all.empty() ? all : all.subspan(own.first, own.count); };
+    halves.push_back({.rows = part(sharing.half_rows),
+                      .segments = sharing.half_segments.subspan(new_segments.size(), of_step.count),
+                      .pages = batch.pages.slice(of_step.first, of_step.count),
+                      .max_length = length_of(part(rows)),
+                      .shifts = part(batch.shifts),
+                      .image_rows = part(batch.image_rows),
+                      .most_segment_rows = batch.most_segment_rows});
+    for (const BatchRow& row : part(rows)) new_rows.push_back({row.token, row.position, row.segment - of_step.first});
+    for (Segment segment : segments.subspan(of_step.first, of_step.count)) {
+      const int first = std::max(segment.first_row, own.first);
+      segment.rows = std::min(segment.first_row + segment.rows, own.end()) - first;
+      segment.first_position = rows[first].position;
+      segment.first_row = first - own.first;
+      new_segments.push_back(segment);
+    }
+  }
+  Uploads uploads;
+  uploads.add<BatchRow>(new_rows, sharing.half_rows.data());
+  uploads.add<Segment>(new_segments, sharing.half_segments.data());
+  uploads.send(backend);
+  return halves;
+}
+
 int length_of(std::span<const BatchRow> rows) { return std::ranges::max(rows, {}, &BatchRow::position).position + 1; }
 
 GraphBuckets::GraphBuckets(Backend& backend, int most, int context, const Work& work) : work_(work) {

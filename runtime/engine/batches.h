@@ -34,6 +34,10 @@ class Uploads {
   std::vector<Upload> uploads_;
 };
 
+// Cuts `batch`, whose rows and segments these are, into two halves. It gives none if that would cut a window of drafts.
+std::vector<Batch> upload_halves(const RowSharing& sharing, const Batch& batch, std::span<const BatchRow> rows,
+                                 std::span<const Segment> segments, Backend& backend);
+
 // One more than the highest position among `rows`.
 int length_of(std::span<const BatchRow> rows);
 

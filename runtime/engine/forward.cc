@@ -2,144 +2,54 @@
 
 #include <algorithm>
 #include <array>
+#include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "parallel/activity.h"
-#include "runtime/engine/batches.h"
+#include "runtime/engine/head_pass.h"
+#include "runtime/engine/residual_path.h"
 #include "runtime/experts/expert_cache.h"
 
 namespace volley {
 namespace {
 
-class ForwardPass {
+// The operators of the layers, on the rows of a step or of one of its halves.
+class LayerPass {
  public:
-  ForwardPass(const StageMemory& memory, Operators& ops, Communicator& communicator, ExpertCache* cache,
-              const Batch& batch, Rows<float> residual)
-      : memory_(memory),
-        ops_(ops),
-        communicator_(communicator),
-        cache_(cache),
-        batch_(batch),
-        residual_(residual.first(batch.size())),
-        x_(memory.activations.block_in.first(batch.size())),
-        y_(memory.activations.block_out.first(batch.size())),
-        gains_(memory.activations.gains[0].first(batch.size())),
-        spare_gains_(memory.activations.gains[1].first(batch.size())) {}
+  LayerPass(const StageMemory& memory, Operators& ops, ExpertCache* cache, const Batch& batch, int first_row,
+            const ResidualPath& path)
+      : memory_(memory), ops_(ops), cache_(cache), batch_(batch), first_row_(first_row), path_(path) {}
 
-  void run(int outputs, const LogitsObserver& observe) {
-    if (memory_.embedding) {
-      ops_.embed(batch_, *memory_.embedding, residual_);
-      communicator_.all_reduce(residual_.flat());
-      if (memory_.tower && !batch_.image_rows.empty()) embed_image(memory_.tower->output);
-    } else {
-      communicator_.receive_from_previous_stage(residual_.flat());
-    }
-    for (size_t index = 0; index < memory_.layers.size(); ++index) {
-      upcoming_ = index + 1 < memory_.layers.size() ? mixer_inputs(memory_.layers[index + 1]) : MixerInputs{};
-      run_layer(memory_.layers[index]);
-    }
-    if (!memory_.head) {
-      finish_write();
-      communicator_.send_to_next_stage(residual_.flat());
-    } else if (outputs > 0 || memory_.draft) {
-      read(memory_.head->read);
-      if (memory_.draft) hand_over(*memory_.draft);
-      choose_tokens(*memory_.head, outputs, observe);
-    }
-  }
-
-  void run_layer(const Layer& layer) {
+  ResidualPath& path() { return path_; }
+  void enter_stage() { memory_.embedding ? path_.embed(batch_) : path_.receive(); }
+  void enter_layer(const Layer& layer, const Layer* next) {
     layer_ = layer.index;
-    for_each_op(layer, [this](const auto& op) { apply(op); });
+    upcoming_ = next != nullptr ? mixer_inputs(*next) : MixerInputs{};
   }
 
-  void run_draft(const Head& head, const DraftHead& draft, DraftPass pass) {
-    join_inputs(draft);
-    if (pass == DraftPass::kFillCache) {
-      layer_ = draft.layer.index;
-      for_each_op_through_mixer(draft.layer, [this](const auto& op) { apply(op); });
-      return;
-    }
-    run_layer(draft.layer);
-    read(draft.read);
-    if (memory_.residual.streams == 1) ops_.gather_rows(hidden(), head.output_rows.first(batch_.size()), residual_);
-    guess_tokens(head, draft);
-    ops_.advance_drafts(device_chains(memory_.activations, head, draft, batch_.size()), draft.guesses);
-  }
-
- private:
-  // What an MTP head continues from, after the last read: all the streams, or the only one once it is normalised.
-  Rows<float> hidden() const { return memory_.residual.streams == 1 ? x_ : residual_; }
-
-  void embed_image(Rows<const float> encoded) {
-    for (int first = 0; first < residual_.cols; first += encoded.cols) {
-      ops_.gather_rows(encoded, batch_.image_rows, residual_.columns(first, encoded.cols));
-    }
-  }
-
-  // Gives the MTP head, for each token, the model's hidden state at the position before it.
-  void hand_over(const DraftHead& draft) {
-    ops_.gather_rows(hidden(), draft.from_step.first(batch_.size()), draft.hidden);
-    ops_.gather_rows(draft.history_rows, draft.from_history.first(batch_.size()), draft.hidden);
-    ops_.keep_history(batch_, hidden(), draft.history);
-  }
-
-  // stream = from_hidden * norm(stream) + from_embedding * norm(embedding)
-  void join_inputs(const DraftHead& draft) {
-    const auto [width, streams, low_rank, epsilon] = memory_.residual;
-    const Rows<float> normed = memory_.activations.residual.first(batch_.size());
-    ops_.embed(batch_, draft.embedding, y_);
-    communicator_.all_reduce(y_.flat());
-    ops_.norm_draft_inputs({width, epsilon, {residual_, draft.hidden_norm, normed}, {y_, draft.embedding_norm, x_}});
-    const auto by_stream = [](Rows<float> rows, int count, int cols) {
-      return Rows<float>{rows.data, rows.rows * count, cols, cols};
-    };
-    ops_.linear(by_stream(normed, streams, width),
-                std::array{Gemm{draft.from_hidden, by_stream(residual_, streams, width)}});
-    ops_.linear(x_, std::array{Gemm{draft.from_embedding, y_}});
-    pending_ = {.update = y_};
-  }
-
-  void read(const ResidualReadWeights& weights) {
-    std::swap(gains_, spare_gains_);
-    ops_.read_residual({memory_.residual, weights, residual_, std::exchange(pending_, {}), x_, gains_});
-  }
-
-  void finish_write() {
-    if (!pending_.update.empty()) ops_.write_residual(std::exchange(pending_, {}), residual_);
-  }
-
+  // It needs ResidualPath::make_whole(), since it looks back over earlier rows.
   void apply(const NgramBlock& block) {
     note_operation("the n-gram embeddings", layer_);
-    finish_write();
-    ops_.inject_ngrams(batch_, {memory_.residual, block.shape, block.weights, block.embeddings.first(batch_.size()),
-                                block.history, residual_});
+    ops_.inject_ngrams(batch_, {memory_.residual, block.shape, block.weights,
+                                block.embeddings.slice(first_row_, batch_.size()), block.history, path_.residual()});
   }
 
   void apply(const BlockStart& start) {
     note_operation(start.name, layer_);
-    read(start.weights);
+    path_.read(start.weights);
   }
 
-  // The write to the residual is left to the next read, which fuses it.
-  void apply(BlockEnd /*end*/) {
-    communicator_.all_reduce(y_.flat());
-    pending_ = {y_, gains_};
-  }
+  void apply(BlockEnd /*end*/) { path_.write(); }
 
   void apply(const MixerInputs& inputs) {
     Carver free(memory_.activations.mixer);
     mixer_ = carve_mixer_buffers(inputs, batch_.size(), free);
     std::array<Gemm, kMaxGemms> gemms;
     for (size_t index = 0; index < gemms.size(); ++index) gemms[index] = {inputs.all[index], mixer_.operands[index]};
-    ops_.linear(x_, std::span(gemms).first(inputs.matrices().size()));
+    ops_.linear(path_.input(), std::span(gemms).first(inputs.matrices().size()));
     for (size_t index = 0; index < inputs.biases.size(); ++index)
       add_bias(inputs.biases[index], mixer_.operands[index]);
-  }
-
-  // The same sum as a write to the residual, with an update that is the same for every row.
-  void add_bias(std::span<const float> bias, Rows<float> rows) {
-    ops_.write_residual({.update = {bias.data(), rows.rows, rows.cols, /*stride=*/0}}, rows);
   }
 
   void apply(const DeltaNetBlock& block) {
@@ -153,92 +63,137 @@ class ForwardPass {
                 {block.shape, block.parameters, memory_.rope, block.cache, query, key, value, index, mixer_.result});
   }
 
-  void apply(const MixerOutput& output) { ops_.linear(mixer_.result, std::array{Gemm{output.matrix, y_}}); }
+  void apply(const MixerOutput& output) { ops_.linear(mixer_.result, std::array{Gemm{output.matrix, path_.output()}}); }
 
-  void apply(const FeedForwardWeights& weights) { ops_.feed_forward(x_, weights, y_); }
+  void apply(const FeedForwardWeights& weights) { ops_.feed_forward(path_.input(), weights, path_.output()); }
 
   void apply(const MoeBlock& block) {
     const Moe op{.shape = block.shape,
                  .weights = block.weights,
                  .counters = block.counters,
-                 .x = x_,
-                 .out = y_,
+                 .x = path_.input(),
+                 .out = path_.output(),
                  .script = block.script,
                  .upcoming = upcoming_.matrices()};
     cache_ != nullptr ? cache_->mix(block.index, op) : ops_.fused_moe(op);
   }
 
-  void make_logits(const Head& head, Rows<const float> inputs, Rows<float> logits) {
-    ops_.linear(inputs, std::array{Gemm{head.matrix, logits.columns(head.first_token, head.matrix.rows)}});
-    communicator_.all_gather_columns(logits);
-  }
-
-  // They are spread over the whole vocabulary, because noise, penalties and biases go by a token's id.
-  void make_short_logits(const ShortHead& head, Rows<const float> inputs, Rows<float> logits) {
-    const Rows<float> few = head.logits.first(inputs.rows);
-    ops_.linear(inputs, std::array{Gemm{head.common, few.columns(head.first_column, head.common.rows)},
-                                   Gemm{head.own, few.columns(head.first_column + head.common.rows, head.own.rows)}});
-    communicator_.all_gather_columns(few);
-    ops_.spread_logits({few, head.first_tokens, logits});
-  }
-
-  void guess_tokens(const Head& head, const DraftHead& draft) {
-    for (int first = 0; first < batch_.size(); first += head.logits.rows) {
-      note_operation("the drafts");
-      const int count = std::min(head.logits.rows, batch_.size() - first);
-      const Rows<float> logits = head.logits.first(count);
-      if (draft.short_head) {
-        make_short_logits(*draft.short_head, x_.slice(first, count), logits.columns(0, head.vocabulary));
-      } else {
-        make_logits(head, x_.slice(first, count), logits);
-      }
-      ops_.sample({logits.columns(0, head.vocabulary), draft.requests.subspan(first, count), head.seen,
-                   draft.guesses.subspan(first, count), head.masks});
-    }
-  }
-
-  void choose_tokens(const Head& head, int outputs, const LogitsObserver& observe) {
-    for (int first = 0; first < outputs; first += head.logits.rows) {
-      note_operation("the head");
-      const int count = std::min(head.logits.rows, outputs - first);
-      const Rows<float> inputs = head.inputs.first(count);
-      const Rows<float> logits = head.logits.first(count);
-      ops_.gather_rows(x_, head.output_rows.subspan(first, count), inputs);
-      make_logits(head, inputs, logits);
-      ops_.sample({logits.columns(0, head.vocabulary), head.requests.subspan(first, count), head.seen,
-                   head.samples.subspan(first, count), head.masks, head.ranked.subspan(first, count)});
-      if (observe) observe(first, logits.columns(0, head.vocabulary));
-    }
+ private:
+  // The same sum as a write to the residual, with an update that is the same for every row.
+  void add_bias(std::span<const float> bias, Rows<float> rows) {
+    ops_.write_residual({.update = {bias.data(), rows.rows, rows.cols, /*stride=*/0}}, rows);
   }
 
   const StageMemory& memory_;
   Operators& ops_;
-  Communicator& communicator_;
   ExpertCache* cache_;
   const Batch& batch_;
-  Rows<float> residual_;
-  Rows<float> x_;  // a block's input
-  Rows<float> y_;  // a block's output
-  Rows<float> gains_;
-  Rows<float> spare_gains_;
-  ResidualWrite pending_;
+  int first_row_;
+  ResidualPath path_;
   MixerBuffers mixer_;
   MixerInputs upcoming_;  // of the next layer, which an MoE kernel may prefetch
   int layer_ = -1;
 };
 
+// Gives each piece of work to a step's pass, or to those of its two halves. These take turns from one transfer to the
+// next, and a half's transfers run beside the other's arithmetic.
+class Passes {
+ public:
+  Passes(std::span<LayerPass> passes, Backend& backend, TracedCommunicator& trace, std::span<std::byte> workspace)
+      : passes_(passes), backend_(backend), trace_(trace), workspace_(workspace) {}
+
+  template <class Work>
+  void compute(const Work& work) {
+    passes_.size() == 1 ? work(passes_.front()) : void(waiting_.emplace_back(work));
+  }
+
+  template <class Work>
+  void transfer(const Work& work) {
+    if (passes_.size() == 1) return work(passes_.front());
+    for (int half = 0; half < 2; ++half) {
+      catch_up(half);
+      joins_.at(half) = backend_.run_beside(
+          workspace_, [&] { trace_.note_part(half, /*transfers=*/true, [&] { work(passes_[half]); }); });
+    }
+    waiting_.clear();
+  }
+
+  void finish() {
+    if (passes_.size() == 1) return;
+    catch_up(0);
+    catch_up(1);
+  }
+
+ private:
+  void catch_up(int half) {
+    if (const auto join = std::exchange(joins_.at(half), {})) join();
+    trace_.note_part(half, /*transfers=*/false, [&] {
+      for (const auto& work : waiting_) work(passes_[half]);
+    });
+  }
+
+  std::span<LayerPass> passes_;
+  Backend& backend_;
+  TracedCommunicator& trace_;
+  std::span<std::byte> workspace_;
+  std::vector<std::function<void(LayerPass&)>> waiting_;
+  std::array<std::function<void()>, 2> joins_;
+};
+
+void run_layer(Passes& passes, const Layer& layer, const Layer* next) {
+  passes.compute([&layer, next](LayerPass& pass) { pass.enter_layer(layer, next); });
+  if (layer.ngram) passes.transfer([](LayerPass& pass) { pass.path().make_whole(); });
+  for_each_op(layer, [&]<class Op>(const Op& op) {
+    const auto apply = [op](LayerPass& pass) { pass.apply(op); };
+    std::is_same_v<Op, BlockStart> ? passes.transfer(apply) : passes.compute(apply);
+  });
+}
+
 }  // namespace
 
-void forward(const StageMemory& memory, Operators& ops, Communicator& communicator, ExpertCache* cache,
-             const Batch& batch, int outputs, const LogitsObserver& observe) {
-  ForwardPass(memory, ops, communicator, cache, batch, memory.activations.residual).run(outputs, observe);
+void forward(const StageMemory& memory, Backend& backend, TracedCommunicator& communicator, ExpertCache* cache,
+             const ForwardStep& step) {
+  std::vector<LayerPass> parts;
+  int first_row = 0;
+  for (const Batch& batch : step.halves.empty() ? std::span(&step.batch, 1) : step.halves) {
+    parts.emplace_back(memory, backend, cache, batch, first_row,
+                       ResidualPath(memory, backend, communicator, memory.activations.residual,
+                                    {first_row, batch.size()}, shares_rows(memory.sharing.ranks, step.batch.size())));
+    first_row += batch.size();
+  }
+  Passes passes(parts, backend, communicator, memory.sharing.workspace);
+  passes.compute([](LayerPass& pass) { pass.enter_stage(); });
+  for (const Layer& layer : memory.layers)
+    run_layer(passes, layer, &layer == &memory.layers.back() ? nullptr : &layer + 1);
+
+  const bool has_results = memory.head && (step.outputs > 0 || memory.draft);
+  passes.transfer([&](LayerPass& pass) {
+    if (!memory.head) return pass.path().send();
+    if (has_results) pass.path().read(memory.head->read);
+    if (memory.draft && memory.residual.streams > 1) pass.path().make_whole();
+  });
+  passes.finish();
+  if (!has_results) return;
+  HeadPass head(memory, *memory.head, backend, communicator, step.batch);
+  if (memory.draft) head.hand_over(*memory.draft);
+  head.choose_tokens(step.outputs, step.observe);
 }
 
 void forward_draft(const StageMemory& memory, Operators& ops, Communicator& communicator, const Batch& batch,
-                   DraftPass pass) {
+                   DraftPass kind) {
   if (!memory.head || !memory.draft) throw Failure("this stage has no MTP head");
-  ForwardPass(memory, ops, communicator, nullptr, batch, memory.draft->hidden)
-      .run_draft(*memory.head, *memory.draft, pass);
+  const DraftHead& draft = *memory.draft;
+  HeadPass head(memory, *memory.head, ops, communicator, batch);
+  LayerPass pass(memory, ops, nullptr, batch, 0,
+                 ResidualPath(memory, ops, communicator, draft.hidden, {0, batch.size()}, /*shared=*/false));
+  head.join_inputs(draft);
+  pass.path().write_whole();
+  pass.enter_layer(draft.layer, nullptr);
+  const auto apply = [&](const auto& op) { pass.apply(op); };
+  if (kind == DraftPass::kFillCache) return for_each_op_through_mixer(draft.layer, apply);
+  for_each_op(draft.layer, apply);
+  pass.path().read(draft.read);
+  head.guess_tokens(draft);
 }
 
 }  // namespace volley

@@ -1,22 +1,26 @@
 #pragma once
 
-#include <functional>
+#include <span>
 
-#include "kernels/operators.h"
 #include "model/memory/stage_memory.h"
-#include "parallel/communicator.h"
+#include "runtime/engine/head_pass.h"
+#include "runtime/engine/trace.h"
 
 namespace volley {
 
 class ExpertCache;
 
-// Called with the logits of the outputs from `first` on, in device memory, before the next ones overwrite them.
-using LogitsObserver = std::function<void(int first, Rows<float> logits)>;
+struct ForwardStep {
+  Batch batch;
+  int outputs = 0;                // the head's requests that the last stage samples
+  std::span<const Batch> halves;  // the same rows again, if they go through the layers as two: see upload_halves
+  LogitsObserver observe;
+};
 
-// Queues one rank's part of one step: the same code for every device, grid and model family. On the last stage it
-// ends by sampling the first `outputs` requests of the head. `cache` is null if every expert is resident.
-void forward(const StageMemory& memory, Operators& ops, Communicator& communicator, ExpertCache* cache,
-             const Batch& batch, int outputs, const LogitsObserver& observe = {});
+// Queues one rank's part of one step: the same code for every device, grid and model family. `cache` is null if every
+// expert is resident.
+void forward(const StageMemory& memory, Backend& backend, TracedCommunicator& communicator, ExpertCache* cache,
+             const ForwardStep& step);
 
 enum class DraftPass : uint8_t {
   kFillCache,  // goes only as far as the head's keys and values
@@ -25,6 +29,6 @@ enum class DraftPass : uint8_t {
 
 // Queues a pass of the MTP head over the batch's tokens and the hidden states in DraftHead::hidden.
 void forward_draft(const StageMemory& memory, Operators& ops, Communicator& communicator, const Batch& batch,
-                   DraftPass pass);
+                   DraftPass kind);
 
 }  // namespace volley

@@ -25,12 +25,25 @@ void add_requests(const Step& step, const Head& head, size_t count, Uploads& upl
   uploads.add(std::span(step.masks), head.masks.data());
 }
 
+// A rank that is timed alone gets nothing from the others. Random rows in their place keep its routing realistic.
+void stand_in_for_other_ranks(const StageMemory& memory, Backend& backend) {
+  const Rows<float> rows = memory.activations.residual;
+  // A matrix's rows are whole chunks.
+  const int cols = rows.cols / kChunkWeights * kChunkWeights;
+  backend.zero_bytes(std::as_writable_bytes(rows.flat()));
+  backend.generate({{MatrixEncoding::kF32}, rows.rows, cols, std::as_writable_bytes(rows.flat()).data()}, /*key=*/1,
+                   /*deviation=*/1);
+  if (!memory.sharing.incoming.empty())
+    backend.pack_wire(rows.columns(0, memory.residual.hidden), memory.sharing.incoming);
+}
+
 }  // namespace
 
 Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, const WeightSource& weights, int threads,
              const Progress& progress, const CacheOptions& cache_options, AllReduce all_reduce,
              const ParkingOptions& parking)
     : plan_(plan.ranks.at(world.rank())),
+      halved_rows_(plan.halved_rows),
       backend_(std::move(backend)),
       device_memory_(backend_->allocate(plan_.ledger.total())),
       arena_(device_memory_.bytes(), plan_.ledger),
@@ -40,6 +53,7 @@ Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, c
       communicator_(std::make_unique<TracedCommunicator>(
           connect_communicator(world, {plan.tp, plan.pp}, *backend_, all_reduce), *backend_)) {
   backend_->use_workspace(memory_.workspace);
+  if (memory_.sharing.ranks > plan.tp) stand_in_for_other_ranks(memory_, *backend_);
   if (cache_options.locality && (memory_.cache || !cache_options.steers_only_cached)) {
     script_.emplace(memory_, plan_.shard, *cache_options.locality, *backend_);
   }
@@ -57,8 +71,8 @@ Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, c
   start_caches(world, plan, cache_.get());
   const StageShard& shard = plan_.shard;
   decode_ = GraphBuckets(*backend_, shard.decode_rows(), shard.limits.context, [this](int rows, int max_length) {
-    forward(memory_, *backend_, *communicator_, cache_.get(), device_batch(memory_.activations, rows, max_length),
-            rows);
+    forward(memory_, *backend_, *communicator_, cache_.get(),
+            {device_batch(memory_.activations, rows, max_length), rows});
   });
   rollback_ = std::make_unique<Rollback>(memory_, shard, *backend_);
   if (memory_.head && memory_.draft) {
@@ -115,16 +129,28 @@ void Stage::run_rows(const Step& step) {
     observe = [&](int first, Rows<float> logits) { describe_outputs(step, first, logits); };
   }
   if (has_graph) {
-    static_assert(GraphBuckets::kMostGraphs <= kLogitRows);
+    static_assert(GraphBuckets::kMostGraphs <= kFewRows);
     decode_.run(rows, length_of(step.rows));
     if (const std::optional<Head>& head = memory_.head; head && observe) {
       observe(0, head->logits.first(static_cast<int>(step.requests.size())).columns(0, head->vocabulary));
     }
   } else {
-    Batch batch = device_batch(memory_.activations, rows, length_of(step.rows));
+    Batch batch = batch_of(step);
     batch.image_rows = image_rows;
-    forward(memory_, *backend_, *communicator_, cache_.get(), batch, static_cast<int>(step.requests.size()), observe);
+    std::vector<Batch> halves;
+    if (rows >= halved_rows_ && shares_rows(memory_.sharing.ranks, rows))
+      halves = upload_halves(memory_.sharing, batch, step.rows, step.segments, *backend_);
+    forward(memory_, *backend_, *communicator_, cache_.get(),
+            {batch, static_cast<int>(step.requests.size()), halves, observe});
   }
+}
+
+// Without a graph, the launches can suit the step.
+Batch Stage::batch_of(const Step& step) const {
+  Batch batch = device_batch(memory_.activations, static_cast<int>(step.rows.size()), length_of(step.rows));
+  batch.segments = batch.segments.first(step.segments.size());
+  batch.most_segment_rows = std::ranges::max(step.segments, {}, &Segment::rows).rows;
+  return batch;
 }
 
 void Stage::upload_inputs(const Step& step, size_t outputs) {
@@ -225,13 +251,13 @@ std::vector<ClassProfile> Stage::profile(const Step& step, const DecodeLoad& loa
   // This leaves the step's inputs on the device.
   run_rows(step);
   const int rows = static_cast<int>(step.rows.size());
-  const Batch batch =
-      device_batch(memory_.activations, rows, decode_.has_graph(rows) ? load.context : length_of(step.rows));
+  const Batch batch = decode_.has_graph(rows) ? device_batch(memory_.activations, rows, load.context) : batch_of(step);
   const auto pass = [&](int outputs) {
-    return [this, &batch, outputs] { forward(memory_, *backend_, *communicator_, nullptr, batch, outputs); };
+    return [this, &batch, outputs] { forward(memory_, *backend_, *communicator_, nullptr, {batch, outputs}); };
   };
   const int first_of_head = backend_->capture(pass(0)).launches;
-  return profile_by_class(backend_->time_launches(pass(rows)), first_of_head, decode_work(memory_, load));
+  const int outputs = decode_.has_graph(rows) ? rows : static_cast<int>(step.requests.size());
+  return profile_by_class(backend_->time_launches(pass(outputs)), first_of_head, decode_work(memory_, load));
 }
 
 Seconds Stage::decode_floor(const DecodeLoad& load) {

@@ -64,10 +64,12 @@ class Stage {
  private:
   void make_copies(const Step& step);
   void run_rows(const Step& step);
+  Batch batch_of(const Step& step) const;
   void upload_inputs(const Step& step, size_t outputs);
   void describe_outputs(const Step& step, int first, Rows<float> logits);
 
   RankPlan plan_;
+  int halved_rows_;
   std::unique_ptr<Backend> backend_;
   DeviceMemory device_memory_;
   Arena arena_;

@@ -78,6 +78,7 @@ struct EngineConfig {
   PlanConfig planning;
   HostConfig host;
   AllReduce all_reduce = AllReduce::kAuto;
+  std::optional<bool> overlap;           // whether long steps run as two halves; unset: as the plan says
   std::optional<std::string> heat_file;  // on rank 0's host
   std::optional<PrefixStoreConfig> prefix_store;
 };

@@ -218,7 +218,7 @@ HostSpec from_proto(const startup::HostSpec& sent) {
 }  // namespace
 
 void to_proto(const EngineConfig& config, startup::EngineConfig& sent) {
-  const auto& [weights, devices, planning, host, all_reduce, heat_file, prefix_store] = config;
+  const auto& [weights, devices, planning, host, all_reduce, overlap, heat_file, prefix_store] = config;
   const auto& [settings, saved_plan] = planning;
   to_proto(weights, *sent.mutable_weights());
   to_proto(devices, *sent.mutable_devices());
@@ -226,6 +226,7 @@ void to_proto(const EngineConfig& config, startup::EngineConfig& sent) {
   if (saved_plan) to_proto(*saved_plan, *sent.mutable_saved_plan());
   to_proto(host, *sent.mutable_host());
   sent.set_all_reduce(static_cast<int>(all_reduce));
+  if (overlap) sent.set_overlap(*overlap);
   if (heat_file) sent.set_heat_file(*heat_file);
   if (!prefix_store) return;
   const auto& [folder, bytes] = *prefix_store;
@@ -239,6 +240,7 @@ EngineConfig from_proto(const startup::EngineConfig& sent) {
           .planning = {from_proto(sent.settings()), present(sent.has_saved_plan(), from_proto(sent.saved_plan()))},
           .host = from_proto(sent.host()),
           .all_reduce = static_cast<AllReduce>(sent.all_reduce()),
+          .overlap = present(sent.has_overlap(), sent.overlap()),
           .heat_file = present(sent.has_heat_file(), sent.heat_file()),
           .prefix_store = present(sent.has_prefix_store(),
                                   PrefixStoreConfig{sent.prefix_store().folder(), sent.prefix_store().bytes()})};

@@ -1,5 +1,7 @@
 #include "runtime/startup/rank_engine.h"
 
+#include <limits>
+
 #include <utility>
 
 #include "runtime/startup/agreement.h"
@@ -19,6 +21,12 @@ Plan plan_together(World& world, const ModelSpec& model, const PlanConfig& plann
   return plan;
 }
 
+void force_overlap(bool overlap, Plan& plan) {
+  if (overlap && (!plan.all_experts_resident() || plan.ranks.front().shard.cold))
+    throw BadInput("--overlap on needs every expert resident, since each half would fetch the absent ones again");
+  plan.halved_rows = overlap ? kFewestSharedRows : std::numeric_limits<int>::max();
+}
+
 }  // namespace
 
 RankEngine::RankEngine(World& world, EngineConfig config)
@@ -36,6 +44,7 @@ Engine& RankEngine::start(const StartupHooks& hooks) {
 
   OwnDevice device = open_device(world_, config_.devices, config_.host);
   Plan plan = plan_together(world_, model, config_.planning, device.of_all_ranks);
+  if (config_.overlap) force_overlap(*config_.overlap, plan);
   hooks.planned(plan);
   const ParkingOptions parking{config_.prefix_store, config_.prefix_store ? digest_of_own_program() : 0, hooks.notice};
   engine_ = std::make_unique<Engine>(world_, std::move(plan), std::move(device.backend), *weights_, device.threads,

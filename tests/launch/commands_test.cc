@@ -52,6 +52,20 @@ TEST_P(Commands, ScoreAgreesWithTransformersOnEveryGrid) {
   }
 }
 
+// The first chunk shares its rows and runs in halves. The rest of the text has too few rows, and takes short sums.
+TEST_P(Commands, ScoreAgreesWithTransformersHoweverTensorRanksSum) {
+  const TinyModel model("qwen4_exp", GetParam());
+  const std::string chunk = std::to_string(model.tokens.size() - 8);
+  for (const char* way : {"nccl", "peer", "host"}) {
+    for (const Words& grid : {Words{"--tp", "2"}, {"--tp", "4"}, {"--tp", "2", "--pp", "2"}}) {
+      const Words flags = grid + Words{"--allreduce", way, "--overlap", "on", "--chunk", chunk};
+      EXPECT_LE(drift(json_of(model.score(flags)), model), 0.005) << testing::PrintToString(flags);
+    }
+    if (GetParam() == "cpu") break;
+  }
+  expect_refusal(model.score({"--overlap", "on", "--expert-slots", "8"}), "--overlap on needs every expert resident");
+}
+
 TEST_P(Commands, RunStreamsTheLikeliestTokensFromThePlannedMemory) {
   const TinyModel model("qwen4_exp", GetParam());
   const std::string prompt = TinyModel::text_of(std::span(model.tokens).first(20));

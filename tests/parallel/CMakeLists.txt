@@ -21,7 +21,10 @@ add_mpi_test(Parallel.Deadlines "Deadline.*" 1)
 
 if(VOLLEY_CUDA)
   target_sources(parallel_test PRIVATE link_log_test.cc peer_sums_test.cc)
-  add_mpi_test(Parallel.PeerSums "Peer*" 120)
-  add_mpi_test(Parallel.PeerDeadline "Peers.DISABLED_*" "120;--gtest_also_run_disabled_tests")
-  set_tests_properties(Parallel.PeerDeadline PROPERTIES PASS_REGULAR_EXPRESSION "waiting for rank 3's share of a sum")
+  foreach(place Peer Pinned)
+    add_mpi_test(Parallel.${place}Sums "${place}*" 120)
+    add_mpi_test(Parallel.${place}Deadline "${place}*.DISABLED_*" "120;--gtest_also_run_disabled_tests")
+    set_tests_properties(Parallel.${place}Deadline PROPERTIES PASS_REGULAR_EXPRESSION
+                         "waiting for rank 3's share of a sum")
+  endforeach()
 endif()

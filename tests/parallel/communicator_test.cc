@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "parallel/activity.h"
+#include "parallel/shared_pages.h"
 #include "tests/parallel/job.h"
 #include "tests/support/errors.h"
 
@@ -91,6 +92,26 @@ class Conformance : public testing::TestWithParam<Setting> {
     EXPECT_TRUE(backend->download(buffer(own.size())) == want) << rows << " x " << share;
   }
 
+  void check_shares(size_t share) {
+    const std::span<float> outgoing = buffer(share * grid.tp);
+    const std::span<float> incoming = buffer(2 * outgoing.size()).last(outgoing.size());
+    const std::vector<float> own = values_of(rank, 0, 2 * outgoing.size());
+    std::vector<float> want = own;
+    for (int peer = 0; peer < grid.tp; ++peer) {
+      const std::vector<float> theirs = values_of(grid.rank_of(stage, peer), 0, outgoing.size());
+      std::copy_n(&theirs[peer * share], share, &want[peer * share]);
+      if (peer != grid.tp_rank(rank))
+        std::copy_n(&theirs[grid.tp_rank(rank) * share], share, &want[outgoing.size() + peer * share]);
+    }
+    fill(own);
+    // On the second queue, as a step in halves has them.
+    backend->run_beside({}, [&] {
+      communicator->all_to_all(std::as_bytes(outgoing), std::as_writable_bytes(incoming));
+      communicator->all_gather(std::as_writable_bytes(outgoing));
+    })();
+    EXPECT_TRUE(backend->download(buffer(own.size())) == want) << share;
+  }
+
   void check_relay(size_t count) {
     fill(values_of(rank, 0, count));
     if (stage > 0) communicator->receive_from_previous_stage(buffer(count));
@@ -133,6 +154,8 @@ TEST_P(Conformance, SumsGathersRelaysAndReplays) {
   check_gather(1, 1);
   check_gather(16, 509);
   check_gather(2, 62'080);
+  check_shares(1);
+  check_shares(70'001);
   check_replays();
 }
 
@@ -146,6 +169,26 @@ INSTANTIATE_TEST_SUITE_P(Peer, Conformance,
                          testing::Values(Setting{true, {4, 1}, AllReduce::kPeer},
                                          Setting{true, {2, 2}, AllReduce::kPeer}),
                          name_of);
+INSTANTIATE_TEST_SUITE_P(Pinned, Conformance,
+                         testing::Values(Setting{true, {4, 1}, AllReduce::kHost},
+                                         Setting{true, {2, 2}, AllReduce::kHost}),
+                         name_of);
+
+TEST(World, SharesPagesUntilTheirNameIsWithdrawn) {
+  constexpr size_t kBytes = 8192;
+  SharedPages own = SharedPages::make(kBytes);
+  ASSERT_EQ(own.bytes().size(), kBytes);
+  own.bytes().back() = static_cast<std::byte>(job().rank());
+  const int next = (job().rank() + 1) % kTestRanks;
+  const std::string name = to_text(job().all_gather(to_message(own.name()))[next]);
+  const SharedPages other = SharedPages::open(name, kBytes);
+  job().all_gather({});
+  own.withdraw_name();
+  job().all_gather({});
+  ASSERT_EQ(other.bytes().size(), kBytes);
+  EXPECT_EQ(other.bytes().back(), static_cast<std::byte>(next));
+  EXPECT_TRUE(SharedPages::open(name, kBytes).bytes().empty());
+}
 
 TEST(World, RefusesAGridOfAnotherSize) {
   const auto backend = make_reference_backend();

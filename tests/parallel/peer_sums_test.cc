@@ -11,7 +11,7 @@
 namespace volley {
 namespace {
 
-class Peers : public testing::Test {
+class Peers : public testing::TestWithParam<MailboxPlace> {
  protected:
   static constexpr int kMost = cuda::Mailbox::kMostValues;
 
@@ -30,8 +30,8 @@ class Peers : public testing::Test {
 };
 
 // Blocks then differ in the half that they use, and a word left over from an earlier sum would show.
-TEST_F(Peers, SumsOfChangingLengthsFollowEachOtherInAGraph) {
-  PeerSums sums(job(), {4, 1}, *backend, {}, job().timeout());
+TEST_P(Peers, SumsOfChangingLengthsFollowEachOtherInAGraph) {
+  PeerSums sums(job(), {4, 1}, *backend, GetParam(), {}, job().timeout());
   ASSERT_EQ(sums.obstacle(), "");
   EXPECT_FALSE(sums.takes(kMost + 1));
   const std::vector<int> lengths{2560, 1, kMost, 300, 300, 2561, 7};
@@ -53,24 +53,25 @@ TEST_F(Peers, SumsOfChangingLengthsFollowEachOtherInAGraph) {
   }
 }
 
-TEST_F(Peers, AValueThatLooksEmptyArrivesAsNan) {
-  PeerSums sums(job(), {4, 1}, *backend, {}, job().timeout());
+TEST_P(Peers, AValueThatLooksEmptyArrivesAsNan) {
+  PeerSums sums(job(), {4, 1}, *backend, GetParam(), {}, job().timeout());
   backend->upload<float>(std::vector{rank == 2 ? std::bit_cast<float>(cuda::Mailbox::kEmpty) : 0, 1.0F}, values.data());
   sums.sum(values.first(2));
   EXPECT_THAT(backend->download(values.first(2)), testing::ElementsAre(testing::IsNan(), 4));
 }
 
-TEST_F(Peers, ABrokenLinkStopsItsOwnStageOnly) {
-  const PeerSums sums(job(), {2, 2}, *backend, std::vector<PeerLink>{{3, 2}}, job().timeout());
-  EXPECT_EQ(sums.obstacle(), rank < 2 ? "" : "writes from the GPU of rank 3 do not reach that of rank 2");
-  EXPECT_EQ(sums.takes(1), rank < 2);
+TEST_P(Peers, ABrokenLinkStopsPeerMemoryInItsOwnStageOnly) {
+  const PeerSums sums(job(), {2, 2}, *backend, GetParam(), std::vector<PeerLink>{{3, 2}}, job().timeout());
+  const bool works = rank < 2 || GetParam() == MailboxPlace::kHost;
+  EXPECT_EQ(sums.obstacle(), works ? "" : "writes from the GPU of rank 3 do not reach that of rank 2");
+  EXPECT_EQ(sums.takes(1), works);
   job().all_gather({});
 }
 
 // Ranks that share a GPU skip the race, so here it is run by hand.
-TEST_F(Peers, RaceNcclInGraphsAndStillSumAfterwards) {
+TEST_P(Peers, RaceNcclInGraphsAndStillSumAfterwards) {
   const Grid grid{2, 2};
-  PeerSums sums(job(), grid, *backend, {}, job().timeout());
+  PeerSums sums(job(), grid, *backend, GetParam(), {}, job().timeout());
   const std::unique_ptr<Communicator> nccl = connect_communicator(job(), grid, *backend, AllReduce::kNccl);
   const std::vector<SumTimes> times = race_sums(
       job(), grid, *backend, kMost, [&](std::span<float> some) { sums.sum(some); },
@@ -84,8 +85,9 @@ TEST_F(Peers, RaceNcclInGraphsAndStillSumAfterwards) {
 }
 
 // The job ends here, and ctest looks for the message.
-TEST_F(Peers, DISABLED_ARankThatHasGoneIsNamed) {
-  std::optional<PeerSums> sums(std::in_place, job(), Grid{4, 1}, *backend, std::vector<PeerLink>(), Seconds{1});
+TEST_P(Peers, DISABLED_ARankThatHasGoneIsNamed) {
+  std::optional<PeerSums> sums(std::in_place, job(), Grid{4, 1}, *backend, GetParam(), std::vector<PeerLink>(),
+                               Seconds{1});
   if (rank == 3) {
     sums.reset();
     job().all_gather({});
@@ -95,6 +97,9 @@ TEST_F(Peers, DISABLED_ARankThatHasGoneIsNamed) {
   }
   FAIL() << "the sum ended without rank 3";
 }
+
+INSTANTIATE_TEST_SUITE_P(PeerMemory, Peers, testing::Values(MailboxPlace::kGpu));
+INSTANTIATE_TEST_SUITE_P(PinnedMemory, Peers, testing::Values(MailboxPlace::kHost));
 
 }  // namespace
 }  // namespace volley

@@ -363,13 +363,20 @@ Seconds decode_reply(const Message& message) {
 
 Message encode_reply(const std::vector<StepSpan>& trace) {
   engine::Trace sent;
-  for (const auto& [begin, end, rows, sequences, first_position] : trace) {
+  for (const auto& [begin, end, rows, sequences, first_position, parts] : trace) {
     engine::Trace::StepSpan& span = *sent.add_spans();
     span.set_begin(begin.time_since_epoch().count());
     span.set_end(end.time_since_epoch().count());
     span.set_rows(rows);
     span.set_sequences(sequences);
     span.set_first_position(first_position);
+    for (const auto& [from, until, half, transfers] : parts) {
+      engine::Trace::HalfSpan& part = *span.add_parts();
+      part.set_begin(from.time_since_epoch().count());
+      part.set_end(until.time_since_epoch().count());
+      part.set_half(half);
+      part.set_transfers(transfers);
+    }
   }
   return serialize(sent);
 }
@@ -382,6 +389,8 @@ std::vector<StepSpan> decode_reply(const Message& message) {
   std::vector<StepSpan> trace;
   for (const auto& span : sent.spans()) {
     trace.push_back({time(span.begin()), time(span.end()), span.rows(), span.sequences(), span.first_position()});
+    for (const auto& part : span.parts())
+      trace.back().parts.push_back({time(part.begin()), time(part.end()), part.half(), part.transfers()});
   }
   return trace;
 }

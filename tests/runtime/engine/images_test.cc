@@ -5,6 +5,7 @@
 
 #include "base/file.h"
 #include "runtime/checkpoint/gguf/projector.h"
+#include "runtime/diagnostics/benchmark.h"
 #include "runtime/image/image_file.h"
 #include "runtime/image/patches.h"
 #include "tests/runtime/engine/requests.h"
@@ -93,6 +94,26 @@ TEST_P(EngineTest, SeesImagesAsTransformersDoes) {
   }
 }
 
+TEST_P(EngineTest, SeesImagesWhereRanksShareTheRowsOfTwoHalves) {
+  if (on_gpu()) GTEST_SKIP() << "a GPU job here has one rank";
+  const SeeingModel model("qwen4_exp_mtp");
+  Plan plan = plan_job(*model.weights, seeing({.tp = 2, .chunk = 256, .sequences = 2}));
+  plan.halved_rows = kFewestSharedRows;
+  run_plan(*model.weights, plan, [&](Engine& engine) {
+    Client client(engine, {.prefix_cache = false});
+    engine.start_trace();
+    for (const Chats which : {kOneImage, kTwoImages}) {
+      const RecordedChat chat = model.chat(which);
+      const Exchange& exchange = client.send(chat.request);
+      // Short prompts share the image's steps and come first in them, so that the cut falls inside the image.
+      while (!exchange.last.finish_reason) client.ask({.prompt = random_text(1, 29), .max_tokens = 1});
+      expect_recorded(exchange, chat);
+    }
+    EXPECT_TRUE(
+        std::ranges::any_of(engine.take_trace().at(0), [](const StepSpan& step) { return !step.parts.empty(); }));
+  });
+}
+
 TEST_P(EngineTest, SeesImagesThroughAProjectorFile) {
   for (const char* name : {"qwen4_exp_mtp", "qwen3_5_mtp"}) {
     const SeeingModel model(name);
@@ -101,6 +122,15 @@ TEST_P(EngineTest, SeesImagesThroughAProjectorFile) {
     run_job(*weights, seeing({.tp = on_gpu() ? 1 : 2}), [&](Engine& engine) {
       Client client(engine);
       ask_recorded(client, model.chat(kTwoImages));
+    });
+  }
+}
+
+TEST_P(EngineTest, ABenchmarkTimesAnImageOnlyWithATower) {
+  const SeeingModel model("qwen3_5_mtp");
+  for (const Settings& settings : {seeing(), Settings{.context = 256, .vision = Vision::kOff}}) {
+    run_job(*model.weights, settings, [&](Engine& engine) {
+      EXPECT_EQ(benchmark(engine, {.runs = 1}).image > Seconds::zero(), settings.vision == Vision::kOn);
     });
   }
 }

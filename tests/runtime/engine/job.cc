@@ -1,5 +1,7 @@
 #include "tests/runtime/engine/job.h"
 
+#include <array>
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <fstream>
@@ -10,6 +12,8 @@
 
 namespace volley {
 namespace {
+
+std::array<std::atomic<size_t>, static_cast<size_t>(Channel::kHeartbeat) + 1> sent_bytes;
 
 struct Mailboxes {
   std::mutex mutex;
@@ -30,6 +34,7 @@ class ThreadWorld final : public World {
 
   void send(int to, Channel channel, Message message) override {
     const std::scoped_lock lock(mail_.mutex);
+    sent_bytes.at(static_cast<size_t>(channel)) += message.size();
     mail_.queues[{rank_, to, channel}].push_back(std::move(message));
     mail_.arrived.notify_all();
   }
@@ -70,6 +75,8 @@ RecordedModel::RecordedModel(const std::string& name) {
   for (const int32_t token : expected.value("draft_argmax", std::vector<int32_t>())) drafts.push_back({token});
 }
 
+size_t take_sent_bytes(Channel channel) { return sent_bytes.at(static_cast<size_t>(channel)).exchange(0); }
+
 double mean_difference(std::span<const float> got, std::span<const float> want) {
   if (got.size() != want.size() || got.empty()) throw Failure("{} values where {} are due", got.size(), want.size());
   double sum = 0;
@@ -83,12 +90,14 @@ void EngineTest::SetUp() {
   if (survey.gpus.empty()) GTEST_SKIP() << survey.why_none;
 }
 
+Plan EngineTest::plan_job(const WeightSource& weights, const Settings& settings) {
+  const int ranks = settings.tp.value_or(1) * settings.pp.value_or(1);
+  return make_plan(weights.model(), settings, std::vector<RankDevice>(ranks, {"host", GetParam(), 64 * kGiB}));
+}
+
 void EngineTest::run_job(const WeightSource& weights, const Settings& settings,
                          const std::function<void(Engine&)>& drive, const CacheOptions& cache) {
-  const int ranks = settings.tp.value_or(1) * settings.pp.value_or(1);
-  const Plan plan =
-      make_plan(weights.model(), settings, std::vector<RankDevice>(ranks, {"host", GetParam(), 64 * kGiB}));
-  run_plan(weights, plan, drive, cache);
+  run_plan(weights, plan_job(weights, settings), drive, cache);
 }
 
 void EngineTest::run_plan(const WeightSource& weights, const Plan& plan, const std::function<void(Engine&)>& drive,

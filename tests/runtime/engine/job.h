@@ -27,6 +27,9 @@ struct RecordedModel {
   std::vector<std::vector<int32_t>> drafts;  // [i] follow tokens[i + 1], where there is an MTP head
 };
 
+// What the ranks of all jobs have sent on a channel since the last call.
+size_t take_sent_bytes(Channel channel);
+
 double mean_difference(std::span<const float> got, std::span<const float> want);
 
 // The parameter is "cpu" or "cuda". CPU ranks are threads of the test; a GPU job here has one rank.
@@ -34,6 +37,7 @@ class EngineTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
   static bool on_gpu() { return GetParam() == "cuda"; }
+  static Plan plan_job(const WeightSource& weights, const Settings& settings);
   // Plans and starts a job, and calls `drive` on rank 0.
   static void run_job(const WeightSource& weights, const Settings& settings, const std::function<void(Engine&)>& drive,
                       const CacheOptions& cache = {});

@@ -38,6 +38,7 @@ TEST(StartupMessages, AConfigArrivesWhole) {
       {settings, TextFile{"plan", "{}"}},
       {15, {MissWay::kHost, "avx2", "/store", {16}, Locality::kProse, true}},
       AllReduce::kPeer,
+      false,
       "heat",
       PrefixStoreConfig{"/prefixes", 1ULL << 42}}));
   EXPECT_THAT(config.weights,
@@ -54,6 +55,7 @@ TEST(StartupMessages, AConfigArrivesWhole) {
   EXPECT_THAT(config.host,
               FieldsAre(15, FieldsAre(MissWay::kHost, "avx2", "/store", ElementsAre(16), Locality::kProse, true)));
   EXPECT_EQ(config.all_reduce, AllReduce::kPeer);
+  EXPECT_THAT(config.overlap, Optional(false));
   EXPECT_EQ(config.heat_file, "heat");
   EXPECT_THAT(config.prefix_store, Optional(FieldsAre("/prefixes", 1ULL << 42)));
 }
