@@ -16,9 +16,8 @@ SharedPages SharedPages::make(size_t bytes) {
   const Descriptor file(shm_open(name.c_str(), O_RDWR | O_CREAT | O_EXCL, S_IRUSR | S_IWUSR));
   SharedPages pages;
   if (file.get() < 0) return pages;
-  pages.name_ = {new std::string(name), [](const std::string* own) {
-                   shm_unlink(std::unique_ptr<const std::string>(own)->c_str());
-                 }};
+  pages.name_ = {new std::string(name),
+                 [](const std::string* own) { shm_unlink(std::unique_ptr<const std::string>(own)->c_str()); }};
   // Reserving the pages turns a full /dev/shm into a refusal here, where it would otherwise be a crash at first use.
   if (posix_fallocate(file.get(), 0, static_cast<off_t>(bytes)) == 0) pages.map(file.get(), bytes);
   return pages;

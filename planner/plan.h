@@ -11,7 +11,7 @@
 #include "model/memory/stage_memory.h"
 #include "model/model_spec.h"
 #include "model/settings.h"
-#include "planner/cost/draft_costs.h"
+#include "planner/cost/costs.h"
 #include "planner/cost/traffic.h"
 #include "planner/hardware/hardware.h"
 
@@ -81,7 +81,6 @@ struct Plan {
   std::vector<RankPlan> ranks;  // rank = stage * tp + tp_rank
   std::vector<HostPlan> hosts;
   Prediction predicted;
-  DraftCosts draft_costs;
   // A step of this many rows or more runs as two halves, each of which computes while the other's rows travel.
   int halved_rows = std::numeric_limits<int>::max();
   TokenTraffic decode_traffic;

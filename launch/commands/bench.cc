@@ -40,7 +40,8 @@ class BenchCommand final : public Command {
                               .sampling = sampling_,
                               .alternatives = options_.top_logprobs,
                               .sequences = options_.sequences,
-                              .profile = options_.profile});
+                              .profile = options_.profile,
+                              .related_rows = !options_.synthetic || engine.steered()});
   }
 
   bool json_;

@@ -12,8 +12,8 @@
 #include "launch/process/stop_signals.h"
 #include "launch/report/reports.h"
 #include "model/config/config_section.h"
-#include "runtime/startup/built_in_shape.h"
 #include "runtime/startup/host.h"
+#include "runtime/startup/model_files.h"
 
 namespace volley {
 namespace {
@@ -49,7 +49,7 @@ void run_synth(const Options& options) {
   const Output output;
   const bool built_in = options.model.empty();
   const std::string name = built_in ? "the built-in shape" : locate_config(options.model);
-  const std::string config = built_in ? std::string(kBuiltInShape) : read_text_file(name, kMaxConfigBytes);
+  const std::string config = built_in ? std::string(built_in_config()) : read_text_file(name, kMaxConfigBytes);
   const SynthReport report = write_until_stopped(config, name, options);
   output.write(options.json ? synth_json(report) : synth_summary(options.synth, report));
 }

@@ -176,14 +176,17 @@ std::string calibration_json(const Calibration& calibration) {
   for (const Cost cost : kAllCosts) {
     object["constants"][std::string(info(cost).name)] = calibration.device.constants[cost];
   }
-  for (size_t index = 0; index < calibration.names.size(); ++index) {
-    const Measurement& measured = calibration.measurements[index];
-    const StepTimes fitted = time_work(measured.work, calibration.device);
-    object["settings"].push_back({{"name", calibration.names[index]},
-                                  {"decode_seconds", measured.decode_seconds},
-                                  {"fitted_decode_seconds", fitted.decode.total()},
-                                  {"prefill_seconds", measured.prefill_seconds},
-                                  {"fitted_prefill_seconds", fitted.prefill.total()}});
+  const auto fitted = [&](const Measurement& measured) { return predicted_seconds(measured.work, calibration.device); };
+  for (const auto& [name, token, prefill, steps] : calibration.settings) {
+    Json of_steps = Json::array();
+    for (const auto& [step, measured] : steps)
+      of_steps.push_back({{"name", step}, {"seconds", measured.seconds}, {"fitted_seconds", fitted(measured)}});
+    object["settings"].push_back({{"name", name},
+                                  {"decode_seconds", token.seconds},
+                                  {"fitted_decode_seconds", fitted(token)},
+                                  {"prefill_seconds", prefill.seconds},
+                                  {"fitted_prefill_seconds", fitted(prefill)},
+                                  {"steps", of_steps}});
   }
   return line_of(object);
 }

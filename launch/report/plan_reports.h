@@ -83,10 +83,16 @@ double resident_share(const Plan& plan);
 Link link_within(const Plan& plan, int stage);
 std::vector<RankDevice> unused_devices(const PlanReport& report);
 
+struct TimedSetting {
+  std::string name;
+  Measurement token;
+  Measurement prefill;
+  std::vector<std::pair<std::string, Measurement>> steps;  // short prompts, and decode steps of several rows
+};
+
 struct Calibration {
   DeviceSpec device;  // with the fitted constants
-  std::vector<std::string> names;
-  std::vector<Measurement> measurements;
+  std::vector<TimedSetting> settings;
 };
 
 std::string calibration_table(const Calibration& calibration);

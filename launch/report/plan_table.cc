@@ -293,14 +293,14 @@ std::string plan_table(const PlanReport& report) {
 }
 
 std::string calibration_table(const Calibration& calibration) {
-  std::string text = fmt::format("{:<82}{:>12}{:>8}{:>12}{:>8}\n", "setting", "token", "fit", "prefill", "fit");
-  for (size_t index = 0; index < calibration.names.size(); ++index) {
-    const Measurement& measured = calibration.measurements[index];
-    const StepTimes fitted = time_work(measured.work, calibration.device);
-    text += fmt::format(
-        "{:<82}{:>12}{:>+7.1f}%{:>12}{:>+7.1f}%\n", calibration.names[index], format_seconds(measured.decode_seconds),
-        100 * (fitted.decode.total() / measured.decode_seconds - 1), format_seconds(measured.prefill_seconds),
-        100 * (fitted.prefill.total() / measured.prefill_seconds - 1));
+  const auto cells = [&](const Measurement& measured) {
+    const double error = predicted_seconds(measured.work, calibration.device) / measured.seconds - 1;
+    return fmt::format("{:>12}{:>+7.1f}%", format_seconds(measured.seconds), 100 * error);
+  };
+  std::string text = fmt::format("{:<98}{:>12}{:>8}{:>12}{:>8}\n", "setting", "step", "fit", "prefill", "fit");
+  for (const auto& [name, token, prefill, steps] : calibration.settings) {
+    text += fmt::format("{:<98}{}{}\n", name, cells(token), cells(prefill));
+    for (const auto& [step, measured] : steps) text += fmt::format("  {:<96}{}\n", step, cells(measured));
   }
   return text;
 }

@@ -109,17 +109,11 @@ size_t CostModel::expert_bytes() const {
 }
 
 StepTimes CostModel::hop(const RankDevice& from, const RankDevice& to) const {
-  const Link link = stage_link(from, to);
-  // Between hosts the ranks of a stage share one wire.
-  const auto bytes = [&](int rows) {
-    return hop_bytes(model_, whole_.tp, rows) / (from.host == to.host ? whole_.tp : 1);
-  };
   const StepLimits& limits = whole_.limits;
   StepTimes times;
-  // The step's description travels the same way, and the token back.
-  times.decode[Part::kHops] = transfer_seconds(link, 2, bytes(1));
+  times.decode[Part::kHops] = hop_seconds(model_, whole_.tp, from, to, 1);
   times.prefill[Part::kHops] =
-      transfer_seconds(link, prefill_chunks(limits), bytes(chunk_rows(limits)) * limits.context);
+      hop_seconds(model_, whole_.tp, from, to, chunk_rows(limits)) * limits.context / chunk_rows(limits);
   return times;
 }
 
@@ -201,13 +195,10 @@ GroupCosts::GroupCosts(const CostModel& cost_model, std::span<const RankDevice> 
       if (own.decode.total() > times.decode.total()) times.decode = own.decode;
       if (own.prefill.total() > times.prefill.total()) times.prefill = own.prefill;
     }
-    const GroupTraffic of_token = layer_traffic(model, layer, tp, 1, /*drafts=*/false);
     const GroupTraffic of_prompt = layer_traffic(model, layer, tp, chunk_rows(limits), cost_model.whole_.drafts > 0);
-    times.decode[Part::kCollectives] = short_sum_seconds(link, tp, of_token.sums, of_token.bytes);
+    times.decode[Part::kCollectives] = decode_sum_seconds(model, layer, link, tp, 1);
     times.prefill[Part::kCollectives] =
         all_reduce_seconds(link, tp, of_prompt.sums * prefill_chunks(limits), of_prompt.bytes * limits.context);
-    if (layer == cost_model.layer_count() - 1)
-      times.decode[Part::kCollectives] += all_reduce_seconds(link, tp, 1, logit_bytes(model));
     second_halves_.push_back(second_halves_.back() + chunk_overhead(cost_model.work_[layer], devices.front().spec));
     times.decode.add(before_.back().decode);
     times.prefill.add(before_.back().prefill);
@@ -276,8 +267,8 @@ void GroupCosts::add_misses(Range moe_layers, StageCost& cost) const {
   cost.times.decode[Part::kMisses] = moe_layers.count * (kMissLaunches * launch_seconds_ + kMissBookkeeping +
                                                          expected_wait(costs, moe.top_k, cost.hit_rate));
   // In prefill the absent experts stream in beside the arithmetic.
-  const double streamed_bytes =
-      (1 - resident) * experts_in_chunk(moe, limits) * prefill_chunks(limits) * static_cast<double>(one_each);
+  const double streamed_bytes = (1 - resident) * distinct_experts(moe, chunk_rows(limits)) * prefill_chunks(limits) *
+                                static_cast<double>(one_each);
   double streaming = streamed_bytes / (kStreamingShare * pcie_bandwidth_);
   if (on_disk && resident < 1) {
     // The page cache keeps the experts that are used most.

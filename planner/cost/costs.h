@@ -57,7 +57,13 @@ enum class Cost : uint8_t {
   kStateBytes,
   kKvBytes,
   kIndexBytes,
-  kPrefillRow,  // this and the rest are for prefill
+  kPlainLaunch,  // plain: in a model with one residual stream, which has no short kernels to read weights behind
+  kPlainBytes,
+  kPlainBlocks,
+  kPlainBlockBytes,
+  kPlainKvBytes,
+  kDraftPass,
+  kPrefillRow,
   kPrefillLaunch,
   kPrefillResidual,
   kPrefillDenseBytes,
@@ -71,21 +77,71 @@ enum class Cost : uint8_t {
   kPrefillScanFlops,
   kPrefillAttentionFlops,
   kPrefillIndexFlops,
+  kPrefillDenseUnpack,
+  kPrefillPlainFlops,
+  kPrefillUnselectedFlops,
+  kBatchStep,
+  kBatchDraftPass,
+  kBatchLogitBytes,
+  kBatchResidualBytes,
+  kBatchExpertBytes,
+  kBatchExpertUnpack,
+  kBatchExpertBlocks,
+  kBatchExpertQ2,
+  kBatchExpertFlops,
+  kBatchStateBytes,
+  kBatchKvBytes,
+  kBatchPlainKvBytes,
+  kBatchIndexBytes,
+  kGuessStateBytes,
+  kGuessKvBytes,
+  kFewLaunch,
+  kFewPlainLaunch,
+  kFewHyperFlops,
+  kFewDenseBytes,
+  kFewDenseBlocks,
+  kFewDenseFlops,
+  kFewBlockFlops,
+  kManyLaunch,
+  kManyPlainLaunch,
+  kManyDenseBytes,
+  kManyDenseBlocks,
+  kManyDenseFlops,
+  kFurtherDenseFlops,
 };
-inline constexpr size_t kCosts = 33;
+inline constexpr size_t kCosts = 70;
 
 // What an amount counts. A constant for events is in microseconds; the others multiply the time at the device's peak.
 enum class Unit : uint8_t { kEvents, kBytes, kTensorFlops, kFp32Flops };
+
+// The steps in which a kind of work occurs, and what its amount is multiplied by there.
+enum class Scale : uint8_t {
+  kOneRow,
+  kPrefill,
+  kBatch,  // once in a decode step of several rows, to which the rest belong too
+  kRow,
+  kSequence,
+  kGuess,
+  kExpert,  // the distinct ones that a layer uses
+  kFew,     // once, in a step of up to kFewRows
+  kFewRow,
+  kMany,
+  kManyRow,  // as far as weights are streamed
+  kFurtherRow,
+};
+inline constexpr size_t kScales = 12;
 
 struct CostInfo {
   std::string_view name;  // in a device file
   Unit unit;
   Part part;
   double start;  // its value before a fit, which it keeps if the measurements say nothing about it
+  Scale scale = Scale::kOneRow;
 };
 
 const CostInfo& info(Cost cost);
-constexpr bool for_prefill(Cost cost) { return cost >= Cost::kPrefillRow; }
+inline bool for_one_row(Cost cost) { return info(cost).scale == Scale::kOneRow; }
+inline bool for_prefill(Cost cost) { return info(cost).scale == Scale::kPrefill; }
 
 // A number for each kind of work: amounts, or a device's constants.
 struct ByCost {

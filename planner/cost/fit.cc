@@ -9,25 +9,34 @@ namespace {
 // Moving a constant by its starting value counts like an error of 1% in one measurement. That only decides between
 // constants that the measurements cannot tell apart.
 constexpr double kPull = 1e-4;
-constexpr int kSweeps = 20000;
+constexpr int kSweeps = 5000;
 
 // No GEMM runs faster than the device's peak. Without this bound a fit may put their time down to reading weights, and
 // then predict that the arithmetic of a long chunk is free.
-double least_constant(Cost cost) {
-  return cost == Cost::kPrefillDenseFlops || cost == Cost::kPrefillExpertFlops ? 1 : 0;
+// Nor are a plain model's weights read faster than memory allows.
+double least_constant(Cost cost, const DeviceSpec& device) {
+  using enum Cost;
+  if (cost == kPlainBytes || cost == kPlainBlockBytes) return device.gpu() ? 1 : 0;
+  return cost == kPrefillDenseFlops || cost == kPrefillPlainFlops || cost == kPrefillExpertFlops ? 1 : 0;
+}
+
+}  // namespace
+
+double predicted_seconds(const ByCost& work, const DeviceSpec& device) {
+  double seconds = 0;
+  for (const Cost cost : kAllCosts) seconds += work[cost] * device.constants[cost] * device.unit_time(info(cost).unit);
+  return seconds;
 }
 
 // Least squares by coordinate descent, in multiples of the starting values.
-void fit_phase(const DeviceSpec& device, std::span<const Measurement> measurements, bool prefill, ByCost& constants) {
+ByCost fit_constants(const DeviceSpec& device, std::span<const Measurement> measurements) {
   std::vector<ByCost> shares;  // of each measured time, at the starting values
   std::vector<double> errors;
   for (const Measurement& measured : measurements) {
     ByCost& share = shares.emplace_back();
     double& error = errors.emplace_back(-1);
     for (const Cost cost : kAllCosts) {
-      if (for_prefill(cost) != prefill) continue;
-      share[cost] = measured.work[cost] * info(cost).start * device.unit_time(info(cost).unit) /
-                    (prefill ? measured.prefill_seconds : measured.decode_seconds);
+      share[cost] = measured.work[cost] * info(cost).start * device.unit_time(info(cost).unit) / measured.seconds;
       error += share[cost];
     }
   }
@@ -41,19 +50,14 @@ void fit_phase(const DeviceSpec& device, std::span<const Measurement> measuremen
         slope += shares[row][cost] * errors[row];
         curvature += shares[row][cost] * shares[row][cost];
       }
-      const double step = std::max(-slope / curvature, least_constant(cost) / info(cost).start - multiples[cost]);
+      const double step =
+          std::max(-slope / curvature, least_constant(cost, device) / info(cost).start - multiples[cost]);
       multiples[cost] += step;
       for (size_t row = 0; row < shares.size(); ++row) errors[row] += step * shares[row][cost];
     }
   }
-  for (const Cost cost : kAllCosts) constants[cost] *= multiples[cost];
-}
-
-}  // namespace
-
-ByCost fit_constants(const DeviceSpec& device, std::span<const Measurement> measurements) {
   ByCost constants = starting_constants();
-  for (const bool prefill : {false, true}) fit_phase(device, measurements, prefill, constants);
+  for (const Cost cost : kAllCosts) constants[cost] *= multiples[cost];
   return constants;
 }
 

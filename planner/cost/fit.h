@@ -6,12 +6,14 @@
 
 namespace volley {
 
-// The work and the measured times of a whole model on one device.
+// The work of a step or of a prefill, and the time that it took.
 struct Measurement {
   ByCost work;
-  double decode_seconds = 0;
-  double prefill_seconds = 0;
+  double seconds = 0;
 };
+
+// What the cost model says of `work`.
+double predicted_seconds(const ByCost& work, const DeviceSpec& device);
 
 // The constants, none negative, with which the cost model's relative errors on `device` are least.
 ByCost fit_constants(const DeviceSpec& device, std::span<const Measurement> measurements);

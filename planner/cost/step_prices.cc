@@ -8,19 +8,15 @@
 namespace volley {
 namespace {
 
-// The context at which DraftCosts was fitted.
-constexpr int kFittedContext = 2048;
-// The prefill's constants are fitted to long chunks, and are too hopeful for short ones. Up to this many rows a GPU's
-// step costs what DraftCosts says, and this many times more, as 17 and 64 requests did on an H200.
-constexpr int kShortChunk = 64;
-constexpr double kPastDecodeKernels = 1.35;
 // A CPU is short of arithmetic, so a further row costs about what a prompt's does: 1.4 to 1.8 times, in three models.
 constexpr double kCpuRowFactor = 1.6;
 
 }  // namespace
 
 StepPrices::StepPrices(const ModelSpec& model, const Settings& settings, const Plan& plan, const RequestShape& requests)
-    : costs_(plan.draft_costs), on_gpu_(plan.ranks.front().device.spec.gpu()) {
+    : costs_(step_costs(model, plan,
+                        std::min(requests.prompt_tokens + requests.answer_tokens / 2, plan.limits().context))),
+      sequence_(costs_.model[Scale::kSequence]) {
   FixedPlacement fixed = placement_of(plan, settings);
   fixed.settings.sequences = 1;
   const auto predict = [&](int context) {
@@ -30,8 +26,6 @@ StepPrices::StepPrices(const ModelSpec& model, const Settings& settings, const P
   };
   const auto attention_up_to = [&](int tokens) { return tokens > 0 ? predict(tokens).prefill[Part::kAttention] : 0; };
 
-  token_ = predict(requests.prompt_tokens + requests.answer_tokens / 2).decode;
-  long_attention_ = std::max(token_[Part::kAttention] - predict(kFittedContext).decode[Part::kAttention], 0.0);
   attention_of_prompt_row_ = (attention_up_to(requests.prompt_tokens) - attention_up_to(requests.cached_tokens)) /
                              (requests.prompt_tokens - requests.cached_tokens);
   const int longest = std::min(plan.limits().rows, plan.limits().context);
@@ -39,8 +33,13 @@ StepPrices::StepPrices(const ModelSpec& model, const Settings& settings, const P
     const Times times = predict(std::min(rows, longest)).prefill;
     chunks_.push_back({std::min(rows, longest), times.total() - times[Part::kAttention]});
   }
-  if (!on_gpu_)
-    costs_.row = kCpuRowFactor * chunks_.back().seconds / chunks_.back().rows / (token_.total() - long_attention_);
+  if (plan.ranks.front().device.spec.gpu()) return;
+  const double row = kCpuRowFactor * chunks_.back().seconds / chunks_.back().rows;
+  const Times token = predict(requests.prompt_tokens + requests.answer_tokens / 2).decode;
+  sequence_ = token[Part::kAttention] + token[Part::kRecurrence];
+  costs_.model[Scale::kBatch] += costs_.model[Scale::kRow] - row - token[Part::kAttention];
+  costs_.model[Scale::kRow] = row;
+  costs_.model[Scale::kSequence] = token[Part::kAttention];
 }
 
 double StepPrices::chunk_seconds(int rows) const {
@@ -52,15 +51,12 @@ double StepPrices::chunk_seconds(int rows) const {
 }
 
 double StepPrices::seconds(const StepContents& step) const {
-  const double token = token_.total() - long_attention_;
-  const double drafts = step.draft_passes * costs_.draft * token;
-  const double few = token * costs_.of_step(std::min(step.rows, on_gpu_ ? kShortChunk : kFewRows), 0) +
-                     step.sequences * long_attention_;
-  if (step.rows <= kFewRows) return few + drafts;
-  const double many =
-      chunk_seconds(step.rows) + step.sequences * (token_[Part::kAttention] + token_[Part::kRecurrence]);
-  return std::max((on_gpu_ ? kPastDecodeKernels : 1) * few, many) + drafts +
-         step.prompt_rows * attention_of_prompt_row_;
+  // A few rows of a prompt take the kernels of a window of guesses.
+  if (step.prompt_rows == 0 || step.rows <= kFewRows)
+    return costs_.seconds({step.sequences, step.rows, step.draft_passes});
+  const double drafts = costs_.seconds({step.sequences, step.sequences, step.draft_passes}) -
+                        costs_.seconds({step.sequences, step.sequences});
+  return chunk_seconds(step.rows) + step.sequences * sequence_ + drafts + step.prompt_rows * attention_of_prompt_row_;
 }
 
 int paced_rows(const ModelSpec& model, const Plan& plan, double seconds) {

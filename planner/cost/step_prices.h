@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "planner/plan.h"
+#include "planner/cost/step_costs.h"
 
 namespace volley {
 
@@ -38,10 +38,8 @@ class StepPrices {
 
   double chunk_seconds(int rows) const;
 
-  DraftCosts costs_;
-  bool on_gpu_;
-  Times token_;
-  double long_attention_;  // the part of a token's attention that DraftCosts knows nothing of
+  StepCosts costs_;
+  double sequence_;  // what a sequence that decodes adds to a chunk
   double attention_of_prompt_row_;
   std::vector<Chunk> chunks_;  // rising
 };

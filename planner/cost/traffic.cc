@@ -1,5 +1,6 @@
 #include "planner/cost/traffic.h"
 
+#include "kernels/gemv_shape.h"
 #include "kernels/ops/wire.h"
 #include "model/memory/row_sharing.h"
 
@@ -19,7 +20,8 @@ bool hops_in_parts(const ModelSpec& model, int tp, int rows) {
 GroupTraffic layer_traffic(const ModelSpec& model, int layer, int tp, int rows, bool drafts) {
   if (tp == 1) return {};
   const bool shared = shares_rows(tp, rows);
-  const double row = shared ? sizeof(Half) * static_cast<double>(wire_stride(model.residual.hidden)) : stream_bytes(model);
+  const double row =
+      shared ? sizeof(Half) * static_cast<double>(wire_stride(model.residual.hidden)) : stream_bytes(model);
   GroupTraffic traffic;
   const auto add = [&](double sums, double bytes) { traffic = {traffic.sums + sums, traffic.bytes + sums * bytes}; };
   add(2, row);
@@ -36,6 +38,21 @@ double logit_bytes(const ModelSpec& model) { return 0.5 * sizeof(float) * model.
 
 double hop_bytes(const ModelSpec& model, int tp, int rows) {
   return residual_bytes(model) * (shares_rows(tp, rows) || hops_in_parts(model, tp, rows) ? 1 : tp);
+}
+
+double decode_sum_seconds(const ModelSpec& model, int layer, const Link& link, int tp, int rows) {
+  const GroupTraffic of_row = layer_traffic(model, layer, tp, rows, /*drafts=*/false);
+  const double sums =
+      (rows <= kFewRows ? short_sum_seconds : all_reduce_seconds)(link, tp, of_row.sums, of_row.bytes * rows);
+  return sums +
+         (layer + 1 == std::ssize(model.layers) ? all_reduce_seconds(link, tp, 1, logit_bytes(model) * rows) : 0);
+}
+
+double hop_seconds(const ModelSpec& model, int tp, const RankDevice& from, const RankDevice& to, int rows) {
+  // Between hosts the ranks of a stage share one wire.
+  const double bytes = hop_bytes(model, tp, rows) * rows / (from.host == to.host ? tp : 1);
+  // The step's description travels the same way, and the tokens back.
+  return transfer_seconds(stage_link(from, to), 2, bytes);
 }
 
 TokenTraffic token_traffic(const ModelSpec& model, int tp, int pp, int rows, bool drafts) {

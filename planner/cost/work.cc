@@ -52,6 +52,9 @@ class WorkCounter {
     head.read = draft.read;
     if (draft.short_head) head.matrix.rows = draft.short_head->common.rows + draft.short_head->own.rows;
     add(head);
+    // The host does not wait for a pass.
+    std::swap(work_[kStep], work_[kDraftPass]);
+    std::swap(work_[kBatchStep], work_[kBatchDraftPass]);
   }
 
   const ByCost& work() const { return work_; }
@@ -59,14 +62,18 @@ class WorkCounter {
   size_t decode_bytes() const {
     size_t bytes = small_bytes_;
     for (const Cost cost : kAllCosts) {
-      if (!for_prefill(cost) && info(cost).unit == Unit::kBytes) bytes += static_cast<size_t>(work_[cost]);
+      if (for_one_row(cost) && info(cost).unit == Unit::kBytes) bytes += static_cast<size_t>(work_[cost]);
     }
     return bytes;
   }
 
  private:
+  bool plain() const { return residual_.streams == 1; }
+
   void launches(int in_decode, int in_a_chunk) {
-    work_[kLaunch] += in_decode;
+    work_[plain() ? kPlainLaunch : kLaunch] += in_decode;
+    work_[plain() ? kFewPlainLaunch : kFewLaunch] += in_decode;
+    work_[plain() ? kManyPlainLaunch : kManyLaunch] += in_a_chunk;
     work_[kPrefillLaunch] += in_a_chunk * chunks_;
   }
 
@@ -76,13 +83,20 @@ class WorkCounter {
     const auto bytes = static_cast<double>(matrix.bytes());
     const double weights = weights_of(matrix);
     if (matrix.format.packed() && bytes_cost == kDenseBytes) {
-      work_[kDenseBlockBytes] += bytes;
-      work_[kDenseBlocks] += weights;
+      work_[plain() ? kPlainBlockBytes : kDenseBlockBytes] += bytes;
+      work_[plain() ? kPlainBlocks : kDenseBlocks] += weights;
       work_[kDenseBlockPlanes] += further_planes(matrix.format.packing) * weights;
     } else {
-      work_[bytes_cost] += bytes;
+      work_[plain() ? kPlainBytes : bytes_cost] += bytes;
       if (bytes_cost == kDenseBytes) work_[kDenseUnpack] += to_unpack(weights, bytes);
     }
+  }
+
+  void read_in_batch(const Matrix& matrix, Cost few_flops_cost) {
+    for (const Cost cost : {kFewDenseBytes, kManyDenseBytes}) work_[cost] += static_cast<double>(matrix.bytes());
+    for (const Cost cost : {kFewDenseBlocks, kManyDenseBlocks}) work_[cost] += weights_in_blocks(matrix);
+    for (const Cost cost : {few_flops_cost, kManyDenseFlops, kFurtherDenseFlops}) work_[cost] += 2 * weights_of(matrix);
+    work_[kFewBlockFlops] += 2 * weights_in_blocks(matrix);
   }
 
   // A decode step reads the earlier positions and writes one.
@@ -97,9 +111,11 @@ class WorkCounter {
       const auto bytes = static_cast<double>(matrix.bytes());
       launches(0, 1);
       read_in_decode(matrix, bytes_cost);
+      read_in_batch(matrix, bytes_cost == kHyperBytes ? kFewHyperFlops : kFewDenseFlops);
       work_[kPrefillDenseBytes] += bytes * chunks_;
+      work_[kPrefillDenseUnpack] += weights_in_blocks(matrix) * chunks_;
       const double rows = bytes_cost == kHyperBytes ? tokens_ / owners_ : tokens_;
-      work_[kPrefillDenseFlops] += 2 * weights_of(matrix) * rows;
+      work_[plain() ? kPrefillPlainFlops : kPrefillDenseFlops] += 2 * weights_of(matrix) * rows;
       work_[kPrefillDenseBlocks] += 2 * weights_in_blocks(matrix) * rows;
     }
   }
@@ -121,6 +137,7 @@ class WorkCounter {
     constexpr double kWirePasses = 4;
     const double passes = kPasses * residual_.streams / owners_ + (owners_ > 1 ? kWirePasses : 0);
     work_[kPrefillResidual] += passes * sizeof(float) * residual_.hidden * tokens_;
+    work_[kBatchResidualBytes] += kPasses * sizeof(float) * residual_.streams * residual_.hidden;
     if (owners_ > 1) launches(0, 4);
     if (read.down.empty()) return launches(1, 1);
     linear(std::array{read.down, read.inject}, kHyperBytes);
@@ -139,6 +156,7 @@ class WorkCounter {
     launches(1, 4);
     const auto state = static_cast<double>(block.shape.state_size());
     work_[kStateBytes] += 2 * sizeof(float) * state * load_.sequences;
+    for (const Cost cost : {kBatchStateBytes, kGuessStateBytes}) work_[cost] += 2 * sizeof(float) * state;
     work_[kPrefillScanRow] += tokens_;
     work_[kPrefillScanFlops] += 7 * state * tokens_;
   }
@@ -151,12 +169,17 @@ class WorkCounter {
     const double visible = selects ? indexer.budget : tokens_;
     const auto vector_bytes = static_cast<double>(block.cache.keys.format.vector_bytes());
     launches(3, 2);
-    work_[kKvBytes] += 2 * visible * shape.kv_heads * vector_bytes * load_.sequences;
-    work_[kPrefillAttentionFlops] += 4 * visible * (tokens_ - visible / 2) * shape.out_width();
+    const double kv_bytes = 2 * visible * shape.kv_heads * vector_bytes;
+    work_[indexer.heads > 0 ? kKvBytes : kPlainKvBytes] += kv_bytes * load_.sequences;
+    for (const Cost cost : {indexer.heads > 0 ? kBatchKvBytes : kBatchPlainKvBytes, kGuessKvBytes})
+      work_[cost] += kv_bytes;
+    work_[kPrefillUnselectedFlops] += 2 * visible * visible * shape.out_width();
     if (!selects) return;
+    work_[kPrefillAttentionFlops] += 4 * visible * (tokens_ - visible) * shape.out_width();
     const double key_values = static_cast<double>(indexer.dim) / indexer.ratio;  // for each token
     launches(2, 2);
     work_[kIndexBytes] += sizeof(Half) * key_values * tokens_ * load_.sequences;
+    work_[kBatchIndexBytes] += sizeof(Half) * key_values * tokens_;
     work_[kPrefillIndexFlops] += indexer.heads * key_values * (tokens_ * tokens_ - visible * visible);
   }
 
@@ -174,10 +197,14 @@ class WorkCounter {
     const double count = 3.0 * layout.hidden * layout.width;
     const auto bytes = static_cast<double>(layout.weight_bytes());
     const double in_blocks = layout.format.gate_up.packed() ? count : 0;
-    const double reads = experts_in_chunk(block.shape, limits_) * chunks_;
+    const double reads = distinct_experts(block.shape, chunk_rows(limits_)) * chunks_;
     work_[kExpertBytes] += std::max<double>(block.shape.top_k, load_.experts) * bytes;
     work_[kExpertUnpack] += block.shape.top_k * (to_unpack(count, bytes) - in_blocks);
     work_[has_q2_tiles(layout) ? kExpertDp4a : kExpertBlocks] += block.shape.top_k * in_blocks;
+    work_[kBatchExpertBytes] += bytes;
+    work_[kBatchExpertUnpack] += to_unpack(count, bytes) - in_blocks;
+    work_[has_q2_tiles(layout) ? kBatchExpertQ2 : kBatchExpertBlocks] += in_blocks;
+    work_[kBatchExpertFlops] += 2 * block.shape.top_k * count;
     work_[kPrefillExpertBytes] += reads * bytes;
     work_[kPrefillExpertUnpack] += reads * (to_unpack(count, bytes) - in_blocks);
     work_[kPrefillExpertBlocks] += reads * in_blocks;
@@ -188,6 +215,9 @@ class WorkCounter {
   void add(const Head& head) {
     launches(6, 0);
     work_[kStep] += 1;
+    work_[kBatchStep] += 1;
+    work_[kBatchLogitBytes] += sizeof(float) * head.matrix.rows;
+    read_in_batch(head.matrix, kFewDenseFlops);
     work_[kHyperBytes] += static_cast<double>(head.read.down.bytes() + head.read.up.bytes());
     work_[head.matrix.format.packed() ? kHeadBlockBytes : kHeadBytes] += static_cast<double>(head.matrix.bytes());
     work_[kHeadBlocks] += weights_in_blocks(head.matrix);
@@ -212,9 +242,10 @@ WorkCounter counter_for(const StageMemory& memory, const DecodeLoad& load) {
 
 int prefill_chunks(const StepLimits& limits) { return ceil_div(limits.context, limits.rows); }
 
-double experts_in_chunk(const MoeShape& shape, const StepLimits& limits) {
+double distinct_experts(const MoeShape& shape, double rows) {
+  if (shape.experts == 0) return 0;
   const double unused_by_a_row = 1 - static_cast<double>(shape.top_k) / shape.experts;
-  return shape.experts * (1 - std::pow(unused_by_a_row, chunk_rows(limits)));
+  return shape.experts * (1 - std::pow(unused_by_a_row, rows));
 }
 
 ByCost count_work(const StageMemory& memory, const StepLimits& limits) {
@@ -223,10 +254,24 @@ ByCost count_work(const StageMemory& memory, const StepLimits& limits) {
   return counter.work();
 }
 
+ByCost prefill_work(const StageMemory& memory, int tokens, int chunk) {
+  ByCost work = count_work(memory, {.rows = chunk, .sequences = 1, .context = tokens});
+  for (const Cost cost : kAllCosts) {
+    if (!for_prefill(cost)) work[cost] = 0;
+  }
+  return work;
+}
+
 ByCost decode_work(const StageMemory& memory, const DecodeLoad& load) {
   WorkCounter counter = counter_for(memory, load);
   counter.count(memory);
   return counter.work();
+}
+
+ByCost draft_work(const StageMemory& memory, int context) {
+  WorkCounter pass = counter_for(memory, {.context = context});
+  if (memory.head && memory.draft) pass.count(*memory.draft, *memory.head);
+  return pass.work();
 }
 
 size_t decode_bytes(const StageMemory& memory, const DecodeLoad& load) {
@@ -236,7 +281,7 @@ size_t decode_bytes(const StageMemory& memory, const DecodeLoad& load) {
   // A pass has a row for each sequence. Nothing counts the head's experts, so their routing is taken to be even.
   DecodeLoad of_pass{.context = load.context, .sequences = load.sequences};
   if (const auto* moe = std::get_if<MoeBlock>(&memory.draft->layer.feed_forward)) {
-    of_pass.experts = experts_in_chunk(moe->shape, {.rows = load.sequences, .context = load.sequences});
+    of_pass.experts = distinct_experts(moe->shape, load.sequences);
   }
   WorkCounter pass = counter_for(memory, of_pass);
   pass.count(*memory.draft, *memory.head);
@@ -244,23 +289,19 @@ size_t decode_bytes(const StageMemory& memory, const DecodeLoad& load) {
 }
 
 StepTimes time_work(const ByCost& work, const DeviceSpec& device) {
-  // The constants are fitted to MoE layers, whose short GEMVs read while other kernels run. A dense layer's do not.
-  ByCost constants = device.constants;
-  if (device.gpu() && work[kExpertBytes] == 0) {
-    for (const Cost cost : {kDenseBytes, kDenseBlockBytes}) constants[cost] = std::max(constants[cost], 1.0);
-  }
   StepTimes times;
   for (const Cost cost : kAllCosts) {
+    if (!for_one_row(cost) && !for_prefill(cost)) continue;
     Times& phase = for_prefill(cost) ? times.prefill : times.decode;
-    phase[info(cost).part] += work[cost] * constants[cost] * device.unit_time(info(cost).unit);
+    phase[info(cost).part] += work[cost] * device.constants[cost] * device.unit_time(info(cost).unit);
   }
   return times;
 }
 
 double chunk_overhead(const ByCost& work, const DeviceSpec& device) {
   ByCost of_chunks;
-  for (const Cost cost :
-       {kPrefillLaunch, kPrefillDenseBytes, kPrefillExpertBytes, kPrefillExpertUnpack, kPrefillExpertBlocks})
+  for (const Cost cost : {kPrefillLaunch, kPrefillDenseBytes, kPrefillDenseUnpack, kPrefillExpertBytes,
+                          kPrefillExpertUnpack, kPrefillExpertBlocks})
     of_chunks[cost] = work[cost];
   return time_work(of_chunks, device).prefill.total();
 }

@@ -8,8 +8,11 @@
 
 namespace volley {
 
-// What a rank does to decode one token at the end of a full context, and to prefill a full context.
+// What a rank does to decode one token at the end of a full context, and to prefill a full context. For a step of
+// several rows, the amounts are those of one unit of each scale.
 ByCost count_work(const StageMemory& memory, const StepLimits& limits);
+// The prefill alone.
+ByCost prefill_work(const StageMemory& memory, int tokens, int chunk);
 
 // A decode step. Its further rows read no further weights, but for their experts.
 struct DecodeLoad {
@@ -22,14 +25,18 @@ struct DecodeLoad {
 // What the step does on this rank, without drafting. Only the bytes of decode follow the load.
 ByCost decode_work(const StageMemory& memory, const DecodeLoad& load);
 
+// The same for a pass of the MTP head, if the rank has one.
+ByCost draft_work(const StageMemory& memory, int context);
+
 // The bytes that the step and its drafting move on this rank: each weight that a pass uses once, and for each sequence
 // the recurrent state in and out, and the visible KV.
 size_t decode_bytes(const StageMemory& memory, const DecodeLoad& load);
 
-// The chunks of a prefill of the full context, and how many of a layer's experts one of them uses if routing is even.
+// The chunks of a prefill of the full context.
 int prefill_chunks(const StepLimits& limits);
 constexpr int chunk_rows(const StepLimits& limits) { return std::min(limits.rows, limits.context); }
-double experts_in_chunk(const MoeShape& shape, const StepLimits& limits);
+// How many of a layer's experts that many rows use, if routing is even.
+double distinct_experts(const MoeShape& shape, double rows);
 
 struct StepTimes {
   Times decode;

@@ -109,7 +109,6 @@ Plan place_stages(const ModelSpec& model, const Settings& settings, std::span<co
   // The first chunk passes every stage, and the others follow at the pace of the slowest.
   const int chunks = prefill_chunks(plan.limits());
   predicted.prefill_seconds = (predicted.prefill.total() + (chunks - 1) * slowest_prefill) / chunks;
-  plan.draft_costs = draft_costs(devices.front().spec, predicted.decode);
   plan.decode_traffic = token_traffic(model, plan.tp, plan.pp, 1, /*drafts=*/false);
   plan.prefill_traffic = token_traffic(model, plan.tp, plan.pp, chunk_rows(plan.limits()), plan.drafts() > 0);
   plan_parking(settings, plan);

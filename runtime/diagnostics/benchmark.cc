@@ -208,6 +208,9 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
   for (size_t rank = 0; rank < reports.size(); rank += engine.plan().tp) {
     result.launches_per_token += reports[rank].decode_launches;
   }
+  StepCosts costs = step_costs(engine.model(), engine.plan(), context - kDecodeTokens / 2);
+  if (!options.related_rows) costs.window_power = 1;
+  result.predicted_round = Seconds(costs.seconds({load.sequences, static_cast<int>(step.rows.size()), load.drafts}));
   result.floor = engine.decode_floor(load);
   const double tokens_a_round =
       result.drafts.proposed > 0 ? result.decode_tokens_per_second * result.round.count() : sequences;

@@ -15,6 +15,7 @@ struct BenchmarkOptions {
   int alternatives = 0;  // as in Request
   int sequences = 1;
   bool profile = false;
+  bool related_rows = true;  // false for generated weights without a locality, whose neighbouring rows share no experts
 };
 
 // Speeds are medians over the runs, and count all sequences together.
@@ -24,8 +25,9 @@ struct BenchmarkResult {
   double decode_tokens_per_second = 0;
   double floor_tokens_per_second = 0;  // if every round took `floor`
   Seconds round{};                     // from one decode step of a sequence to its next
-  Seconds floor{};                     // of a round that did nothing but read its bytes
-  DraftCounts drafts;                  // of all runs
+  Seconds predicted_round{};
+  Seconds floor{};     // of a round that did nothing but read its bytes
+  DraftCounts drafts;  // of all runs
   double decode_hit_rate = 1;
   int launches_per_token = 0;        // on the first rank of each stage, summed
   double distinct_experts_step = 0;  // used by an average layer in one decode step

@@ -113,6 +113,8 @@ std::vector<EndedJob> Engine::take_ended_jobs() {
   return ended;
 }
 
+bool Engine::steered() const { return stage_->steered(); }
+
 void Engine::follow() {
   for (;;) {
     const RankCommand command = decode_command(world_.receive_when_idle(0, Channel::kCommand));

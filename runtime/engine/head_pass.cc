@@ -55,7 +55,8 @@ void HeadPass::join_inputs(const DraftHead& draft) {
   const auto by_stream = [](Rows<float> rows, int count, int cols) {
     return Rows<float>{rows.data, rows.rows * count, cols, cols};
   };
-  ops_.linear(by_stream(normed, streams, width), std::array{Gemm{draft.from_hidden, by_stream(hidden, streams, width)}});
+  ops_.linear(by_stream(normed, streams, width),
+              std::array{Gemm{draft.from_hidden, by_stream(hidden, streams, width)}});
   ops_.linear(x_, std::array{Gemm{draft.from_embedding, y}});
 }
 

@@ -20,7 +20,8 @@ class HeadPass {
 
   // Gives the MTP head, for each token, the model's hidden state at the position before it.
   void hand_over(const DraftHead& draft);
-  // stream = from_hidden * norm(stream) + from_embedding * norm(embedding). The second term is left as a block's output.
+  // stream = from_hidden * norm(stream) + from_embedding * norm(embedding). The second term is left as a block's
+  // output.
   void join_inputs(const DraftHead& draft);
   // Also leaves the batch and the hidden states of the next pass.
   void guess_tokens(const DraftHead& draft);

@@ -51,7 +51,8 @@ std::span<float> ResidualPath::hop_share() const {
 
 void ResidualPath::receive_now() {
   if (own_.count > 0) communicator_.receive_from_previous_stage(hop_share());
-  if (hop_share().size() < own(residual_).flat().size()) communicator_.all_gather(std::as_writable_bytes(residual_.flat()));
+  if (hop_share().size() < own(residual_).flat().size())
+    communicator_.all_gather(std::as_writable_bytes(residual_.flat()));
 }
 
 void ResidualPath::send() {

@@ -48,6 +48,8 @@ class Stage {
   // As RankParking::perform.
   std::vector<EndedJob> perform(const ParkingOrder& order);
 
+  // Whether routing follows a script, to have the locality of real text.
+  bool steered() const { return script_.has_value(); }
   CacheShape cache_shape() const;
   CacheReport cache_report(int rank, uint64_t steps);
   // Ignores a placement that is for another stage, or no newer than the one in force.

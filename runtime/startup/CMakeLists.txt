@@ -2,11 +2,6 @@
 find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
 find_library(HWLOC_LIBRARY hwloc REQUIRED)
 
-set(shape_file ${PROJECT_SOURCE_DIR}/configs/models/qwen3.8-flash-next.json)
-file(READ ${shape_file} BUILT_IN_SHAPE)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shape_file})
-configure_file(built_in_shape.h.in generated/runtime/startup/built_in_shape.h @ONLY)
-
 volley_library(volley_startup)
 volley_messages(volley_startup PROTOS startup.proto)
 target_include_directories(volley_startup PUBLIC ${CMAKE_CURRENT_BINARY_DIR}/generated)

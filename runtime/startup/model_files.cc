@@ -7,6 +7,7 @@
 #include "model/config/config_section.h"
 #include "model/family.h"
 #include "model/memory/rank_shapes.h"
+#include "planner/built_in_files.h"
 #include "planner/plan.h"
 #include "runtime/checkpoint/dense_format.h"
 #include "runtime/checkpoint/gguf/model.h"
@@ -14,7 +15,6 @@
 #include "runtime/checkpoint/gguf/projector.h"
 #include "runtime/checkpoint/local_checkpoint.h"
 #include "runtime/checkpoint/mtp_file.h"
-#include "runtime/startup/built_in_shape.h"
 #include "runtime/text/tiktoken.h"
 #include "runtime/text/tokenizer_names.h"
 
@@ -66,8 +66,14 @@ fs::path config_in(const fs::path& path) {
   return fs::is_directory(path, ignored) ? path / "config.json" : path;
 }
 
+std::string_view built_in_config(std::string_view name) {
+  const auto* file = std::ranges::find(kBuiltInFiles, "models/" + std::string(name) + ".json", &BuiltInFile::name);
+  if (file == kBuiltInFiles.end()) throw Failure("no shape called {} is built in", name);
+  return file->text;
+}
+
 ModelSpec read_shape(const fs::path& path) {
-  if (path.empty()) return parse_model_spec(kBuiltInShape, "the built-in shape");
+  if (path.empty()) return parse_model_spec(built_in_config(), "the built-in shape");
   const fs::path config = config_in(path);
   return find_gguf(config) ? open_checkpoint(config)->model() : read_model_spec(config);
 }

@@ -14,6 +14,8 @@ namespace volley {
 
 // The config.json of a folder. Any other path is returned as it is.
 std::filesystem::path config_in(const std::filesystem::path& path);
+// The text of configs/models/NAME.json.
+std::string_view built_in_config(std::string_view name = "qwen3.8-flash-next");
 // From a config.json, its folder or a GGUF file. An empty path gives the built-in shape.
 ModelSpec read_shape(const std::filesystem::path& path);
 

@@ -27,7 +27,8 @@ TEST_P(Conformance, WireKeepsHalfPrecisionAtAnyMagnitude) {
   for (const int cols : {2560, 101, 3}) {
     std::vector<float> values;
     for (const int exponent : {0, -70, 17, 100, -3}) {
-      for (int col = 0; col < cols; ++col) values.push_back(std::ldexp(1.1F + std::sin(0.7F * col), exponent) * (1 - col % 2 * 2));
+      for (int col = 0; col < cols; ++col)
+        values.push_back(std::ldexp(1.1F + std::sin(0.7F * col), exponent) * (1 - col % 2 * 2));
     }
     values.resize(values.size() + cols);
     const std::vector<float> got = add_to_themselves(twin().tested(), values, cols, cols % kParts);
@@ -39,7 +40,8 @@ TEST_P(Conformance, WireKeepsHalfPrecisionAtAnyMagnitude) {
 }
 
 TEST_P(Conformance, WireKeepsBadValuesToTheirRow) {
-  const std::vector<float> got = add_to_themselves(twin().tested(), {kNan, 1, std::numeric_limits<float>::infinity(), 1, 2, 1}, 2, 0);
+  const std::vector<float> got =
+      add_to_themselves(twin().tested(), {kNan, 1, std::numeric_limits<float>::infinity(), 1, 2, 1}, 2, 0);
   EXPECT_TRUE(std::isnan(got[0]));
   EXPECT_TRUE(std::isinf(got[2]));
   EXPECT_EQ(got[4], 6);

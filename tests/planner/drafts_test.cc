@@ -2,6 +2,7 @@
 
 #include "model/config/published_head.h"
 #include "planner/advice.h"
+#include "planner/cost/step_costs.h"
 #include "planner/plan_file.h"
 #include "tests/model/models.h"
 #include "tests/support/errors.h"
@@ -77,9 +78,25 @@ TEST(Drafts, AreCopiedOnlyAsFarAsTheMemoryThatIsLeftAllows) {
 }
 
 TEST(Drafts, CostMoreWhereFurtherRowsMissTheCache) {
-  const DraftCosts resident = make_plan(real_model(), {}, cards(1)).draft_costs;
-  const DraftCosts cached = make_plan(real_model(), {.expert_slots = 1000}, cards(1)).draft_costs;
-  EXPECT_GT(cached.of_step(5, 0), resident.of_step(5, 0));
+  const auto window_in_tokens = [](const Settings& settings) {
+    const StepCosts costs = step_costs(real_model(), make_plan(real_model(), settings, cards(1)), 2048);
+    return costs.seconds({.rows = 5}) / costs.seconds({});
+  };
+  EXPECT_GT(window_in_tokens({.expert_slots = 1000}), window_in_tokens({}));
+}
+
+TEST(StepCosts, OneRowIsThePlansTokenAndMoreRowsCostMoreButLessEach) {
+  for (const int count : {1, 4}) {
+    const Plan plan = make_plan(real_model(), {.tp = std::min(count, 2), .context = 8192}, cards(count));
+    const StepCosts costs = step_costs(real_model(), plan, 8192);
+    EXPECT_NEAR(costs.seconds({}) / plan.predicted.decode.total(), 1, 0.01);
+    for (int rows = 2; rows <= 256; rows *= 2) {
+      const double growth = costs.seconds({rows, rows}) / costs.seconds({rows / 2, rows / 2});
+      EXPECT_GT(growth, 1) << rows;
+      EXPECT_LT(growth, 2) << rows;
+      EXPECT_LT(costs.seconds({1, rows}), costs.seconds({rows, rows})) << "a window shares its state and experts";
+    }
+  }
 }
 
 // The sizes are those of the published files. Of a Q4_K_M head's experts, gate and up are Q4_K and down is Q8_0.

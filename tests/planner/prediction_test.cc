@@ -5,6 +5,7 @@
 #include "planner/cost/fit.h"
 #include "planner/cost/hit_rate.h"
 #include "planner/cost/speed_ranges.h"
+#include "planner/cost/step_costs.h"
 #include "planner/cost/work.h"
 #include "planner/hardware/cluster.h"
 #include "planner/plan_file.h"
@@ -25,7 +26,7 @@ TEST(Work, CountsTheBytesOfTheBandwidthFloor) {
   const StageShard shard = shard_of(model, kInt8Trunk);
   double bytes = 0;
   for (const Cost cost : kAllCosts) {
-    if (!for_prefill(cost) && info(cost).unit == Unit::kBytes) bytes += work_of(model, shard)[cost];
+    if (for_one_row(cost) && info(cost).unit == Unit::kBytes) bytes += work_of(model, shard)[cost];
   }
   EXPECT_NEAR(bytes / static_cast<double>(decode_bytes(counted_stage(model, shard), {8191})), 1, 0.005);
 }
@@ -48,18 +49,25 @@ TEST(Fit, PredictsADeviceThatItWasNotStartedFrom) {
     model.layers.resize(8 + trial % 5 * 10);
     StageShard shard = shard_of(model, trial % 2 == 0 ? kInt8Trunk : WeightSettings{}, trial % 7 < 3 ? 2 : 1);
     shard.limits = {128 << trial % 4, 1, 1024 << trial % 7};
-    const StepTimes times = time_work(work_of(model, shard), truth);
-    return Measurement{work_of(model, shard), times.decode.total(), times.prefill.total()};
+    Arena counting;
+    const StageMemory memory = lay_out_stage(model, shard, counting);
+    const int sequences = 2 << trial % 5;
+    std::array<Measurement, 3> of_trial{
+        {{step_work(model, memory, shard.limits.context, {})},
+         {step_work(model, memory, shard.limits.context, {sequences, sequences * (1 + trial % 3)})},
+         {prefill_work(memory, shard.limits.context, shard.limits.rows)}}};
+    for (Measurement& each : of_trial) each.seconds = predicted_seconds(each.work, truth);
+    return of_trial;
   };
-  std::vector<Measurement> measurements(12);
-  for (int trial = 0; trial < std::ssize(measurements); ++trial) measurements[trial] = measure(trial);
+  std::vector<Measurement> measurements;
+  for (int trial = 0; trial < 24; ++trial) std::ranges::copy(measure(trial), std::back_inserter(measurements));
   DeviceSpec fitted = truth;
   fitted.constants = fit_constants(truth, measurements);
-  for (int trial = 12; trial < 24; ++trial) {
-    const Measurement unseen = measure(trial);
-    const StepTimes predicted = time_work(unseen.work, fitted);
-    EXPECT_NEAR(predicted.decode.total() / unseen.decode_seconds, 1, 0.03);
-    EXPECT_NEAR(predicted.prefill.total() / unseen.prefill_seconds, 1, 0.05);
+  for (int trial = 24; trial < 36; ++trial) {
+    const auto [token, batch, prefill] = measure(trial);
+    EXPECT_NEAR(predicted_seconds(token.work, fitted) / token.seconds, 1, 0.03);
+    EXPECT_NEAR(predicted_seconds(batch.work, fitted) / batch.seconds, 1, 0.05);
+    EXPECT_NEAR(predicted_seconds(prefill.work, fitted) / prefill.seconds, 1, 0.05);
   }
 }
 
@@ -154,7 +162,7 @@ TEST(Prediction, PaysForContextLinksAndHops) {
 
 TEST(Prediction, ADenseLayerReadsNoFasterThanTheDataSheet) {
   const DeviceSpec card = Catalogue().named(kReferenceDevice);
-  for (const Cost cost : {Cost::kDenseBytes, Cost::kDenseBlockBytes}) {
+  for (const Cost cost : {Cost::kPlainBytes, Cost::kPlainBlockBytes}) {
     ByCost work;
     work[cost] = 1e9;
     EXPECT_GE(time_work(work, card).decode.total(), 1e9 * card.unit_time(Unit::kBytes)) << info(cost).name;

@@ -14,7 +14,8 @@ using Shape = LargeTile;
 
 // Neighbouring blocks use the same weights, so that those are read from DRAM once and then from L2.
 template <class Fragment>
-__global__ void __launch_bounds__(Shape::kThreads) large_kernel(TiledInput input, FragmentMatrix weights, TiledOutput out) {
+__global__ void __launch_bounds__(Shape::kThreads)
+    large_kernel(TiledInput input, FragmentMatrix weights, TiledOutput out) {
   if (kWarpgroupCode) __trap();
   enter_kernel();
   const int first_row = blockIdx.x * Shape::kRows;

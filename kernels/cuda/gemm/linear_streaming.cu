@@ -1,5 +1,5 @@
-// The tiled GEMM for a few dozen rows, where reading the weights sets the pace: a batch of decodes or a short prompt. It
-// also takes what is too small for the larger tiles. One kernel has the code of every format, so the matrices that
+// The tiled GEMM for a few dozen rows, where reading the weights sets the pace: a batch of decodes or a short prompt.
+// It also takes what is too small for the larger tiles. One kernel has the code of every format, so the matrices that
 // share an input share a launch.
 
 #include <algorithm>
@@ -37,19 +37,26 @@ __device__ __forceinline__ bool with_known(MatrixFormat format, Visitor& visit) 
   return true;
 }
 
-// Grid: (rows, outputs, split). Neighbouring blocks use the same weights, so that those are read from DRAM once.
+// The warps of all matrices are numbered in one sequence, so a small matrix takes no block of its own.
 template <class Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 1) streaming_kernel(const __grid_constant__ StreamingGemms op) {
-  release_next_kernel();
-  // The warps of all matrices are numbered in one sequence, so a small matrix takes no block of its own.
+__device__ __forceinline__ const StreamedGemm& own_gemm(const StreamingGemms& op) {
   const int warp = warp_uniform(blockIdx.y * Shape::kTeamWarps + warp_index() % Shape::kTeamWarps);
   int index = 0;
 #pragma unroll
   for (int i = 1; i < kMaxGemms; ++i) index += warp >= op.gemms[i].first_warp ? 1 : 0;
-  const StreamedGemm& gemm = op.gemms[index];
+  return op.gemms[index];
+}
+
+// Grid: (rows, outputs, split). Neighbouring blocks use the same weights, so that those are read from DRAM once.
+template <class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 1) streaming_kernel(const __grid_constant__ StreamingGemms op) {
+  release_next_kernel();
+  const StreamedGemm& gemm = own_gemm<Shape>(op);
   const Matrix& matrix = gemm.weights.plain;
-  const int first_row = blockIdx.x * Shape::kRows;
-  const int first_output = blockIdx.y * Shape::kOutputs - gemm.first_warp * kWarpOutputs;
+  const int first_row = Shape::kAlone ? 0 : blockIdx.x * Shape::kRows;
+  const auto first_output = [](const StreamedGemm& own) -> int {
+    return blockIdx.y * Shape::kOutputs - own.first_warp * kWarpOutputs;
+  };
   TileInputs in{op.input.x, min(op.input.x.rows - first_row, Shape::kRows), matrix.cols};
   in.steps.first = blockIdx.z * op.split_steps;
   in.steps.count = min(in.steps.count - in.steps.first, op.split_steps);
@@ -57,8 +64,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) streaming_kernel(const __g
   BlockTile<Shape> tile;
   const auto multiply = [&]<class Fragment>(std::type_identity<Fragment>) {
     tile.multiply(
-        Fragment(gemm.weights, first_output + Shape::fragment_output()), in, [&](int row) { return first_row + row; },
-        [] { await_earlier_kernels(); });
+        Fragment(gemm.weights, first_output(gemm) + Shape::fragment_output()), in,
+        [&](int row) { return first_row + row; }, [] { await_earlier_kernels(); });
   };
   const MatrixFormat format = matrix.format;
   if (!with_known<kQ8ZeroPacking>(format, multiply) && !with_known<kQ4KPacking>(format, multiply) &&
@@ -66,9 +73,12 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) streaming_kernel(const __g
     with_fragment(format, multiply);
   }
   if (!tile.add_teams(in.rows)) return;
+  // Finding it again frees registers in the main loop.
+  const StreamedGemm& done = own_gemm<Shape>(op);
   tile.for_each([&](int row, int output, float4 sums) {
     if (row >= in.rows) return;
-    gemm.output.store(op.input.gate_logit, first_row + row, first_output + output, sums, blockIdx.z * op.split_stride);
+    done.output.store(op.input.gate_logit, first_row + row, first_output(done) + output, sums,
+                      blockIdx.z * op.split_stride);
   });
 }
 

@@ -21,6 +21,7 @@ struct TileChoices {
   int teams = 1;       // they take turns at the stages (split-K)
   int steps = 1;       // of a stage. With few rows memory sets the pace, and more bytes must be in flight.
   int registers = 0;   // for a stage's weights. If they need more, each step's are fetched during the one before.
+  bool alone = false;  // it holds all rows of its GEMM, which saves registers
 };
 
 template <TileChoices kChoices>
@@ -29,6 +30,7 @@ struct TileShape {
   static constexpr int kTeamWarps = kChoices.team_warps;
   static constexpr int kTeams = kChoices.teams;
   static constexpr int kSteps = kChoices.steps;
+  static constexpr bool kAlone = kChoices.alone;
   static constexpr int kOutputs = kTeamWarps * kWarpOutputs;
   static constexpr int kTeamThreads = kTeamWarps * kWarp;
   static constexpr int kThreads = kTeams * kTeamThreads;
@@ -74,7 +76,7 @@ struct TileShape {
 };
 
 // One block of each of these fills an SM.
-using ShortTile = TileShape<TileChoices{.rows = 32, .teams = 3, .steps = 2, .registers = 40}>;
+using ShortTile = TileShape<TileChoices{.rows = 32, .teams = 3, .steps = 2, .registers = 40, .alone = true}>;
 using MiddleTile = TileShape<TileChoices{.rows = 64, .teams = 2, .steps = 2, .registers = 40}>;
 using LargeTile = TileShape<TileChoices{.rows = 128, .team_warps = 8}>;
 
@@ -100,7 +102,7 @@ class RowCarrier {
 
   // Rows past the tile's end are left as they are, which only affects sums that are never stored.
   __device__ __forceinline__ void store(uint4* buffer) const {
-    const bool interleaved = kWarpgroupCode && interleaved_;
+    const bool interleaved = kWarpgroupCode && !Shape::kAlone && interleaved_;
 #pragma unroll
     for (int i = 0; i < kShare; ++i) {
       if (!exists(i)) continue;

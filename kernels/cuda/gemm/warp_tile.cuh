@@ -18,7 +18,8 @@ static_assert(kStepInputs == kLanesPerFragment * kChunkWeights);
 inline constexpr int kOctetPitch = kStepOctets + 1;
 
 template <class Visitor>
-__device__ __forceinline__ void visit_sums(Visitor& visit, int row, int output, float& x, float& y, float& z, float& w) {
+__device__ __forceinline__ void visit_sums(Visitor& visit, int row, int output, float& x, float& y, float& z,
+                                           float& w) {
   float4 sums{x, y, z, w};
   visit(row, output, sums);
   x = sums.x, y = sums.y, z = sums.z, w = sums.w;
@@ -79,7 +80,7 @@ class VoltaWarpTile {
         // A row's number in its M tile is that of the lane which supplied it.
         const int column = Quadpair::sum_column(lane, i);
         visit_sums(visit, m_tile * kWarp + column % 4 + 4 * Quadpair::index(lane) + 16 * (column / 4),
-              kFragmentOutputs * Quadpair::sum_row(lane, i), sums[0][i], sums[1][i], sums[2][i], sums[3][i]);
+                   kFragmentOutputs * Quadpair::sum_row(lane, i), sums[0][i], sums[1][i], sums[2][i], sums[3][i]);
       }
     }
   }
@@ -121,8 +122,8 @@ class TuringWarpTile {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         visit_sums(visit, m_tile * 8 + lane_index() % kLanesPerFragment * 2 + i,
-              lane_index() / kLanesPerFragment * kFragmentOutputs,
-              sums[0][i], sums[0][i + 2], sums[1][i], sums[1][i + 2]);
+                   lane_index() / kLanesPerFragment * kFragmentOutputs, sums[0][i], sums[0][i + 2], sums[1][i],
+                   sums[1][i + 2]);
       }
     }
   }

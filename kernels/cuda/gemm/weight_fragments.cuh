@@ -58,13 +58,17 @@ class MatrixFragment {
   }
 
   __device__ Raw fetch(int chunk) const {
+    // Otherwise the compiler takes the products out of the caller's loop, and keeps a register for each.
+    uint32_t row_chunks = row_chunks_;
+    uint32_t row_scales = row_scales_;
+    asm volatile("" : "+r"(row_chunks), "+r"(row_scales));
     Raw raw;
 #pragma unroll
     for (int i = 0; i < kFragmentOutputs; ++i) {
-      const uint32_t position = rows_[i] * row_chunks_ + chunk;
+      const uint32_t position = rows_[i] * row_chunks + chunk;
       if constexpr (std::is_same_v<Decoder, Int8Decoder>) {
         raw.outputs[i] = {load_streaming(reinterpret_cast<const uint4*>(matrix_.codes) + position),
-                          load_weights(matrix_.scales + (rows_[i] * row_scales_ + group_of_(chunk)))};
+                          load_weights(matrix_.scales + (rows_[i] * row_scales + group_of_(chunk)))};
       } else {
         raw.outputs[i] = Decoder(matrix_, 0).fetch(position);
       }

@@ -1,5 +1,5 @@
-// The `up` matrix of a hyper-connection read of many rows, and the mix of the streams, in one kernel. A warp takes eight
-// columns of all four streams, so that the logits, which are four times the result, never leave its registers.
+// The `up` matrix of a hyper-connection read of many rows, and the mix of the streams, in one kernel. A warp takes
+// eight columns of all four streams, so that the logits, which are four times the result, never leave its registers.
 
 #include <type_traits>
 
@@ -37,11 +37,11 @@ struct StreamColumns {
 // Grid: (columns, rows). It normalises the residual again in FP32: with the FP16 operands, a row could choose other
 // experts here than in a step of a few rows.
 template <class Shape, class Fragment>
-__global__ void __launch_bounds__(Shape::kThreads) mix_kernel(const __grid_constant__ Mix mix) {
+__global__ void __launch_bounds__(Shape::kThreads, 1) mix_kernel(const __grid_constant__ Mix mix) {
   using Warp = WarpTile<Shape::kRows>;
   release_next_kernel();
   const ResidualRead& op = mix.op;
-  const int first_row = blockIdx.y * Shape::kRows;
+  const int first_row = Shape::kAlone ? 0 : blockIdx.y * Shape::kRows;
   const int rows = min(op.out.rows - first_row, Shape::kRows);
   const auto place_of = [&](int output) {
     const auto [stream, col] = StreamColumns::of<Shape>(output);

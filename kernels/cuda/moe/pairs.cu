@@ -64,7 +64,8 @@ __device__ __forceinline__ void for_pairs(std::span<const int32_t> experts, Visi
   for (int first = threadIdx.x; first < pairs; first += kTogether * blockDim.x) {
     int found[kTogether];
 #pragma unroll
-    for (int i = 0; i < kTogether; ++i) found[i] = first + i * blockDim.x < pairs ? experts.data()[first + i * blockDim.x] : -1;
+    for (int i = 0; i < kTogether; ++i)
+      found[i] = first + i * blockDim.x < pairs ? experts.data()[first + i * blockDim.x] : -1;
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
       if (found[i] >= 0) visit(first + i * blockDim.x, found[i]);

@@ -46,7 +46,7 @@ std::vector<ClassProfile> profile_by_class(std::span<const LaunchTime> launches,
     kernel->seconds += seconds;
   }
   for (const Cost cost : kAllCosts) {
-    if (!for_prefill(cost) && info(cost).unit == Unit::kBytes)
+    if (for_one_row(cost) && info(cost).unit == Unit::kBytes)
       classes[static_cast<size_t>(info(cost).part)].bytes += work[cost];
   }
   std::erase_if(classes, [](const ClassProfile& each) { return each.launches == 0; });

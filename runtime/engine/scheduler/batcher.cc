@@ -16,6 +16,8 @@ namespace {
 
 // A request waits for another to prefill their common prefix only if that saves it at least this many tokens.
 constexpr int kLeastSharedTokens = 2 * kPageTokens;
+// Drafts are weighed as if each sequence had this many tokens.
+constexpr int kUsualContext = 4096;
 constexpr std::chrono::milliseconds kStorePollInterval{1};
 
 bool can_decode_now(const Task& task) { return task.decoding() && task.steps_in_flight == 0 && !task.finished(); }
@@ -45,6 +47,7 @@ Batcher::Batcher(StepRunner& engine, const SchedulerOptions& options)
     : engine_(engine),
       options_(options),
       limits_(engine.plan().limits()),
+      step_costs_(step_costs(engine.model(), engine.plan(), std::min(limits_.context, kUsualContext))),
       memory_(memory_for(engine, options)),
       images_(engine.model().tower, engine.plan().ranks.front().shard) {
   limits_.context = static_cast<int>(std::min<int64_t>(limits_.context, int64_t{memory_.pages().size()} * kPageTokens));
@@ -248,8 +251,7 @@ bool Batcher::add_decodes(Batch& batch) {
     if (!can_decode_now(task)) continue;
     if (make_room_for_next_token(task)) {
       const int drafted = std::min(guesses, task.draft_policy().drafted());
-      task.choose_guesses(drafted, std::min({plan.lookup(), guesses, drafted + spare}),
-                          {batch.group, plan.draft_costs});
+      task.choose_guesses(drafted, std::min({plan.lookup(), guesses, drafted + spare}), {batch.group, step_costs_});
       spare -= std::max(task.guesses() - drafted, 0);
       add_rows(batch, task, 1, task.guesses());
     } else if (&task != &running_.back()) {
@@ -333,7 +335,7 @@ int Batcher::drafts_for(const Task& task) const {
   const int sequences = ceil_div(static_cast<int>(running_.size()), plan.pp);
   // The last two tokens need no drafts: this step gives one, and the next gives another without any.
   const int most = std::max(std::min({plan.drafts(), task.tokens_left() - 2, limits_.rows / sequences - 1}), 0);
-  return plan.drafts_asked_for ? most : task.draft_policy().choose_drafts(most, {sequences, plan.draft_costs});
+  return plan.drafts_asked_for ? most : task.draft_policy().choose_drafts(most, {sequences, step_costs_});
 }
 
 // Recurrent state can be saved only between steps, so a prefill chunk must end at the next save point.

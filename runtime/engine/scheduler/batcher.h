@@ -82,6 +82,7 @@ class Batcher {
   StepRunner& engine_;
   SchedulerOptions options_;
   StepLimits limits_;
+  StepCosts step_costs_;
   SequenceMemory memory_;
   ImageEncoder images_;
   Tasks waiting_;  // both lists are oldest first

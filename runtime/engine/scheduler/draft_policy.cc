@@ -19,19 +19,19 @@ constexpr double kKeptWithoutDrafts = 0.978;
 
 struct Choice {
   int count = 0;
-  double speed = 0;  // a request's tokens in the time of a step of one row
+  double speed = 0;  // a request's tokens a second
 };
 
 // `chances` has, for each guess, its chance of being right if those before it are.
 Choice best_count(std::span<const double> chances, const DraftLoad& load, bool from_head) {
-  Choice best{0, 1 / load.costs.of_step(load.sequences, 0)};
-  const int most = std::min(static_cast<int>(chances.size()), load.costs.most_rows / load.sequences - 1);
+  Choice best{0, 1 / load.costs.seconds({load.sequences, load.sequences})};
   double reached = 1;
   double tokens = 1;
-  for (int count = 1; count <= most; ++count) {
+  for (int count = 1; count <= std::ssize(chances); ++count) {
     reached *= chances[count - 1];
     tokens += reached;
-    const double speed = tokens / load.costs.of_step(load.sequences * (count + 1), from_head ? count : 0);
+    const double speed =
+        tokens / load.costs.seconds({load.sequences, load.sequences * (count + 1), from_head ? count : 0});
     if (speed > best.speed) best = {count, speed};
   }
   return best;

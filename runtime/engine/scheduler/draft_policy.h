@@ -4,15 +4,15 @@
 #include <span>
 #include <vector>
 
-#include "planner/cost/draft_costs.h"
+#include "planner/cost/step_costs.h"
 #include "runtime/engine/scheduler/lookup.h"
 
 namespace volley {
 
 // The step that a request's drafts would lengthen. Each request chooses as if the others drafted as many.
 struct DraftLoad {
-  int sequences = 1;
-  DraftCosts costs;
+  int sequences;
+  const StepCosts& costs;
 };
 
 // Chooses a request's drafts, from the MTP head or copied from its context, for the most tokens a second. It goes by

@@ -36,10 +36,11 @@ TEST_F(Capacity, ALoneUserGetsWhatThePlanPredictsForOneRequest) {
 TEST_F(Capacity, FixedDraftsGainWhatTheirAcceptanceAndTheirCostImply) {
   const Settings settings{.tp = 4, .context = 2048, .drafts = 3};
   const Plan plan = make_plan(model, settings, gpus(node));
+  const StepCosts costs = step_costs(model, plan, 2048);
   for (const double chance : {0.0, 0.5, 1.0}) {
     const double tokens = 1 + chance + chance * chance + chance * chance * chance;
     EXPECT_THAT(predict_speculation(model, settings, plan, chance) / plan.decode_tokens_per_second() /
-                    (tokens / plan.draft_costs.of_step(4, 3)),
+                    (tokens * costs.seconds({}) / costs.seconds({1, 4, 3})),
                 DoubleNear(1, 0.03));
   }
 }

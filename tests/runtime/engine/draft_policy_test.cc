@@ -13,7 +13,17 @@ namespace {
 using testing::ElementsAre;
 using testing::IsEmpty;
 
-constexpr DraftCosts kCosts{.row = 0.12, .draft = 0.08, .most_rows = 16};
+// In the time of a token: what a step of several rows adds once, what each further row adds, and a pass of the head.
+constexpr StepCosts costs_of(double second_row, double row, double draft) {
+  StepCosts costs;
+  costs.model[Scale::kOneRow] = 1;
+  costs.model[Scale::kBatch] = 1 + second_row - row;
+  costs.model[Scale::kRow] = row;
+  costs.draft[Scale::kOneRow] = costs.draft[Scale::kBatch] = draft;
+  return costs;
+}
+
+constexpr StepCosts kCosts = costs_of(0, 0.12, 0.08);
 
 Tokens counting(int first, int count) {
   Tokens tokens(count);
@@ -34,7 +44,7 @@ TEST(DraftPolicy, FollowsAcceptanceAndLoad) {
   EXPECT_EQ(after_rounds(0), 0);
   EXPECT_EQ(after_rounds(1), 2) << "at about half, 1.78 tokens in 1.4 steps just beat 1.52 in 1.2";
   EXPECT_EQ(after_rounds(4), 4);
-  EXPECT_EQ(policy.choose_drafts(4, {4, kCosts}), 3) << "16 rows";
+  EXPECT_EQ(policy.choose_drafts(4, {16, kCosts}), 4) << "a step may have any number of rows";
   EXPECT_EQ(after_rounds(3), 3);
   EXPECT_EQ(policy.choose_drafts(4, {8, kCosts}), 1);
   EXPECT_EQ(policy.choose_drafts(4, {64, kCosts}), 0);
@@ -44,7 +54,7 @@ TEST(DraftPolicy, FollowsAcceptanceAndLoad) {
 }
 
 TEST(DraftPolicy, DraftsOnlyIfTheWholeRoundBeatsAPlainStep) {
-  constexpr DraftCosts kDearSecondRow{.second_row = 0.44, .row = 0.16, .draft = 0.1, .most_rows = 16};
+  constexpr StepCosts kDearSecondRow = costs_of(0.44, 0.16, 0.1);
   DraftPolicy policy;
   play_rounds(policy, 1);
   EXPECT_EQ(policy.choose_drafts(4, {1, kDearSecondRow}), 0) << "1.52 tokens do not pay for 1.7 steps";
@@ -79,7 +89,7 @@ TEST(DraftPolicy, MatchesByChanceSoonCostNoRows) {
   size_t rows = 0;
   for (int position = 0; position < 3000; ++position) {
     tokens.push_back(static_cast<int32_t>(random_bits(1, position) % 12));
-    if (position >= 2000) rows += policy.choose_guesses(tokens, 0, 15, {1, {.row = 0.35}}).size();
+    if (position >= 2000) rows += policy.choose_guesses(tokens, 0, 15, {1, costs_of(0, 0.35, 0)}).size();
   }
   EXPECT_LT(rows, 20);
 }

@@ -91,7 +91,9 @@ TEST_P(SharedRowsTest, ATraceHasTheTurnsOfBothHalves) {
     ASSERT_EQ(steps.size(), 2);
     const int reads = 2 * engine.model().draft_index() + 1;
     for (const int half : {0, 1}) {
-      EXPECT_EQ(std::ranges::count_if(steps[0].parts, [&](const HalfSpan& part) { return part.transfers && part.half == half; }), reads);
+      EXPECT_EQ(std::ranges::count_if(steps[0].parts,
+                                      [&](const HalfSpan& part) { return part.transfers && part.half == half; }),
+                reads);
     }
     EXPECT_THAT(steps[1].parts, testing::IsEmpty());
   });

@@ -1,0 +1,137 @@
+#include "planner/cost/step_costs.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/gemv_shape.h"
+#include "kernels/scratch/dense.h"
+#include "planner/cost/traffic.h"
+#include "planner/cost/work.h"
+
+namespace volley {
+namespace {
+
+using enum Scale;
+
+// On a CPU, as shares of a token's time. docs/speculation.md has the measurements.
+constexpr double kCpuRow = 0.35;
+constexpr double kCpuDraft = 0.1;
+
+void add_work(const ByCost& work, const DeviceSpec& device, PassCosts& pass) {
+  for (const Cost cost : kAllCosts) {
+    pass[info(cost).scale] += work[cost] * device.constants[cost] * device.unit_time(info(cost).unit);
+  }
+}
+
+// The time for which a step of `rows` rows waits for links.
+double transfers(const ModelSpec& model, const Plan& plan, int rows) {
+  double seconds = 0;
+  for (size_t first = 0; first < plan.ranks.size(); first += plan.tp) {
+    std::vector<RankDevice> group;
+    for (const RankPlan& rank : std::span(plan.ranks).subspan(first, plan.tp)) group.push_back(rank.device);
+    if (first > 0) seconds += hop_seconds(model, plan.tp, plan.ranks[first - plan.tp].device, group.front(), rows);
+    if (plan.tp == 1) continue;
+    const Range layers = plan.ranks[first].shard.layers;
+    for (int layer = layers.first; layer < layers.end(); ++layer) {
+      seconds += decode_sum_seconds(model, layer, slowest_link(group), plan.tp, rows);
+    }
+  }
+  return seconds;
+}
+
+void add_transfers(const ModelSpec& model, const Plan& plan, PassCosts& pass) {
+  const auto add_line = [&](Scale fixed, Scale of_row, int low, int high) {
+    const double at_low = transfers(model, plan, low);
+    const double slope = (transfers(model, plan, high) - at_low) / (high - low);
+    pass[fixed] += at_low - low * slope;
+    pass[of_row] += slope;
+    return slope;
+  };
+  pass[kOneRow] += transfers(model, plan, 1);
+  add_line(kFew, kFewRow, 2, kFewRows);
+  pass[kFurtherRow] += add_line(kMany, kManyRow, kFewRows + 1, kFewestWarpgroupRows);
+}
+
+}  // namespace
+
+double StepCosts::units(Scale scale, int sequences, int rows) const {
+  if (rows == 1) return scale == kOneRow ? 1 : 0;
+  const bool few = rows <= kFewRows;
+  switch (scale) {
+    case kOneRow:
+    case kPrefill:
+      return 0;
+    case kBatch:
+      return 1;
+    case kRow:
+      return rows;
+    case kSequence:
+      return sequences;
+    case kGuess:
+      return rows - sequences;
+    case kFew:
+      return few ? 1 : 0;
+    case kFewRow:
+      return few ? rows : 0;
+    case kMany:
+      return few ? 0 : 1;
+    case kManyRow:
+      return few ? 0 : std::min(rows, kFewestWarpgroupRows);
+    case kFurtherRow:
+      return std::max(rows - kFewestWarpgroupRows, 0);
+    case kExpert:
+      return distinct_experts(moe, sequences * std::pow(static_cast<double>(rows) / sequences, window_power));
+  }
+  return 0;
+}
+
+double StepCosts::seconds(const DecodeStep& step) const {
+  double total = 0;
+  for (size_t index = 0; index < kScales; ++index) {
+    const auto scale = static_cast<Scale>(index);
+    total += model.seconds[index] * units(scale, step.sequences, step.rows);
+    if (step.draft_passes > 0)
+      total += step.draft_passes * draft.seconds[index] * units(scale, step.sequences, step.sequences);
+  }
+  return total;
+}
+
+StepCosts step_costs(const ModelSpec& model, const Plan& plan, int context) {
+  StepCosts costs{.moe = model.moe};
+  for (size_t first = 0; first < plan.ranks.size(); first += plan.tp) {
+    const RankPlan& rank = plan.ranks[first];
+    Arena counting;
+    const StageMemory memory = lay_out_stage(model, rank.shard, counting);
+    add_work(decode_work(memory, {.context = context - 1}), rank.device.spec, costs.model);
+    add_work(draft_work(memory, context - 1), rank.device.spec, costs.draft);
+  }
+  if (!plan.ranks.front().device.spec.gpu()) {
+    const double token = costs.model[kOneRow];
+    costs.model = costs.draft = {};
+    costs.model[kOneRow] = token;
+    costs.model[kBatch] = (1 - kCpuRow) * token;
+    costs.model[kRow] = kCpuRow * token;
+    costs.draft[kOneRow] = costs.draft[kBatch] = kCpuDraft * token;
+  }
+  add_transfers(model, plan, costs.model);
+  if (const double misses = plan.predicted.decode[Part::kMisses]; misses > 0) {
+    costs.model[kOneRow] += misses;
+    costs.model[kExpert] += misses / model.moe.top_k;
+  }
+  return costs;
+}
+
+ByCost step_work(const ModelSpec& model, const StageMemory& memory, int context, const DecodeStep& step) {
+  const StepCosts unrelated{.moe = model.moe, .window_power = 1};
+  const ByCost of_model = decode_work(memory, {.context = context - 1});
+  const ByCost of_draft = draft_work(memory, context - 1);
+  ByCost work;
+  for (const Cost cost : kAllCosts) {
+    const Scale scale = info(cost).scale;
+    work[cost] = of_model[cost] * unrelated.units(scale, step.sequences, step.rows) +
+                 step.draft_passes * of_draft[cost] * unrelated.units(scale, step.sequences, step.sequences);
+  }
+  return work;
+}
+
+}  // namespace volley

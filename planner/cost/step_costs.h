@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+
+#include "planner/cost/costs.h"
+#include "planner/plan.h"
+
+namespace volley {
+
+// A step without prompts.
+struct DecodeStep {
+  int sequences = 1;
+  int rows = 1;  // with the guesses that they verify
+  int draft_passes = 0;
+};
+
+// The seconds that one pass, through the model or through its MTP head, takes for each unit of every scale.
+struct PassCosts {
+  std::array<double, kScales> seconds{};
+
+  constexpr double& operator[](Scale scale) { return seconds[static_cast<size_t>(scale)]; }
+};
+
+// The predicted time of any decode step of a plan, summed over its stages.
+struct StepCosts {
+  PassCosts model;
+  PassCosts draft;
+  MoeShape moe;
+  // Neighbouring tokens of a text share experts: a window of w rows uses as many as w to this power unrelated rows.
+  double window_power = 0.71;
+
+  // How many units of `scale` a pass through the model has.
+  double units(Scale scale, int sequences, int rows) const;
+  double seconds(const DecodeStep& step) const;
+};
+
+// With `context` tokens behind each sequence.
+StepCosts step_costs(const ModelSpec& model, const Plan& plan, int context);
+
+// What a rank does in `step`, if its rows are unrelated.
+ByCost step_work(const ModelSpec& model, const StageMemory& memory, int context, const DecodeStep& step);
+
+}  // namespace volley
