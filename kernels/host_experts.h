@@ -17,6 +17,9 @@ class HostExperts {
   virtual void sum(const ExpertPool& pool, Rows<const float> x, Rows<const Route> routes, Rows<float> out) = 0;
   // While it is set the threads do not sleep, since waking them takes longer than an expert.
   virtual void keep_awake(bool awake) = 0;
+  virtual int threads() const = 0;
+  // Between calls of sum(), and at most as many as it was made with.
+  virtual void use_threads(int threads) = 0;
 };
 
 // `instructions` as for make_cpu_backend.

@@ -10,6 +10,7 @@ class LoneCommunicator final : public Communicator {
  public:
   void all_reduce(std::span<float> /*values*/) override {}
   void all_gather_columns(Rows<float> /*values*/) override {}
+  void gather_columns(Rows<float> /*values*/, int /*rows_each*/) override {}
   void all_gather(std::span<std::byte> /*shares*/) override {}
   void all_to_all(std::span<const std::byte> /*outgoing*/, std::span<std::byte> /*incoming*/) override {}
   void send_to_next_stage(std::span<const float> /*values*/) override {

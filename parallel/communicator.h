@@ -32,6 +32,8 @@ class Communicator {
   virtual void all_reduce(std::span<float> values) = 0;
   // Each rank has filled its own equal share of the columns. Afterwards every rank has every column.
   virtual void all_gather_columns(Rows<float> values) = 0;
+  // The same, but a row is completed on one rank alone. Each takes the next `rows_each`, or what is left.
+  virtual void gather_columns(Rows<float> values, int rows_each) = 0;
   // The memory of these two is an equal share for each rank. Here each has filled its own, and then has them all.
   virtual void all_gather(std::span<std::byte> shares) = 0;
   // Share r of `outgoing` goes to rank r, and becomes the sender's share of its `incoming`. A rank's own shares stay

@@ -42,6 +42,23 @@ class HostCommunicator final : public Communicator {
     }
   }
 
+  void gather_columns(Rows<float> values, int rows_each) override {
+    if (tp_ == 1) return;
+    backend_.wait();
+    const size_t share = values.cols / tp_;
+    std::vector<float> outgoing(rows_each * share * tp_);
+    std::vector<float> incoming(outgoing.size());
+    for (int row = 0; row < values.rows; ++row)
+      std::copy_n(values[row] + tp_rank_ * share, share, &outgoing[row * share]);
+    all_to_all(std::as_bytes(std::span(outgoing)), std::as_writable_bytes(std::span(incoming)));
+    for (int part = 0; part < rows_each * tp_; ++part) {
+      const int sender = part / rows_each;
+      const int row = tp_rank_ * rows_each + part % rows_each;
+      if (sender != tp_rank_ && row < values.rows)
+        std::copy_n(&incoming[part * share], share, values[row] + sender * share);
+    }
+  }
+
   void all_gather(std::span<std::byte> shares) override {
     trade([&](int /*peer*/) { return share_of(shares, tp_rank_); }, shares);
   }

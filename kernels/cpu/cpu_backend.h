@@ -32,6 +32,8 @@ class CpuBackend final : public ReferenceBackend, public HostExperts {
     sum_routed_experts({.weights = {.pool = pool}, .x = x, .out = out}, routes);
   }
   void keep_awake(bool awake) override { pool_.keep_awake(awake); }
+  int threads() const override { return pool_.threads(); }
+  void use_threads(int threads) override { pool_.use_threads(threads); }
 
  private:
   // What an element that goes through an exponential costs, in ThreadPool's unit.

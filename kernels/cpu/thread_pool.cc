@@ -2,6 +2,7 @@
 
 #include <hwy/cache_control.h>
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
@@ -28,9 +29,9 @@ bool spin_until(const Condition& holds) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads) : in_use_(threads) {
   if (threads < 1) throw BadInput("the CPU back end needs at least 1 thread, not {}", threads);
-  for (int i = 1; i < threads; ++i) workers_.emplace_back([this](const std::stop_token& stop) { serve(stop); });
+  for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i](const std::stop_token& stop) { serve(i, stop); });
 }
 
 void ThreadPool::run(int count, int64_t work, const std::function<void(int)>& task) {
@@ -64,9 +65,21 @@ void ThreadPool::keep_awake(bool awake) {
   if (awake) started_.notify_all();
 }
 
-void ThreadPool::serve(const std::stop_token& stop) {
+void ThreadPool::use_threads(int threads) {
+  {
+    const std::scoped_lock lock(mutex_);
+    in_use_ = std::clamp(threads, 1, static_cast<int>(workers_.size()) + 1);
+  }
+  needed_.notify_all();
+}
+
+void ThreadPool::serve(int index, const std::stop_token& stop) {
   const auto has_tasks = [this] { return unclaimed_ > 0; };
   while (!stop.stop_requested()) {
+    if (index >= in_use_) {
+      std::unique_lock lock(mutex_);
+      needed_.wait(lock, stop, [&] { return index < in_use_; });
+    }
     if (!spin_until(has_tasks)) {
       if (awake_) {
         std::this_thread::yield();

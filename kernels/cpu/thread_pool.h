@@ -17,7 +17,9 @@ class ThreadPool {
  public:
   explicit ThreadPool(int threads);
 
-  int threads() const { return static_cast<int>(workers_.size()) + 1; }
+  int threads() const { return in_use_; }
+  // Between jobs. The other workers sleep. There are never more threads than at the start.
+  void use_threads(int threads);
 
   // Calls task(0) to task(count - 1) and rethrows what one of them threw. `work` is roughly the job's multiply-adds
   // in vector code; a job that is too small to be worth sharing runs on the caller.
@@ -26,7 +28,7 @@ class ThreadPool {
   void keep_awake(bool awake);
 
  private:
-  void serve(const std::stop_token& stop);
+  void serve(int index, const std::stop_token& stop);
   void take_tasks();
 
   const std::function<void(int)>* task_ = nullptr;
@@ -35,8 +37,10 @@ class ThreadPool {
   alignas(64) std::atomic<int> unclaimed_ = 0;
   alignas(64) std::atomic<int> unfinished_ = 0;
   alignas(64) std::atomic<bool> awake_ = false;
+  std::atomic<int> in_use_;
   std::mutex mutex_;
   std::condition_variable_any started_;
+  std::condition_variable_any needed_;
   std::condition_variable finished_;
   std::vector<std::jthread> workers_;
 };

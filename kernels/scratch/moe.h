@@ -16,6 +16,12 @@ inline constexpr int kMaxUngroupedRows = 8;
 // Up to this many, one block routes all rows, and the small-M kernels multiply them whatever their routes.
 inline constexpr int kMaxSmallMRows = 32;
 
+// Tiles take over where an average expert has more pairs than a small batch would usually hold.
+constexpr bool takes_small_m(const MoeShape& shape, int rows) {
+  constexpr int kMostPairsEach = 5;
+  return rows <= kMaxSmallMRows || rows * shape.top_k <= kMostPairsEach * shape.experts;
+}
+
 // One tile of the small-M or the grouped GEMM: some of the pairs of one expert, as a range of MoeScratch::order.
 struct ExpertBatch {
   static constexpr int kSmallest = 8;  // the pairs that a batch of the small-M kernels can have

@@ -7,6 +7,7 @@
 #include "base/bytes.h"
 #include "base/half.h"
 #include "base/rows.h"
+#include "kernels/gemv_shape.h"
 #include "kernels/ops/batch.h"
 
 // In a step of many rows the tensor ranks divide the rows of the residual. A block's output is then reduced to each
@@ -18,6 +19,9 @@ namespace volley {
 inline constexpr int kFewestSharedRows = 64;
 
 constexpr bool shares_rows(int ranks, int rows) { return ranks > 1 && rows >= kFewestSharedRows; }
+
+// Whether the ranks divide the sampling of that many rows. For fewer, the further exchanges cost more than they save.
+constexpr bool shares_samples(int ranks, int rows) { return ranks > 1 && rows > kFewRows; }
 
 // The rows that a rank owns. The last ranks may have fewer than the first, or none.
 constexpr Range row_share(int rows, int ranks, int rank) {

@@ -319,6 +319,8 @@ class StageBuilder {
             .matrix = head_matrix(),
             .vocabulary = model_.vocabulary,
             .first_token = shard_rows * shard_.tp_rank,
+            .ranks = shard_.tp,
+            .rank = shard_.tp_rank,
             .inputs = buffers.take_rows<float>(logit_rows, hidden_.whole),
             .logits = buffers.take_rows<float>(logit_rows, shard_rows * shard_.tp),
             .output_rows = buffers.take<int32_t>(limits.rows),

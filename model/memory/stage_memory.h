@@ -24,7 +24,9 @@ struct Head {
   ResidualReadWeights read;
   Matrix matrix;  // the rank's rows of the vocabulary; the embedding itself where they can be shared
   int vocabulary = 0;
-  int first_token = 0;             // of those rows; ranks are ceil(vocabulary / tp) apart, and the last may have fewer
+  int first_token = 0;  // of those rows; ranks are ceil(vocabulary / tp) apart, and the last may have fewer
+  int ranks = 1;        // that divide the vocabulary
+  int rank = 0;
   Rows<float> inputs;              // [logit_rows(), hidden]
   Rows<float> logits;              // [as many, the vocabulary rounded up to a multiple of tp]
   std::span<int32_t> output_rows;  // [limits.rows], as is the next

@@ -178,6 +178,21 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
+  void gather_columns(Rows<float> values, int rows_each) override {
+    if (!stage_) return;
+    const size_t share = values.cols / grid_.tp;
+    const int own = stage_->index();
+    together(values.rows * grid_.tp, "gather rows on their ranks", [&](int call) {
+      const int row = call / grid_.tp;
+      const int sender = call % grid_.tp;
+      const int owner = row / rows_each;
+      float* columns = values[row] + sender * share;
+      if ((sender == own) == (owner == own)) return ncclSuccess;
+      return sender == own ? nccl().send(columns, share, ncclFloat32, owner, stage_->handle(), stream())
+                           : nccl().recv(columns, share, ncclFloat32, sender, stage_->handle(), stream());
+    });
+  }
+
   void all_gather(std::span<std::byte> shares) override {
     if (!stage_) return;
     const size_t share = shares.size() / grid_.tp;

@@ -80,7 +80,11 @@ enum class Cost : uint8_t {
   kPrefillDenseUnpack,
   kPrefillPlainFlops,
   kPrefillUnselectedFlops,
+  kPrefillStreamedFlops,
+  kPrefillShortFlops,
+  kPrefillExpertTiles,
   kBatchStep,
+  kBatchRow,
   kBatchDraftPass,
   kBatchLogitBytes,
   kBatchResidualBytes,
@@ -96,10 +100,13 @@ enum class Cost : uint8_t {
   kGuessStateBytes,
   kGuessKvBytes,
   kFewLaunch,
+  kNinthRowLaunch,
   kFewPlainLaunch,
   kFewHyperFlops,
   kFewDenseBytes,
   kFewDenseBlocks,
+  kFewDenseUnpack,
+  kFewBlockPlanes,
   kFewDenseFlops,
   kFewBlockFlops,
   kManyLaunch,
@@ -109,7 +116,7 @@ enum class Cost : uint8_t {
   kManyDenseFlops,
   kFurtherDenseFlops,
 };
-inline constexpr size_t kCosts = 70;
+inline constexpr size_t kCosts = 77;
 
 // What an amount counts. A constant for events is in microseconds; the others multiply the time at the device's peak.
 enum class Unit : uint8_t { kEvents, kBytes, kTensorFlops, kFp32Flops };
@@ -125,11 +132,12 @@ enum class Scale : uint8_t {
   kExpert,  // the distinct ones that a layer uses
   kFew,     // once, in a step of up to kFewRows
   kFewRow,
+  kNinthRow,  // once, in such a step whose rows take two MMAs
   kMany,
   kManyRow,  // as far as weights are streamed
   kFurtherRow,
 };
-inline constexpr size_t kScales = 12;
+inline constexpr size_t kScales = 13;
 
 struct CostInfo {
   std::string_view name;  // in a device file

@@ -13,10 +13,11 @@ constexpr int kSweeps = 5000;
 
 // No GEMM runs faster than the device's peak. Without this bound a fit may put their time down to reading weights, and
 // then predict that the arithmetic of a long chunk is free.
-// Nor are a plain model's weights read faster than memory allows.
+// Nor are a plain model's weights, a state or the KV cache read faster than memory allows.
 double least_constant(Cost cost, const DeviceSpec& device) {
   using enum Cost;
-  if (cost == kPlainBytes || cost == kPlainBlockBytes) return device.gpu() ? 1 : 0;
+  if (cost == kPlainBytes || cost == kPlainBlockBytes || cost == kStateBytes || cost == kKvBytes)
+    return device.gpu() ? 1 : 0;
   return cost == kPrefillDenseFlops || cost == kPrefillPlainFlops || cost == kPrefillExpertFlops ? 1 : 0;
 }
 

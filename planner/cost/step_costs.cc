@@ -73,6 +73,8 @@ double StepCosts::units(Scale scale, int sequences, int rows) const {
       return few ? 1 : 0;
     case kFewRow:
       return few ? rows : 0;
+    case kNinthRow:
+      return few && rows > kFewRows / 2 ? 1 : 0;
     case kMany:
       return few ? 0 : 1;
     case kManyRow:

@@ -44,8 +44,8 @@ double decode_sum_seconds(const ModelSpec& model, int layer, const Link& link, i
   const GroupTraffic of_row = layer_traffic(model, layer, tp, rows, /*drafts=*/false);
   const double sums =
       (rows <= kFewRows ? short_sum_seconds : all_reduce_seconds)(link, tp, of_row.sums, of_row.bytes * rows);
-  return sums +
-         (layer + 1 == std::ssize(model.layers) ? all_reduce_seconds(link, tp, 1, logit_bytes(model) * rows) : 0);
+  const double logits = logit_bytes(model) * rows / (shares_samples(tp, rows) ? tp : 1);
+  return sums + (layer + 1 == std::ssize(model.layers) ? all_reduce_seconds(link, tp, 1, logits) : 0);
 }
 
 double hop_seconds(const ModelSpec& model, int tp, const RankDevice& from, const RankDevice& to, int rows) {

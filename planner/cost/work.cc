@@ -6,6 +6,8 @@
 #include <span>
 
 #include "kernels/ops/q2.h"
+#include "kernels/scratch/dense.h"
+#include "kernels/scratch/moe.h"
 
 namespace volley {
 namespace {
@@ -73,6 +75,7 @@ class WorkCounter {
   void launches(int in_decode, int in_a_chunk) {
     work_[plain() ? kPlainLaunch : kLaunch] += in_decode;
     work_[plain() ? kFewPlainLaunch : kFewLaunch] += in_decode;
+    work_[kNinthRowLaunch] += in_decode;
     work_[plain() ? kManyPlainLaunch : kManyLaunch] += in_a_chunk;
     work_[kPrefillLaunch] += in_a_chunk * chunks_;
   }
@@ -96,7 +99,23 @@ class WorkCounter {
     for (const Cost cost : {kFewDenseBytes, kManyDenseBytes}) work_[cost] += static_cast<double>(matrix.bytes());
     for (const Cost cost : {kFewDenseBlocks, kManyDenseBlocks}) work_[cost] += weights_in_blocks(matrix);
     for (const Cost cost : {few_flops_cost, kManyDenseFlops, kFurtherDenseFlops}) work_[cost] += 2 * weights_of(matrix);
+    if (matrix.format.packed()) work_[kFewBlockPlanes] += further_planes(matrix.format.packing) * weights_of(matrix);
+    if (matrix.format.encoding == MatrixEncoding::kInt8) work_[kFewDenseUnpack] += weights_of(matrix);
     work_[kFewBlockFlops] += 2 * weights_in_blocks(matrix);
+  }
+
+  // Tiles have whole numbers of rows, and a chunk's first rows cost more, since they fill too few SMs.
+  void multiply_in_prefill(const Matrix& matrix, double owners) {
+    constexpr double kShortRows = 512;
+    const double rows = tokens_ / chunks_ / owners;
+    const bool streamed = rows < kFewestWarpgroupRows;
+    const double tile = streamed ? kFewestWarpgroupRows / 2 : kFewestWarpgroupRows;
+    const double padded = tile * std::ceil(rows / tile) * chunks_;
+    work_[streamed  ? kPrefillStreamedFlops
+          : plain() ? kPrefillPlainFlops
+                    : kPrefillDenseFlops] += 2 * weights_of(matrix) * padded;
+    if (!streamed) work_[kPrefillShortFlops] += 2 * weights_of(matrix) * std::min(rows, kShortRows) * chunks_;
+    work_[kPrefillDenseBlocks] += 2 * weights_in_blocks(matrix) * padded;
   }
 
   // A decode step reads the earlier positions and writes one.
@@ -114,9 +133,7 @@ class WorkCounter {
       read_in_batch(matrix, bytes_cost == kHyperBytes ? kFewHyperFlops : kFewDenseFlops);
       work_[kPrefillDenseBytes] += bytes * chunks_;
       work_[kPrefillDenseUnpack] += weights_in_blocks(matrix) * chunks_;
-      const double rows = bytes_cost == kHyperBytes ? tokens_ / owners_ : tokens_;
-      work_[plain() ? kPrefillPlainFlops : kPrefillDenseFlops] += 2 * weights_of(matrix) * rows;
-      work_[kPrefillDenseBlocks] += 2 * weights_in_blocks(matrix) * rows;
+      multiply_in_prefill(matrix, bytes_cost == kHyperBytes ? owners_ : 1);
     }
   }
 
@@ -194,6 +211,7 @@ class WorkCounter {
     linear(std::array{weights.router, weights.shared.gate, weights.shared.up, weights.shared_gate});
     linear(std::array{weights.shared.down});
     launches(1, 5);
+    work_[kBatchRow] += 1;
     const double count = 3.0 * layout.hidden * layout.width;
     const auto bytes = static_cast<double>(layout.weight_bytes());
     const double in_blocks = layout.format.gate_up.packed() ? count : 0;
@@ -208,6 +226,7 @@ class WorkCounter {
     work_[kPrefillExpertBytes] += reads * bytes;
     work_[kPrefillExpertUnpack] += reads * (to_unpack(count, bytes) - in_blocks);
     work_[kPrefillExpertBlocks] += reads * in_blocks;
+    if (!takes_small_m(block.shape, chunk_rows(limits_))) work_[kPrefillExpertTiles] += reads * to_unpack(count, bytes);
     work_[kPrefillExpertFlops] += 2 * block.shape.top_k * count * tokens_;
   }
 
@@ -300,8 +319,8 @@ StepTimes time_work(const ByCost& work, const DeviceSpec& device) {
 
 double chunk_overhead(const ByCost& work, const DeviceSpec& device) {
   ByCost of_chunks;
-  for (const Cost cost : {kPrefillLaunch, kPrefillDenseBytes, kPrefillDenseUnpack, kPrefillExpertBytes,
-                          kPrefillExpertUnpack, kPrefillExpertBlocks})
+  for (const Cost cost : {kPrefillLaunch, kPrefillDenseBytes, kPrefillDenseUnpack, kPrefillShortFlops,
+                          kPrefillExpertTiles, kPrefillExpertBytes, kPrefillExpertUnpack, kPrefillExpertBlocks})
     of_chunks[cost] = work[cost];
   return time_work(of_chunks, device).prefill.total();
 }

@@ -16,7 +16,7 @@ namespace {
 constexpr std::ptrdiff_t kMostDotsInALine = 256;
 constexpr int kDeepest = 8;
 // Keys are compared with each other, and an unknown name with every known one.
-constexpr size_t kMostKeys = 64;
+constexpr size_t kMostKeys = 128;
 constexpr size_t kMostElements = 1024;
 constexpr size_t kLongestText = 256;
 

@@ -17,9 +17,24 @@ HeadPass::HeadPass(const StageMemory& memory, const Head& head, Operators& ops, 
       batch_(batch),
       x_(memory.activations.block_in.first(batch.size())) {}
 
-void HeadPass::make_logits(Rows<const float> inputs, Rows<float> logits) {
+void HeadPass::make_own_logits(Rows<const float> inputs, Rows<float> logits) {
   ops_.linear(inputs, std::array{Gemm{head_.matrix, logits.columns(head_.first_token, head_.matrix.rows)}});
-  communicator_.all_gather_columns(logits);
+}
+
+void HeadPass::sample(int first, Rows<float> logits) {
+  const int count = logits.rows;
+  ops_.sample({logits.columns(0, head_.vocabulary), head_.requests.subspan(first, count), head_.seen,
+               head_.samples.subspan(first, count), head_.masks, head_.ranked.subspan(first, count)});
+}
+
+// A rank gets the logits of its own rows alone, and the ranks then exchange their samples.
+void HeadPass::sample_in_shares(int first, Rows<float> logits) {
+  const int each = ceil_div(logits.rows, head_.ranks);
+  communicator_.gather_columns(logits, each);
+  if (const auto [start, count] = row_share(logits.rows, head_.ranks, head_.rank); count > 0)
+    sample(first + start, logits.slice(start, count));
+  communicator_.all_gather(std::as_writable_bytes(head_.samples.subspan(first, each * head_.ranks)));
+  communicator_.all_gather(std::as_writable_bytes(head_.ranked.subspan(first, each * head_.ranks)));
 }
 
 void HeadPass::choose_tokens(int outputs, const LogitsObserver& observe) {
@@ -29,9 +44,14 @@ void HeadPass::choose_tokens(int outputs, const LogitsObserver& observe) {
     const Rows<float> inputs = head_.inputs.first(count);
     const Rows<float> logits = head_.logits.first(count);
     ops_.gather_rows(x_, head_.output_rows.subspan(first, count), inputs);
-    make_logits(inputs, logits);
-    ops_.sample({logits.columns(0, head_.vocabulary), head_.requests.subspan(first, count), head_.seen,
-                 head_.samples.subspan(first, count), head_.masks, head_.ranked.subspan(first, count)});
+    make_own_logits(inputs, logits);
+    if (!observe && shares_samples(head_.ranks, count) &&
+        first + round_up(count, head_.ranks) <= std::ssize(head_.ranked)) {
+      sample_in_shares(first, logits);
+      continue;
+    }
+    communicator_.all_gather_columns(logits);
+    sample(first, logits);
     if (observe) observe(first, logits.columns(0, head_.vocabulary));
   }
 }
@@ -79,7 +99,8 @@ void HeadPass::guess_tokens(const DraftHead& draft) {
     if (draft.short_head) {
       make_short_logits(*draft.short_head, x_.slice(first, count), logits.columns(0, head_.vocabulary));
     } else {
-      make_logits(x_.slice(first, count), logits);
+      make_own_logits(x_.slice(first, count), logits);
+      communicator_.all_gather_columns(logits);
     }
     ops_.sample({logits.columns(0, head_.vocabulary), draft.requests.subspan(first, count), head_.seen,
                  draft.guesses.subspan(first, count), head_.masks});

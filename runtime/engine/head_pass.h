@@ -27,7 +27,9 @@ class HeadPass {
   void guess_tokens(const DraftHead& draft);
 
  private:
-  void make_logits(Rows<const float> inputs, Rows<float> logits);
+  void sample(int first, Rows<float> logits);
+  void sample_in_shares(int first, Rows<float> logits);
+  void make_own_logits(Rows<const float> inputs, Rows<float> logits);
   void make_short_logits(const ShortHead& head, Rows<const float> inputs, Rows<float> logits);
 
   const StageMemory& memory_;

@@ -125,8 +125,10 @@ void Stage::run_rows(const Step& step) {
   upload_inputs(step, has_graph ? step.rows.size() : step.requests.size());
   if (ngrams_) ngrams_->upload(step);
   LogitsObserver observe;
-  if (step.describe && plan_.shard.tp_rank == 0) {
-    observe = [&](int first, Rows<float> logits) { describe_outputs(step, first, logits); };
+  if (step.describe) {
+    observe = [&](int first, Rows<float> logits) {
+      if (plan_.shard.tp_rank == 0) describe_outputs(step, first, logits);
+    };
   }
   if (has_graph) {
     static_assert(GraphBuckets::kMostGraphs <= kFewRows);

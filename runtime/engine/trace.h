@@ -31,6 +31,7 @@ class TracedCommunicator final : public Communicator {
 
   void all_reduce(std::span<float> values) override { communicator_->all_reduce(values); }
   void all_gather_columns(Rows<float> values) override { communicator_->all_gather_columns(values); }
+  void gather_columns(Rows<float> values, int rows_each) override { communicator_->gather_columns(values, rows_each); }
   void all_gather(std::span<std::byte> shares) override { communicator_->all_gather(shares); }
   void all_to_all(std::span<const std::byte> outgoing, std::span<std::byte> incoming) override {
     communicator_->all_to_all(outgoing, incoming);

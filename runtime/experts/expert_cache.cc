@@ -96,6 +96,8 @@ void ExpertCache::pin_store(double share, int threads, const Progress& progress)
 
 std::vector<MissCosts> ExpertCache::measure_costs() {
   const std::vector<int>& pools = policy_.shape().pool_of_layer;
+  // Reading a store on disk would time the disk.
+  if (misses_ != MissWay::kPcie && store_.mapped(0) != nullptr) worker_.choose_threads(0);
   std::vector<MissCosts> costs;
   for (int pool = 0; pool < std::ssize(memory_.pools); ++pool) {
     const int layer = static_cast<int>(std::ranges::find(pools, pool) - pools.begin());

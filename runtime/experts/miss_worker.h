@@ -35,6 +35,8 @@ class MissWorker {
 
   // The seconds that a route of the layer takes. Only between steps.
   float time_route(int layer);
+  // Keeps the fewest threads that are about as fast as any. More may compete for memory, or share a core.
+  void choose_threads(int layer);
 
  private:
   struct Mail {
@@ -58,6 +60,7 @@ class MissWorker {
   Mail device_mail_;
   std::vector<Route> own_routes_;
 
+  int timed_routes_ = 0;
   // `busy_` hands these three to the thread and back.
   uint32_t step_ = 0;
   int rows_ = 0;

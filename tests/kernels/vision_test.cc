@@ -15,9 +15,9 @@ struct HeadsCase {
 };
 
 // On both sides of a tile of keys and of a block's queries, with the real width and the widest.
-constexpr std::array kHeadsCases{HeadsCase{{2, 2, 2}, 1, 8, {0, 4}}, HeadsCase{{8, 8, 2}, 2, 16, {4, 60}},
+constexpr std::array kHeadsCases{HeadsCase{{2, 2, 2}, 1, 8, {0, 4}},      HeadsCase{{8, 8, 2}, 2, 16, {4, 60}},
                                  HeadsCase{{10, 14, 2}, 3, 72, {8, 132}}, HeadsCase{{6, 45, 3}, 2, 128, {9, 128}},
-                                 HeadsCase{{18, 4, 2}, 2, 88, {0, 72}}};
+                                 HeadsCase{{18, 4, 2}, 2, 88, {0, 72}},   HeadsCase{{18, 22, 2}, 1, 72, {100, 200}}};
 
 PatchHeads make_heads(Twin& twin, const HeadsCase& test) {
   const auto vectors = [&](const char* name) {

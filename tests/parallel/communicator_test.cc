@@ -77,18 +77,21 @@ class Conformance : public testing::TestWithParam<Setting> {
     EXPECT_TRUE(all[rank] == all[grid.rank_of(stage, 0)]) << count;
   }
 
-  void check_gather(int rows, int share) {
+  // On every rank, or with `rows_each` on the rows' owners.
+  void check_gather(int rows, int share, int rows_each = 0) {
     const int stride = share * grid.tp + 3;
     const std::vector<float> own = values_of(rank, 0, rows * stride);
     std::vector<float> want = own;
     for (int peer = 0; peer < grid.tp; ++peer) {
       const std::vector<float> part = values_of(grid.rank_of(stage, peer), 0, own.size());
       for (int row = 0; row < rows; ++row) {
+        if (rows_each > 0 && row / rows_each != grid.tp_rank(rank)) continue;
         std::copy_n(&part[row * stride + peer * share], share, &want[row * stride + peer * share]);
       }
     }
     fill(own);
-    communicator->all_gather_columns({buffer(own.size()).data(), rows, share * grid.tp, stride});
+    const Rows<float> values{buffer(own.size()).data(), rows, share * grid.tp, stride};
+    rows_each > 0 ? communicator->gather_columns(values, rows_each) : communicator->all_gather_columns(values);
     EXPECT_TRUE(backend->download(buffer(own.size())) == want) << rows << " x " << share;
   }
 
@@ -154,6 +157,7 @@ TEST_P(Conformance, SumsGathersRelaysAndReplays) {
   check_gather(1, 1);
   check_gather(16, 509);
   check_gather(2, 62'080);
+  for (const int rows : {2, 17, 128}) check_gather(rows, 509, ceil_div(rows, grid.tp));
   check_shares(1);
   check_shares(70'001);
   check_replays();

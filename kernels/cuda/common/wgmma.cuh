@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/common/async_copy.cuh"
-#include "kernels/cuda/common/mma.cuh"
+#include "kernels/cuda/common/squares.cuh"
 
 namespace volley::cuda {
 
@@ -68,6 +68,27 @@ __device__ __forceinline__ void start_wgmma(float (&d)[SwizzledRows::kRows / 8][
   VOLLEY_WGMMA(96);
   VOLLEY_WGMMA(112);
   VOLLEY_WGMMA(128);
+}
+
+#define VOLLEY_SQUARE(i)                                                                                        \
+  "+f"(d[i].values[0]), "+f"(d[i].values[1]), "+f"(d[i].values[2]), "+f"(d[i].values[3]), "+f"(d[i].values[4]), \
+      "+f"(d[i].values[5]), "+f"(d[i].values[6]), "+f"(d[i].values[7])
+
+// The same for four or five squares of sums, and for any descriptor. B is stored along its columns if kTransposed.
+template <bool kTransposed, int kSquares>
+__device__ __forceinline__ void start_wgmma(SquareSums (&d)[kSquares], const LeftSquare& a, uint64_t b) {
+  static_assert(kSquares == 4 || kSquares == 5);
+  if constexpr (kWarpgroupCode && kSquares == 4) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" VOLLEY_SUMS_64
+                 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
+                 : VOLLEY_SQUARE(0), VOLLEY_SQUARE(1), VOLLEY_SQUARE(2), VOLLEY_SQUARE(3)
+                 : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b), "n"(int{kTransposed}));
+  } else if constexpr (kWarpgroupCode) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n80k16.f32.f16.f16 {" VOLLEY_SUMS_80
+                 "}, {%40, %41, %42, %43}, %44, 1, 1, 1, %45;"
+                 : VOLLEY_SQUARE(0), VOLLEY_SQUARE(1), VOLLEY_SQUARE(2), VOLLEY_SQUARE(3), VOLLEY_SQUARE(4)
+                 : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b), "n"(int{kTransposed}));
+  }
 }
 
 // These two enclose calls of start_wgmma(), whose registers nothing else may touch in between. They must be in the same

@@ -21,19 +21,14 @@ constexpr int kFewestSmallMRows = 4;
 
 namespace {
 
-// Tiles take over where an average expert has more pairs than a small batch would usually hold.
-bool takes_small_m(const Moe& op) {
-  constexpr int kMostPairsEach = 5;
-  return op.x.rows <= kMaxSmallMRows || op.x.rows * op.shape.top_k <= kMostPairsEach * op.shape.experts;
-}
-
 // The small-M kernels read rows that are not interleaved.
 Operands operands_for(const Queue& queue, const Moe& op, const MoeScratch& buffers) {
-  return takes_small_m(op) ? Operands{buffers.operands} : as_operands(queue.architecture, buffers.operands);
+  return takes_small_m(op.shape, op.x.rows) ? Operands{buffers.operands}
+                                            : as_operands(queue.architecture, buffers.operands);
 }
 
 void multiply_pairs(const Queue& queue, const Moe& op, const MoeScratch& buffers, bool accumulate) {
-  takes_small_m(op) ? moe_small_m(queue, op, buffers) : moe_grouped(queue, op, buffers);
+  takes_small_m(op.shape, op.x.rows) ? moe_small_m(queue, op, buffers) : moe_grouped(queue, op, buffers);
   sum_routes(queue, op, buffers, accumulate);
 }
 

@@ -69,7 +69,7 @@ TEST(Limits, OfClusterAndDeviceFiles) {
       {"a = " + nested_lists(9), "nested too deeply"},
       {"a = " + nested_lists(500'000), "line 1"},
       {repeated("a.", 500'000) + "a = 1", "nested too deeply"},
-      {numbered("key{} = 1\n", 60'000), "60000 keys; the limit is 64"},
+      {numbered("key{} = 1\n", 60'000), "60000 keys; the limit is 128"},
       {repeated("[[host]]\n", 100'000), "100000 entries; the limit is 1024"},
       {repeated("[[host]]\n", 1000) + repeated("[[Host]]\n", 1000), "2000 entries; the limit is 1024"},
       {std::string(1'000'000, 'a') + " = 1", "a key has 1000000 bytes; the limit is 256"},

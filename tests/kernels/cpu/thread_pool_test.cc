@@ -41,6 +41,17 @@ TEST(ThreadPool, WakesSleepingWorkersAndWaitsForThem) {
   EXPECT_EQ(met, 3);
 }
 
+TEST(ThreadPool, RunsEachTaskOnceAsItsThreadsComeAndGo) {
+  ThreadPool pool(5);
+  for (int job = 0; job < 700; ++job) {
+    pool.use_threads(job / 10 % 7);
+    EXPECT_EQ(pool.threads(), std::clamp(job / 10 % 7, 1, 5));
+    std::vector<int> calls(9);
+    pool.run(9, kMuchWork, [&](int task) { ++calls[task]; });
+    ASSERT_EQ(calls, std::vector<int>(9, 1)) << "job " << job;
+  }
+}
+
 TEST(ThreadPool, KeepsSmallJobsOnTheCaller) {
   ThreadPool pool(4);
   std::vector<std::thread::id> threads(100000);

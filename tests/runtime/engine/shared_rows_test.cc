@@ -82,6 +82,40 @@ TEST_P(SharedRowsTest, SendsTheBytesThatThePlanReports) {
   });
 }
 
+// A step that describes its distributions gathers whole rows on every rank.
+TEST_P(SharedRowsTest, RanksThatDivideTheSamplingDrawTheSameTokensAndSendLess) {
+  constexpr int kRanks = 4;
+  const RecordedModel model("qwen4_exp");
+  run_grid(*model.weights, {.tp = kRanks, .chunk = 48, .sequences = 48}, false, [&](Engine& engine) {
+    const auto draw = [&](int rows, bool whole) {
+      Sequence sequence = engine.new_sequence();
+      sequence.tokens = random_text(1, rows);
+      Step step{.describe = whole};
+      step.add(sequence, rows);
+      for (int row = 0; row < rows; ++row) {
+        step.sample(row, {.temperature = 1, .top_p = 0.9F, .seed = 7});
+        step.rank_alternatives();
+      }
+      take_sent_bytes(Channel::kCollective);
+      engine.submit(step);
+      const StepResult result = engine.collect();
+      engine.take_distributions();
+      std::vector<std::tuple<int32_t, float, int32_t>> drawn;
+      for (int row = 0; row < rows; ++row)
+        drawn.emplace_back(result.samples[row].token, result.samples[row].logprob,
+                           result.alternatives[row].at(1).token);
+      engine.reports();
+      return std::pair(drawn, static_cast<double>(take_sent_bytes(Channel::kCollective)));
+    };
+    for (const int rows : {17, 30, 48}) {
+      const auto [expected, whole_bytes] = draw(rows, true);
+      const auto [drawn, bytes] = draw(rows, false);
+      EXPECT_EQ(drawn, expected);
+      EXPECT_LT(bytes, whole_bytes);
+    }
+  });
+}
+
 TEST_P(SharedRowsTest, ATraceHasTheTurnsOfBothHalves) {
   const RecordedModel model("llama");
   run_grid(*model.weights, {.tp = 2, .chunk = 64}, true, [&](Engine& engine) {
