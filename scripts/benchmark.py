@@ -59,7 +59,7 @@ MATRIX = {
         AWQ,
         *(f"{AWQ} --sequences {count}" for count in (2, 4)),
         *(f"{AWQ} --sequences {count} --runs 1" for count in (8, 16)),
-        *(f"{SMALL} --context 600 --sequences {count} --runs 1" for count in (32, 64)),
+        *(f"{SMALL} --context 600 --sequences {count} --runs 1" for count in (17, 32, 64)),
     ],
     "drafts": [
         AWQ,
@@ -71,7 +71,7 @@ MATRIX = {
         f"{AWQ} --shard 4",
         f"{AWQ} --shard 4 --draft 4 --locality prose",
     ],
-    "contexts": [f"{AWQ} --context 130", f"{AWQ} --context 8192", f"{AWQ} --context 131072 --runs 1"],
+    "contexts": [*(f"{AWQ} --context {size}" for size in (130, 577, 8192)), f"{AWQ} --context 131072 --runs 1"],
     "families": [
         f"{LLAMA} --dense q4_k",
         f"{LLAMA} --dense q6_k --sequences 5",

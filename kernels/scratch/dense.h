@@ -12,7 +12,7 @@ namespace volley {
 // The tiled GEMMs take this many inputs at a time: a chunk for each of four lanes.
 inline constexpr int kStepInputs = 64;
 // From this many rows on, Hopper can multiply them with wgmma, which needs whole steps.
-inline constexpr int kFewestWarpgroupRows = 128;
+inline constexpr int kFewestWarpgroupRows = 65;
 
 // The FP16 input of a tiled GEMM.
 inline Rows<Half> carve_operands(Carver& scratch, int rows, int cols) {

@@ -233,7 +233,9 @@ std::string bench_json(const BenchmarkResult& result, const std::optional<Reserv
                   {"predicted",
                    {{"decode_tokens_per_second", plan.decode_tokens_per_second()},
                     {"prefill_tokens_per_second", plan.prefill_tokens_per_second()},
-                    {"round_milliseconds", milliseconds(result.predicted_round)}}},
+                    {"run",
+                     {{"round_milliseconds", milliseconds(result.predicted_round)},
+                      {"prefill_tokens_per_second", result.predicted_prefill}}}}},
                   {"traffic", traffic_json(plan)},
                   {"profile", profile_json(result.profile)},
                   {"prefill_profile", profile_json(result.prefill_profile)},
@@ -266,9 +268,10 @@ std::string bench_table(const BenchmarkResult& result, const std::optional<Reser
     table += row("an image", fmt::format("{:.1f} ms for 1920 x 1080 pixels", milliseconds(*result.image)));
   if (plan.ranks.size() > 1) table += row("traffic", traffic_line(plan));
   if (options.shard) table += row("shard", fmt::format("one of {} tensor ranks, without transfers", *options.shard));
-  table += row("predicted", fmt::format("prefill {:.1f} tok/s, decode {:.1f} for one request, {:.2f} ms a round",
-                                        plan.prefill_tokens_per_second(), plan.decode_tokens_per_second(),
-                                        milliseconds(result.predicted_round)));
+  table +=
+      row("predicted",
+          fmt::format("prefill {:.1f} tok/s, a round {:.2f} ms; decode {:.1f} for one request without drafts",
+                      result.predicted_prefill, milliseconds(result.predicted_round), plan.decode_tokens_per_second()));
   if (reserve) {
     table += row("outside the arena",
                  fmt::format("{} of a reserve of {}", format_bytes(std::max<int64_t>(reserve->at_end, 0)),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 namespace volley {
 
@@ -104,6 +105,20 @@ const CostInfo& info(Cost cost) {
       {"further_dense_flops", kTensorFlops, kProjections, 2, kFurtherRow},
   }};
   return kInfo[static_cast<size_t>(cost)];
+}
+
+void share_among_families(ByCost& constants, const std::function<bool(Cost)>& known) {
+  using enum Cost;
+  for (const auto& [plain, usual] : {std::pair{kPlainLaunch, kLaunch},
+                                     {kPlainBytes, kDenseBytes},
+                                     {kPlainBlocks, kDenseBlocks},
+                                     {kPlainBlockBytes, kDenseBlockBytes},
+                                     {kPlainKvBytes, kKvBytes},
+                                     {kPrefillPlainFlops, kPrefillDenseFlops},
+                                     {kPrefillUnselectedFlops, kPrefillAttentionFlops}}) {
+    if (known(usual) && !known(plain)) constants[plain] = constants[usual];
+    if (known(plain) && !known(usual)) constants[usual] = constants[plain];
+  }
 }
 
 ByCost starting_constants() {

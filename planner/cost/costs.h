@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string_view>
 
 // The cost model is linear: a step takes the sum, over kinds of work, of the amount times a constant of the device.
@@ -134,9 +135,11 @@ enum class Scale : uint8_t {
   kFewRow,
   kNinthRow,  // once, in such a step whose rows take two MMAs
   kMany,
-  kManyRow,  // as far as weights are streamed
+  kManyRow,  // up to kLargeTileRows
   kFurtherRow,
 };
+// From this many rows on, a GEMM takes the large tiles and costs less for each.
+inline constexpr int kLargeTileRows = 128;
 inline constexpr size_t kScales = 13;
 
 struct CostInfo {
@@ -161,6 +164,8 @@ struct ByCost {
 };
 
 ByCost starting_constants();
+// A CPU runs the same loops for every family. So of a constant and its plain form, one that is `known` serves for both.
+void share_among_families(ByCost& constants, const std::function<bool(Cost)>& known);
 
 inline constexpr std::array<Cost, kCosts> kAllCosts = [] {
   std::array<Cost, kCosts> costs{};

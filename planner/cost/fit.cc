@@ -57,8 +57,14 @@ ByCost fit_constants(const DeviceSpec& device, std::span<const Measurement> meas
       for (size_t row = 0; row < shares.size(); ++row) errors[row] += step * shares[row][cost];
     }
   }
-  ByCost constants = starting_constants();
-  for (const Cost cost : kAllCosts) constants[cost] *= multiples[cost];
+  const auto measured = [&](Cost cost) {
+    return std::ranges::any_of(shares, [&](const ByCost& share) { return share[cost] > 0; });
+  };
+  ByCost constants = device.constants;
+  for (const Cost cost : kAllCosts) {
+    if (measured(cost)) constants[cost] = info(cost).start * multiples[cost];
+  }
+  if (!device.gpu()) share_among_families(constants, measured);
   return constants;
 }
 

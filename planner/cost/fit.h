@@ -15,7 +15,8 @@ struct Measurement {
 // What the cost model says of `work`.
 double predicted_seconds(const ByCost& work, const DeviceSpec& device);
 
-// The constants, none negative, with which the cost model's relative errors on `device` are least.
+// The constants, none negative, with which the cost model's relative errors on `device` are least. Those of work
+// that no measurement has stay as they are.
 ByCost fit_constants(const DeviceSpec& device, std::span<const Measurement> measurements);
 
 }  // namespace volley

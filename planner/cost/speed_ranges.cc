@@ -11,7 +11,7 @@ struct Doubt {
   double most = 1;
 };
 
-constexpr Doubt kBorrowedDecode{0.9, 1.45};
+constexpr Doubt kBorrowedDecode{0.9, 1.5};
 constexpr Doubt kBorrowedPrefill{0.6, 1.8};
 constexpr Doubt kGuessedCpu{0.5, 2};
 constexpr Doubt kLinks{0.8, 2};

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "kernels/gemv_shape.h"
-#include "kernels/scratch/dense.h"
 #include "planner/cost/traffic.h"
 #include "planner/cost/work.h"
 
@@ -13,7 +12,7 @@ namespace {
 
 using enum Scale;
 
-// On a CPU, as shares of a token's time. docs/speculation.md has the measurements.
+// Estimates for a CPU, as shares of a token's time.
 constexpr double kCpuRow = 0.35;
 constexpr double kCpuDraft = 0.1;
 
@@ -49,7 +48,7 @@ void add_transfers(const ModelSpec& model, const Plan& plan, PassCosts& pass) {
   };
   pass[kOneRow] += transfers(model, plan, 1);
   add_line(kFew, kFewRow, 2, kFewRows);
-  pass[kFurtherRow] += add_line(kMany, kManyRow, kFewRows + 1, kFewestWarpgroupRows);
+  pass[kFurtherRow] += add_line(kMany, kManyRow, kFewRows + 1, kLargeTileRows);
 }
 
 }  // namespace
@@ -78,9 +77,9 @@ double StepCosts::units(Scale scale, int sequences, int rows) const {
     case kMany:
       return few ? 0 : 1;
     case kManyRow:
-      return few ? 0 : std::min(rows, kFewestWarpgroupRows);
+      return few ? 0 : std::min(rows, kLargeTileRows);
     case kFurtherRow:
-      return std::max(rows - kFewestWarpgroupRows, 0);
+      return std::max(rows - kLargeTileRows, 0);
     case kExpert:
       return distinct_experts(moe, sequences * std::pow(static_cast<double>(rows) / sequences, window_power));
   }

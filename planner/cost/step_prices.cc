@@ -29,7 +29,7 @@ StepPrices::StepPrices(const ModelSpec& model, const Settings& settings, const P
   attention_of_prompt_row_ = (attention_up_to(requests.prompt_tokens) - attention_up_to(requests.cached_tokens)) /
                              (requests.prompt_tokens - requests.cached_tokens);
   const int longest = std::min(plan.limits().rows, plan.limits().context);
-  for (int rows = kFewRows; chunks_.empty() || chunks_.back().rows < longest; rows *= 4) {
+  for (int rows = kFewRows; chunks_.empty() || chunks_.back().rows < longest; rows *= 2) {
     const Times times = predict(std::min(rows, longest)).prefill;
     chunks_.push_back({std::min(rows, longest), times.total() - times[Part::kAttention]});
   }
@@ -62,13 +62,15 @@ double StepPrices::seconds(const StepContents& step) const {
 int paced_rows(const ModelSpec& model, const Plan& plan, double seconds) {
   constexpr int kLongPrompt = 32768;
   constexpr double kHopelessFactor = 4;
+  // The step also holds the streams' rows and their drafts, and a real text uses the experts unevenly.
+  constexpr double kShareOfPause = 0.7;
   const StepLimits& limits = plan.limits();
   const StepPrices prices(model, {}, plan,
                           {.prompt_tokens = std::min(limits.context, kLongPrompt), .answer_tokens = 0});
   const auto time_of = [&](int rows) { return prices.seconds({.rows = rows, .prompt_rows = rows, .sequences = 1}); };
   const double slowest_row = 2 * time_of(limits.rows) / limits.rows;
   int rows = limits.rows;
-  while (time_of(rows) > seconds) {
+  while (time_of(rows) > kShareOfPause * seconds) {
     const int fewer = (rows - 1) / kFewRows * kFewRows;
     if (fewer == 0 || time_of(fewer) > slowest_row * fewer) break;
     rows = fewer;

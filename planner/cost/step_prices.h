@@ -44,7 +44,7 @@ class StepPrices {
   std::vector<Chunk> chunks_;  // rising
 };
 
-// The most rows of prompts that a step may take while streams are open, so that it is predicted to last at most
+// The most rows of prompts that a step may take while streams are open, so that it is predicted to last well under
 // `seconds`. It is never so few that prefill loses over half its speed, and is a whole chunk if the step would still
 // take several times as long.
 int paced_rows(const ModelSpec& model, const Plan& plan, double seconds);

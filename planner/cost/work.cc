@@ -6,7 +6,6 @@
 #include <span>
 
 #include "kernels/ops/q2.h"
-#include "kernels/scratch/dense.h"
 #include "kernels/scratch/moe.h"
 
 namespace volley {
@@ -108,8 +107,8 @@ class WorkCounter {
   void multiply_in_prefill(const Matrix& matrix, double owners) {
     constexpr double kShortRows = 512;
     const double rows = tokens_ / chunks_ / owners;
-    const bool streamed = rows < kFewestWarpgroupRows;
-    const double tile = streamed ? kFewestWarpgroupRows / 2 : kFewestWarpgroupRows;
+    const bool streamed = rows < kLargeTileRows;
+    const double tile = streamed ? kLargeTileRows / 2 : kLargeTileRows;
     const double padded = tile * std::ceil(rows / tile) * chunks_;
     work_[streamed  ? kPrefillStreamedFlops
           : plain() ? kPrefillPlainFlops

@@ -48,26 +48,10 @@ ByCost read_constants(const TomlValue& table, ByCost constants, std::vector<std:
   return constants;
 }
 
-// A CPU runs the same loops for every family, so a table need not have constants of their own for plain models.
-void copy_to_plain(const TomlValue& table, ByCost& constants) {
-  using enum Cost;
-  for (const auto& [plain, usual] : {std::pair{kPlainLaunch, kLaunch},
-                                     {kPlainBytes, kDenseBytes},
-                                     {kPlainBlocks, kDenseBlocks},
-                                     {kPlainBlockBytes, kDenseBlockBytes},
-                                     {kPlainKvBytes, kKvBytes},
-                                     {kPrefillPlainFlops, kPrefillDenseFlops},
-                                     {kPrefillUnselectedFlops, kPrefillAttentionFlops}}) {
-    if (table.find(info(plain).name) == nullptr) constants[plain] = constants[usual];
-  }
-}
-
 // An H100 reads some weights while earlier kernels run, so that they seem free. A slower card cannot hide them.
 ByCost no_faster_than_memory(ByCost constants) {
   for (const Cost cost : kAllCosts) {
-    // The guesses of a window read what its first row has brought into the cache.
-    if (info(cost).unit == Unit::kBytes && info(cost).scale != Scale::kGuess)
-      constants[cost] = std::max(constants[cost], 1.0);
+    if (info(cost).unit == Unit::kBytes) constants[cost] = std::max(constants[cost], 1.0);
   }
   return constants;
 }
@@ -132,7 +116,8 @@ void Catalogue::add(std::string_view text, const std::string& file) {
     device.constants = device.gpu() ? borrowed_constants(device.compute_capability) : starting_constants();
     if (const TomlValue* constants = table.find("constants")) {
       device.constants = read_constants(*constants, device.constants, ignored_);
-      if (!device.gpu()) copy_to_plain(*constants, device.constants);
+      if (!device.gpu())
+        share_among_families(device.constants, [&](Cost cost) { return constants->find(info(cost).name) != nullptr; });
       device.measured = true;
     }
     // A calibration of a known card need not count its multiprocessors again.
@@ -174,11 +159,7 @@ std::string device_file_text(const DeviceSpec& device) {
       device.fp32_flops / 1e12, device.pcie, device.nvlink);
   if (device.multiprocessors > 0) text += fmt::format("multiprocessors = {}\n", device.multiprocessors);
   text += "\n[device.constants]\n";
-  for (const Cost cost : kAllCosts) {
-    // A constant that no measurement has moved is better borrowed.
-    if (device.constants[cost] != info(cost).start)
-      text += fmt::format("{} = {:.4g}\n", info(cost).name, device.constants[cost]);
-  }
+  for (const Cost cost : kAllCosts) text += fmt::format("{} = {:.4g}\n", info(cost).name, device.constants[cost]);
   return text;
 }
 

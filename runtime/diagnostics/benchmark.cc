@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/random.h"
+#include "planner/cost/step_prices.h"
 #include "runtime/engine/scheduler/batcher.h"
 #include "runtime/engine/tower.h"
 #include "runtime/image/patches.h"
@@ -145,6 +146,20 @@ double median(std::vector<double> values) {
   return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
 }
 
+double predict_prefill(const Engine& engine, int sequences, int prompt_tokens) {
+  const Plan& plan = engine.plan();
+  const StepPrices prices(engine.model(), {}, plan, {.prompt_tokens = prompt_tokens, .answer_tokens = 0});
+  const int tokens = sequences * prompt_tokens;
+  double seconds = 0;
+  int chunks = 0;
+  for (int first = 0; first < tokens; first += plan.limits().rows, ++chunks) {
+    const int rows = std::min(plan.limits().rows, tokens - first);
+    seconds += prices.seconds({.rows = rows, .prompt_rows = rows, .sequences = ceil_div(rows, prompt_tokens)});
+  }
+  // The stages work on successive chunks at once.
+  return tokens / (seconds * (chunks + plan.pp - 1) / (chunks * plan.pp));
+}
+
 Seconds time_image(Engine& engine, const TowerSpec& tower, int runs) {
   const StageShard& shard = engine.plan().ranks.front().shard;
   const PatchGrid grid = choose_grid({1920, 1080}, tower, shard.image_tokens);
@@ -211,6 +226,7 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
   StepCosts costs = step_costs(engine.model(), engine.plan(), context - kDecodeTokens / 2);
   if (!options.related_rows) costs.window_power = 1;
   result.predicted_round = Seconds(costs.seconds({load.sequences, static_cast<int>(step.rows.size()), load.drafts}));
+  result.predicted_prefill = predict_prefill(engine, options.sequences, result.prompt_tokens);
   result.floor = engine.decode_floor(load);
   const double tokens_a_round =
       result.drafts.proposed > 0 ? result.decode_tokens_per_second * result.round.count() : sequences;

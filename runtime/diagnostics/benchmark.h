@@ -26,8 +26,9 @@ struct BenchmarkResult {
   double floor_tokens_per_second = 0;  // if every round took `floor`
   Seconds round{};                     // from one decode step of a sequence to its next
   Seconds predicted_round{};
-  Seconds floor{};     // of a round that did nothing but read its bytes
-  DraftCounts drafts;  // of all runs
+  double predicted_prefill = 0;  // of these prompts, which may share their chunks
+  Seconds floor{};               // of a round that did nothing but read its bytes
+  DraftCounts drafts;            // of all runs
   double decode_hit_rate = 1;
   int launches_per_token = 0;        // on the first rank of each stage, summed
   double distinct_experts_step = 0;  // used by an average layer in one decode step

@@ -5,6 +5,7 @@
 #include <iterator>
 #include <numeric>
 
+#include "base/random.h"
 #include "parallel/activity.h"
 #include "runtime/engine/forward.h"
 #include "runtime/engine/tower.h"
@@ -28,11 +29,10 @@ void add_requests(const Step& step, const Head& head, size_t count, Uploads& upl
 // A rank that is timed alone gets nothing from the others. Random rows in their place keep its routing realistic.
 void stand_in_for_other_ranks(const StageMemory& memory, Backend& backend) {
   const Rows<float> rows = memory.activations.residual;
-  // A matrix's rows are whole chunks.
-  const int cols = rows.cols / kChunkWeights * kChunkWeights;
-  backend.zero_bytes(std::as_writable_bytes(rows.flat()));
-  backend.generate({{MatrixEncoding::kF32}, rows.rows, cols, std::as_writable_bytes(rows.flat()).data()}, /*key=*/1,
-                   /*deviation=*/1);
+  std::vector<float> values(rows.flat().size());
+  for (size_t index = 0; index < values.size(); ++index)
+    values[index] = static_cast<float>(static_cast<int32_t>(mix_bits(index))) * 0x1p-30F;
+  backend.upload<float>(values, rows.data);
   if (!memory.sharing.incoming.empty())
     backend.pack_wire(rows.columns(0, memory.residual.hidden), memory.sharing.incoming);
 }

@@ -134,14 +134,16 @@ float MissWorker::time_route(int layer) {
 }
 
 void MissWorker::choose_threads(int layer) {
-  constexpr float kAboutAsFast = 1.03F;
+  constexpr float kClearlyFaster = 0.9F;
   int chosen = kernels_->threads();
   float fastest = time_route(layer);
   for (int threads = chosen * 3 / 4; threads >= 2; threads = threads * 3 / 4) {
     kernels_->use_threads(threads);
     const float seconds = time_route(layer);
-    if (seconds <= kAboutAsFast * fastest) chosen = threads;
-    fastest = std::min(fastest, seconds);
+    if (seconds < kClearlyFaster * fastest) {
+      chosen = threads;
+      fastest = seconds;
+    }
     if (seconds > 1.5F * fastest) break;
   }
   kernels_->use_threads(chosen);

@@ -35,7 +35,7 @@ class MissWorker {
 
   // The seconds that a route of the layer takes. Only between steps.
   float time_route(int layer);
-  // Keeps the fewest threads that are about as fast as any. More may compete for memory, or share a core.
+  // Keeps fewer threads if they are clearly faster, as where virtual cores share a real one.
   void choose_threads(int layer);
 
  private:

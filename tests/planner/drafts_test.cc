@@ -3,6 +3,7 @@
 #include "model/config/published_head.h"
 #include "planner/advice.h"
 #include "planner/cost/step_costs.h"
+#include "planner/hardware/cluster.h"
 #include "planner/plan_file.h"
 #include "tests/model/models.h"
 #include "tests/support/errors.h"
@@ -87,7 +88,8 @@ TEST(Drafts, CostMoreWhereFurtherRowsMissTheCache) {
 
 TEST(StepCosts, OneRowIsThePlansTokenAndMoreRowsCostMoreButLessEach) {
   for (const int count : {1, 4}) {
-    const Plan plan = make_plan(real_model(), {.tp = std::min(count, 2), .context = 8192}, cards(count));
+    const Plan plan = make_plan(real_model(), {.tp = std::min(count, 2), .context = 8192},
+                                parse_gpus(std::to_string(count) + "xh200", {}));
     const StepCosts costs = step_costs(real_model(), plan, 8192);
     EXPECT_NEAR(costs.seconds({}) / plan.predicted.decode.total(), 1, 0.01);
     for (int rows = 2; rows <= 256; rows *= 2) {

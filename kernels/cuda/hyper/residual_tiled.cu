@@ -14,6 +14,7 @@ namespace volley::cuda {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kFewestNarrowRows = 128;  // for which the norm here, with fewer threads for a row, is the faster
 
 // Neighbouring columns, which are one load or store.
 template <int kWidth>
@@ -147,8 +148,7 @@ void launch_read(const Queue& queue, const ResidualRead& op, const TiledReadScra
   const int rows = op.residual.rows;
   const Operands normalized = as_operands(queue.architecture, scratch.normalized);
   const Operands activated = as_operands(queue.architecture, scratch.activated);
-  // For few rows the norm of residual.cu is faster: it has more threads for a row, and its loads make one round.
-  if (kWidth == 4 && rows < kFewestWarpgroupRows && op.shape.hidden <= kMostHeldColumns) {
+  if (kWidth == 4 && rows < kFewestNarrowRows && !normalized.interleaved && op.shape.hidden <= kMostHeldColumns) {
     cuda::normalize_streams(queue, op, normalized, scratch.inverse_rms);
   } else {
     launch<normalize_streams<kWidth>>(queue, "hyper_norm", {dim3(rows * op.shape.streams), kThreads}, op, normalized,

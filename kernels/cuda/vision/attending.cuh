@@ -1,4 +1,4 @@
-// What the two kernels of the vision tower's attention share. A block takes kQueries of one head, 16 for each warp.
+// What the two kernels of the vision tower's attention share. A block takes one head, and each warp 16 queries.
 #pragma once
 
 #include <cmath>
@@ -9,11 +9,14 @@
 
 namespace volley::cuda {
 
-inline constexpr int kQueries = 128;
 inline constexpr int kChunk = 8;      // halves in a 16-byte load
 inline constexpr int kUsualDim = 80;  // the published heads of 72, in whole squares
 
-inline dim3 attention_grid(const PatchAttention& op) { return dim3(ceil_div(op.out.rows, kQueries), op.source.heads); }
+inline dim3 attention_grid(const PatchAttention& op, int threads) {
+  return dim3(ceil_div(op.out.rows, threads / kWarp * kSquare), op.source.heads);
+}
+
+__device__ inline int first_query() { return (blockIdx.x * (blockDim.x / kWarp) + warp_index()) * kSquare; }
 
 // On Hopper, for heads of up to kUsualDim.
 void attend_patches_in_warpgroups(const Queue& queue, const PatchAttention& op);
@@ -30,8 +33,8 @@ struct Attending {
 
   __device__ explicit Attending(int dim) : scale(std::numbers::log2e_v<float> * rsqrtf(dim)) {}
 
-  // Turns the scores of the first `keys` into weights. They are relative to an earlier maximum while none is far above it, which saves
-  // rescaling the sums for nearly every tile.
+  // Turns the scores of the first `keys` into weights. They are relative to an earlier maximum while none is far above
+  // it, which saves rescaling the sums for nearly every tile.
   template <int kCount>
   __device__ __forceinline__ void weigh(SquareSums (&scores)[kCount], int keys) {
     if (keys < kCount * kSquare) {
@@ -80,7 +83,7 @@ struct Attending {
     for (int j = 0; j < kDimSquares * SquareSums::kValues; ++j) {
       const int k = j / SquareSums::kValues;
       const int i = j % SquareSums::kValues;
-      const int row = blockIdx.x * kQueries + warp_index() * kSquare + SquareSums::row(i);
+      const int row = first_query() + SquareSums::row(i);
       const int column = k * kSquare + SquareSums::column(i);
       if (row >= op.out.rows || column >= op.source.dim) continue;
       op.out[row][blockIdx.y * op.source.dim + column] = __fdividef(sums[k].values[i], totals[SquareSums::side(i)]);

@@ -6,6 +6,7 @@
 namespace volley::cuda {
 namespace {
 
+constexpr int kQueries = 128;
 constexpr int kKeys = kQueries / 2;
 constexpr int kThreads = kQueries / kSquare * kWarp;
 
@@ -97,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend_to_patches(const PatchAtte
 
 template <int kDim>
 void launch_attention(const Queue& queue, const PatchAttention& op) {
-  launch<attend_to_patches<kDim>>(queue, "vision_attention", {attention_grid(op), kThreads}, op);
+  launch<attend_to_patches<kDim>>(queue, "vision_attention", {attention_grid(op, kThreads), kThreads}, op);
 }
 
 }  // namespace

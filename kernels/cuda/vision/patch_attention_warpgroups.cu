@@ -7,12 +7,12 @@
 namespace volley::cuda {
 namespace {
 
-constexpr int kThreads = kQueries / kSquare * kWarp;
 constexpr int kKeys = 64;
 constexpr int kKeySquares = kKeys / kSquare;
 constexpr int kDimSquares = kUsualDim / kSquare;
 constexpr int kRowChunks = kUsualDim / kChunk;
-constexpr int kStages = 3;
+constexpr int kStages = 2;
+constexpr int kTeamWarps = kKeys / 8;  // they copy one tile
 
 // Keys or values in wgmma's core matrices of 8 patches by 8 columns, which it reads along either side.
 struct CoreTile {
@@ -23,7 +23,9 @@ struct CoreTile {
     return across << 32 | along << 16 | shared_address(first) % (1 << 18) / 16;
   }
   __device__ uint64_t as_keys(int dim_square) const { return descriptor(chunks[0][2 * dim_square], 8, 8 * kRowChunks); }
-  __device__ uint64_t as_values(int key_square) const { return descriptor(chunks[2 * key_square][0], 8 * kRowChunks, 8); }
+  __device__ uint64_t as_values(int key_square) const {
+    return descriptor(chunks[2 * key_square][0], 8 * kRowChunks, 8);
+  }
 };
 
 struct KeysAndValues {
@@ -31,8 +33,7 @@ struct KeysAndValues {
 
   // Past the last patch it repeats that one, which gets no weight. Columns past the head's width stay as they are.
   __device__ void start_copies(const PatchHeads& heads, int first) {
-    static_assert(kThreads == 4 * kKeys);
-    const int key = warp_index() * 8 + lane_index() % 8;
+    const int key = warp_index() % kTeamWarps * 8 + lane_index() % 8;
     const int64_t offset = heads.offset(blockIdx.y, min(first + key, heads.grid.patches() - 1));
 #pragma unroll
     for (int round = 0; round < ceil_div(kRowChunks, 4); ++round) {
@@ -52,7 +53,7 @@ __device__ LeftSquare load_queries(const PatchAttention& op, int square) {
   LeftSquare queries;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int row = min(blockIdx.x * kQueries + warp_index() * kSquare + SquareSums::row(2 * i), op.out.rows - 1);
+    const int row = min(first_query() + SquareSums::row(2 * i), op.out.rows - 1);
     const int column = square * kSquare + SquareSums::column(2 * i);
     const Half* pair = heads.queries + heads.offset(blockIdx.y, op.first_patch + row) + column;
     queries.pairs[i] = column < heads.dim ? *reinterpret_cast<const uint32_t*>(pair) : 0;
@@ -63,31 +64,40 @@ __device__ LeftSquare load_queries(const PatchAttention& op, int square) {
 template <int kCount>
 __device__ __forceinline__ void pin_all(SquareSums (&squares)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount * SquareSums::kValues; ++i) pin(squares[i / SquareSums::kValues].values[i % SquareSums::kValues]);
+  for (int i = 0; i < kCount * SquareSums::kValues; ++i)
+    pin(squares[i / SquareSums::kValues].values[i % SquareSums::kValues]);
 }
 
-__global__ void __launch_bounds__(kThreads, 2) attend_in_warpgroups(const __grid_constant__ PatchAttention op) {
+template <int kTeams>
+__global__ void __launch_bounds__(kTeams * kTeamWarps * kWarp, 2 / kTeams)
+    attend_in_warpgroups(const __grid_constant__ PatchAttention op) {
   if (!kWarpgroupCode) return __trap();
   extern __shared__ __align__(128) uint4 core_memory[];
   auto* stages = reinterpret_cast<KeysAndValues*>(core_memory);
-  for (size_t i = threadIdx.x; i < kStages * sizeof(KeysAndValues) / sizeof(uint4); i += kThreads) core_memory[i] = {};
+  for (size_t i = threadIdx.x; i < kStages * kTeams * sizeof(KeysAndValues) / sizeof(uint4); i += blockDim.x)
+    core_memory[i] = {};
   __syncthreads();
   enter_kernel();
   const int patches = op.source.grid.patches();
-  stages[0].start_copies(op.source, 0);
+  const auto copy_stage = [&](int first_tile) {
+    const int tile = first_tile + warp_index() / kTeamWarps;
+    stages[tile % (kStages * kTeams)].start_copies(op.source, tile * kKeys);
+  };
+  copy_stage(0);
   Attending<kDimSquares> own(op.source.dim);
 #pragma unroll
   for (int k = 0; k < kDimSquares; ++k) own.queries[k] = load_queries(op, k);
-  close_and_await_batches<1>();
 
 #pragma unroll 1
   for (int tile = 0; tile * kKeys < patches; ++tile) {
-    // The next stage's last readers have all passed the barrier of the tile before.
-    stages[(tile + 1) % kStages].start_copies(op.source, (tile + 1) * kKeys);
-    close_and_await_batches<1>();
-    fence_before_copies();
-    __syncthreads();
-    const auto& [keys, values] = stages[tile % kStages].tiles;
+    if (tile % kTeams == 0) {
+      await_own_copies();
+      // The fence would wait for the next copies too, if they had started.
+      fence_before_copies();
+      __syncthreads();
+      copy_stage(tile + kTeams);
+    }
+    const auto& [keys, values] = stages[tile % (kStages * kTeams)].tiles;
 
     SquareSums scores[kKeySquares];
     pin_all(scores);
@@ -119,7 +129,11 @@ __global__ void __launch_bounds__(kThreads, 2) attend_in_warpgroups(const __grid
 }  // namespace
 
 void attend_patches_in_warpgroups(const Queue& queue, const PatchAttention& op) {
-  launch<attend_in_warpgroups>(queue, "vision_attention", {attention_grid(op), kThreads, kStages * sizeof(KeysAndValues)}, op);
+  if (getenv("VA"))
+    return launch<attend_in_warpgroups<1>>(queue, "vision_attention",
+                                           {attention_grid(op, 256), 256, kStages * sizeof(KeysAndValues)}, op);
+  launch<attend_in_warpgroups<2>>(queue, "vision_attention",
+                                  {attention_grid(op, 512), 512, 2 * kStages * sizeof(KeysAndValues)}, op);
 }
 
 }  // namespace volley::cuda

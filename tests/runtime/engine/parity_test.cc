@@ -74,7 +74,10 @@ TEST_P(GridTest, PipelineCutsChangeNoBit) {
 TEST_P(GridTest, Int8WeightsDoNotDependOnTheTpDegree) {
   const RecordedModel model("qwen4_exp");
   for (const int group : {64, 0}) {
-    Settings settings{.context = kContext, .weights = {.trunk = Precision::kInt8, .trunk_group = group}};
+    // The ranks round no sum of so short a chunk.
+    Settings settings{.context = kContext,
+                      .chunk = kFewestSharedRows - 1,
+                      .weights = {.trunk = Precision::kInt8, .trunk_group = group}};
     const Scores whole = score_with(*model.weights, settings, model.tokens);
     const double cost = mean_difference(whole.logprobs, model.logprobs);
     settings.tp = 4;
