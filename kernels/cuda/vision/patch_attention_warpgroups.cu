@@ -13,6 +13,9 @@ constexpr int kDimSquares = kUsualDim / kSquare;
 constexpr int kRowChunks = kUsualDim / kChunk;
 constexpr int kStages = 2;
 constexpr int kTeamWarps = kKeys / 8;  // they copy one tile
+constexpr int kTeams = 2;              // all warps read every tile, so more of them take fewer bytes from L2
+constexpr int kThreads = kTeams * kTeamWarps * kWarp;
+constexpr int kTiles = kStages * kTeams;
 
 // Keys or values in wgmma's core matrices of 8 patches by 8 columns, which it reads along either side.
 struct CoreTile {
@@ -68,20 +71,17 @@ __device__ __forceinline__ void pin_all(SquareSums (&squares)[kCount]) {
     pin(squares[i / SquareSums::kValues].values[i % SquareSums::kValues]);
 }
 
-template <int kTeams>
-__global__ void __launch_bounds__(kTeams * kTeamWarps * kWarp, 2 / kTeams)
-    attend_in_warpgroups(const __grid_constant__ PatchAttention op) {
+__global__ void __launch_bounds__(kThreads, 1) attend_in_warpgroups(const __grid_constant__ PatchAttention op) {
   if (!kWarpgroupCode) return __trap();
   extern __shared__ __align__(128) uint4 core_memory[];
   auto* stages = reinterpret_cast<KeysAndValues*>(core_memory);
-  for (size_t i = threadIdx.x; i < kStages * kTeams * sizeof(KeysAndValues) / sizeof(uint4); i += blockDim.x)
-    core_memory[i] = {};
+  for (size_t i = threadIdx.x; i < kTiles * sizeof(KeysAndValues) / sizeof(uint4); i += kThreads) core_memory[i] = {};
   __syncthreads();
   enter_kernel();
   const int patches = op.source.grid.patches();
   const auto copy_stage = [&](int first_tile) {
     const int tile = first_tile + warp_index() / kTeamWarps;
-    stages[tile % (kStages * kTeams)].start_copies(op.source, tile * kKeys);
+    stages[tile % kTiles].start_copies(op.source, tile * kKeys);
   };
   copy_stage(0);
   Attending<kDimSquares> own(op.source.dim);
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kTeams * kTeamWarps * kWarp, 2 / kTeams)
       __syncthreads();
       copy_stage(tile + kTeams);
     }
-    const auto& [keys, values] = stages[tile % (kStages * kTeams)].tiles;
+    const auto& [keys, values] = stages[tile % kTiles].tiles;
 
     SquareSums scores[kKeySquares];
     pin_all(scores);
@@ -129,11 +129,8 @@ __global__ void __launch_bounds__(kTeams * kTeamWarps * kWarp, 2 / kTeams)
 }  // namespace
 
 void attend_patches_in_warpgroups(const Queue& queue, const PatchAttention& op) {
-  if (getenv("VA"))
-    return launch<attend_in_warpgroups<1>>(queue, "vision_attention",
-                                           {attention_grid(op, 256), 256, kStages * sizeof(KeysAndValues)}, op);
-  launch<attend_in_warpgroups<2>>(queue, "vision_attention",
-                                  {attention_grid(op, 512), 512, 2 * kStages * sizeof(KeysAndValues)}, op);
+  launch<attend_in_warpgroups>(queue, "vision_attention",
+                               {attention_grid(op, kThreads), kThreads, kTiles * sizeof(KeysAndValues)}, op);
 }
 
 }  // namespace volley::cuda

@@ -74,7 +74,11 @@ std::vector<int32_t> DraftPolicy::choose_guesses(std::span<const int32_t> tokens
 }
 
 int DraftPolicy::choose_drafts(int most, const DraftLoad& load) const {
-  return copy_goes_on_ ? 0 : best_count(chances_of_drafts(most), load, true).count;
+  if (copy_goes_on_) return 0;
+  // A request that runs alone finds out its acceptance, if any could pay.
+  const bool explores = tried_ == 0 && load.sequences == 1;
+  const int likely = best_count(chances_of_drafts(most), load, true).count;
+  return likely == 0 && explores ? best_count(std::vector(most, 1.0), load, true).count : likely;
 }
 
 }  // namespace volley

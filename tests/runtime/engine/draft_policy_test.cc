@@ -62,6 +62,15 @@ TEST(DraftPolicy, DraftsOnlyIfTheWholeRoundBeatsAPlainStep) {
   EXPECT_EQ(policy.choose_drafts(4, {1, kDearSecondRow}), 4);
 }
 
+TEST(DraftPolicy, ALoneRequestTriesDraftsThatPayOnlyIfNearlyAllAreRight) {
+  constexpr StepCosts kDear = costs_of(0.7, 0.1, 0.4);
+  DraftPolicy policy;
+  EXPECT_EQ(policy.choose_drafts(4, {1, kDear}), 4);
+  EXPECT_EQ(policy.choose_drafts(4, {1, costs_of(0, 1, 0.1)}), 0);
+  play_rounds(policy, 1);
+  EXPECT_EQ(policy.choose_drafts(4, {1, kDear}), 0);
+}
+
 TEST(DraftPolicy, ALongMatchReplacesTheHeadsDraftsAndAShortOneDoesNot) {
   const auto guesses_after = [](int matched) {
     DraftPolicy policy;

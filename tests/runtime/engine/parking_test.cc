@@ -96,7 +96,7 @@ TEST_P(ParkingTest, AConversationGoesOnFromRamAndFromTheStoreAsIfItHadNeverLeft)
                                                            {"qwen3_5_mtp", {.pp = two(), .drafts = 3}}};
   for (const auto& [name, settings] : jobs) {
     SCOPED_TRACE(name);
-    const auto weights = predictable(RecordedModel(name).weights);
+    const auto weights = predictable(without_choices(RecordedModel(name).weights, /*indexers_choose=*/true));
     const Plan plan = plan_for(*weights, settings);
     const auto greedy = [](Tokens prompt, int length) {
       return Request{.prompt = std::move(prompt), .max_tokens = length};

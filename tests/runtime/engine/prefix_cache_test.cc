@@ -124,9 +124,9 @@ TEST_P(EngineTest, WithoutRecurrentStateAnyCommonPrefixServes) {
 TEST_P(EngineTest, RequestsThatArriveTogetherReadTheirCommonPrefixOnce) {
   for (const char* name : {"qwen4_exp", "llama"}) {
     SCOPED_TRACE(name);
-    const RecordedModel model(name);
+    const auto weights = without_choices(RecordedModel(name).weights);
     const Settings settings{.pp = on_gpu() ? 1 : 2, .context = 512, .chunk = 48, .sequences = 4, .saved_states = 4};
-    run_job(*model.weights, settings, [&](Engine& engine) {
+    run_job(*weights, settings, [&](Engine& engine) {
       Client client(engine);
       for (int i = 0; i < 4; ++i) client.send(sampled(random_text(1, 300) + Tokens(20, 191 + i), 30));
       client.advance_until([&] { return client.stats().running == 4; });

@@ -99,11 +99,11 @@ std::unique_ptr<WeightSource> with_ties(std::unique_ptr<WeightSource> weights) {
   });
 }
 
-std::unique_ptr<WeightSource> without_choices(std::unique_ptr<WeightSource> weights) {
+std::unique_ptr<WeightSource> without_choices(std::unique_ptr<WeightSource> weights, bool indexers_choose) {
   auto edited = std::make_unique<EditedWeights>(std::move(weights), [](const StageMemory&, Backend&) {});
   ModelSpec& model = edited->spec();
   model.moe.top_k = model.moe.experts;
-  if (model.attention.indexer.heads > 0) model.attention.indexer.budget = 2048;
+  if (model.attention.indexer.heads > 0 && !indexers_choose) model.attention.indexer.budget = 2048;
   return edited;
 }
 

@@ -32,7 +32,7 @@ std::unique_ptr<WeightSource> overflowing(std::unique_ptr<WeightSource> weights)
 std::unique_ptr<WeightSource> with_ties(std::unique_ptr<WeightSource> weights);
 // The same weights, but routers and indexers take all their candidates. A GPU rounds differently in steps of different
 // lengths, and among hundreds of answers that tips a few near ties of so small a model.
-std::unique_ptr<WeightSource> without_choices(std::unique_ptr<WeightSource> weights);
+std::unique_ptr<WeightSource> without_choices(std::unique_ptr<WeightSource> weights, bool indexers_choose = false);
 // The same weights, but only tokens 2 and 3 have logits other than zero, so that even a random MTP head is often right.
 std::unique_ptr<WeightSource> predictable(std::unique_ptr<WeightSource> weights);
 // The same weights, but the MTP head chooses among these tokens.
