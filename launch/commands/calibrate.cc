@@ -53,6 +53,7 @@ constexpr std::array kTrials{
     Trial{"bf16", {.trunk = Precision::kInt8, .hyper_connections = Precision::kNative}, 12, 1, 3072, 1024, "bf16", 32},
     Trial{"bf16", kInt8, 24, 4, 1024, 128},
     Trial{"q2_0", kNative, 24, 1, 3072, 512},
+    Trial{"iq3_xxs", kNative, 16, 1, 1024, 1024, "q6_k", 32},
     Trial{"fp8", kInt8, 24, 1, 3072, 1024},
     Trial{"q4_k", kInt8, 24, 1, 1024, 512, "bf16", 64},
     Trial{"q4_0", kNative, 16, 1, 6144, 6144},
@@ -67,10 +68,11 @@ constexpr std::array kTrials{
     Trial{"", kInt8, 12, 1, 1024, 256, "bf16", 32, "qwen3.5-27b"},
     Trial{"q4_k", kNative, 24, 1, 4096, 1024, "q4_k", 64, "qwen3-30b-a3b"},
     Trial{"awq", kNative, 24, 1, 2048, 2048, "bf16", 64, "qwen3.5-35b-a3b"},
+    Trial{"iq3_s", kNative, 20, 1, 1024, 512, "q4_k", 32, "qwen3.5-35b-a3b"},
     Trial{"q8_0", kNative, 16, 1, 8192, 4096, "q8_0", 16, "qwen3.5-35b-a3b"}};
 
 constexpr int kDrafts = 3;
-constexpr std::array kPrompts{40, 100, 300};
+constexpr std::array kPrompts{40, 70, 120, 300};
 constexpr std::array<DecodeStep, 13> kSteps{{{2, 2},
                                              {5, 5},
                                              {10, 10},

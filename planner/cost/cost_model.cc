@@ -267,8 +267,10 @@ void GroupCosts::add_misses(Range moe_layers, StageCost& cost) const {
   cost.times.decode[Part::kMisses] = moe_layers.count * (kMissLaunches * launch_seconds_ + kMissBookkeeping +
                                                          expected_wait(costs, moe.top_k, cost.hit_rate));
   // In prefill the absent experts stream in beside the arithmetic.
-  const double streamed_bytes = (1 - resident) * distinct_experts(moe, chunk_rows(limits)) * prefill_chunks(limits) *
-                                static_cast<double>(one_each);
+  // A short chunk uses few, and mostly the hot ones.
+  const double used = distinct_experts(moe, std::pow(chunk_rows(limits), kWindowPower));
+  const double absent = std::lerp(1 - cost.hit_rate, 1 - resident, used / moe.experts);
+  const double streamed_bytes = absent * used * prefill_chunks(limits) * static_cast<double>(one_each);
   double streaming = streamed_bytes / (kStreamingShare * pcie_bandwidth_);
   if (on_disk && resident < 1) {
     // The page cache keeps the experts that are used most.

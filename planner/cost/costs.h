@@ -54,6 +54,7 @@ enum class Cost : uint8_t {
   kExpertBytes,
   kExpertUnpack,
   kExpertBlocks,
+  kExpertGrids,
   kExpertDp4a,
   kStateBytes,
   kKvBytes,
@@ -73,6 +74,7 @@ enum class Cost : uint8_t {
   kPrefillExpertBytes,
   kPrefillExpertUnpack,
   kPrefillExpertBlocks,
+  kPrefillExpertGrids,
   kPrefillExpertFlops,
   kPrefillScanRow,
   kPrefillScanFlops,
@@ -92,6 +94,7 @@ enum class Cost : uint8_t {
   kBatchExpertBytes,
   kBatchExpertUnpack,
   kBatchExpertBlocks,
+  kBatchExpertGrids,
   kBatchExpertQ2,
   kBatchExpertFlops,
   kBatchStateBytes,
@@ -117,7 +120,7 @@ enum class Cost : uint8_t {
   kManyDenseFlops,
   kFurtherDenseFlops,
 };
-inline constexpr size_t kCosts = 77;
+inline constexpr size_t kCosts = 80;
 
 // What an amount counts. A constant for events is in microseconds; the others multiply the time at the device's peak.
 enum class Unit : uint8_t { kEvents, kBytes, kTensorFlops, kFp32Flops };

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "planner/cost/costs.h"
+#include "planner/cost/work.h"
 #include "planner/plan.h"
 
 namespace volley {
@@ -26,8 +26,7 @@ struct StepCosts {
   PassCosts model;
   PassCosts draft;
   MoeShape moe;
-  // Neighbouring tokens of a text share experts: a window of w rows uses as many as w to this power unrelated rows.
-  double window_power = 0.71;
+  double window_power = kWindowPower;  // 1 for unrelated rows
 
   // How many units of `scale` a pass through the model has.
   double units(Scale scale, int sequences, int rows) const;

@@ -63,7 +63,7 @@ int paced_rows(const ModelSpec& model, const Plan& plan, double seconds) {
   constexpr int kLongPrompt = 32768;
   constexpr double kHopelessFactor = 4;
   // The step also holds the streams' rows and their drafts, and a real text uses the experts unevenly.
-  constexpr double kShareOfPause = 0.7;
+  constexpr double kShareOfPause = 0.6;
   const StepLimits& limits = plan.limits();
   const StepPrices prices(model, {}, plan,
                           {.prompt_tokens = std::min(limits.context, kLongPrompt), .answer_tokens = 0});

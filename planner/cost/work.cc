@@ -214,10 +214,15 @@ class WorkCounter {
     const double count = 3.0 * layout.hidden * layout.width;
     const auto bytes = static_cast<double>(layout.weight_bytes());
     const double in_blocks = layout.format.gate_up.packed() ? count : 0;
+    // The IQ types look their weights up in grids.
+    const double in_grids = layout.format.gate_up.packing.code >= CodeType::kIq3S ? in_blocks : 0;
     const double reads = distinct_experts(block.shape, chunk_rows(limits_)) * chunks_;
     work_[kExpertBytes] += std::max<double>(block.shape.top_k, load_.experts) * bytes;
     work_[kExpertUnpack] += block.shape.top_k * (to_unpack(count, bytes) - in_blocks);
     work_[has_q2_tiles(layout) ? kExpertDp4a : kExpertBlocks] += block.shape.top_k * in_blocks;
+    work_[kExpertGrids] += block.shape.top_k * in_grids;
+    work_[kBatchExpertGrids] += in_grids;
+    work_[kPrefillExpertGrids] += reads * in_grids;
     work_[kBatchExpertBytes] += bytes;
     work_[kBatchExpertUnpack] += to_unpack(count, bytes) - in_blocks;
     work_[has_q2_tiles(layout) ? kBatchExpertQ2 : kBatchExpertBlocks] += in_blocks;
@@ -318,8 +323,9 @@ StepTimes time_work(const ByCost& work, const DeviceSpec& device) {
 
 double chunk_overhead(const ByCost& work, const DeviceSpec& device) {
   ByCost of_chunks;
-  for (const Cost cost : {kPrefillLaunch, kPrefillDenseBytes, kPrefillDenseUnpack, kPrefillShortFlops,
-                          kPrefillExpertTiles, kPrefillExpertBytes, kPrefillExpertUnpack, kPrefillExpertBlocks})
+  for (const Cost cost :
+       {kPrefillLaunch, kPrefillDenseBytes, kPrefillDenseUnpack, kPrefillShortFlops, kPrefillExpertTiles,
+        kPrefillExpertBytes, kPrefillExpertUnpack, kPrefillExpertBlocks, kPrefillExpertGrids})
     of_chunks[cost] = work[cost];
   return time_work(of_chunks, device).prefill.total();
 }

@@ -35,6 +35,9 @@ size_t decode_bytes(const StageMemory& memory, const DecodeLoad& load);
 // The chunks of a prefill of the full context.
 int prefill_chunks(const StepLimits& limits);
 constexpr int chunk_rows(const StepLimits& limits) { return std::min(limits.rows, limits.context); }
+// Neighbouring tokens of a text share experts: w of them use as many as w to this power unrelated rows.
+inline constexpr double kWindowPower = 0.71;
+
 // How many of a layer's experts that many rows use, if routing is even.
 double distinct_experts(const MoeShape& shape, double rows);
 

@@ -77,7 +77,7 @@ TEST_F(Capacity, AChunkBesideStreamsFitsThePauseUnlessThatHalvesPrefill) {
     const int rows = paced_rows(model, plan, pause);
     return std::pair(time_of(rows), rows / time_of(rows) / (4096 / time_of(4096)));
   };
-  EXPECT_THAT(chunk("h200", 0.1).first, DoubleNear(0.069, 0.001));
+  EXPECT_THAT(chunk("h200", 0.1).first, DoubleNear(0.059, 0.001));
   EXPECT_EQ(chunk("h200", 1000).second, 1);
   const auto [seconds, speed] = chunk("h200", 0.025);
   EXPECT_GT(seconds, 0.025);
