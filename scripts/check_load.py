@@ -22,6 +22,8 @@ from typing import Any, NamedTuple
 
 PATIENCE = 600
 LEAST_REQUESTS = 6
+# Making one may load the host's certificates, which would count as the server's time.
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Workload(NamedTuple):
@@ -61,7 +63,7 @@ def post(url: str, body: dict[str, Any]) -> Any:
     request = urllib.request.Request(
         url + "/v1/completions", json.dumps(body | {"temperature": 0}).encode(), {"Content-Type": "application/json"}
     )
-    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE)
+    return OPENER.open(request, timeout=PATIENCE)
 
 
 def ask(url: str, prompt: list[int], answer: int) -> Timing:

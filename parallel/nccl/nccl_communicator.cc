@@ -291,8 +291,10 @@ class NcclCommunicator final : public Communicator {
   }
 
   void warm_up_pipeline(std::span<float> values) {
-    if (pipeline_->index() > 0) receive_from_previous_stage(values);
-    if (pipeline_->index() + 1 < grid_.pp) send_to_next_stage(values);
+    if (!pipeline_) return;
+    const int stage = pipeline_->index();
+    if (stage > 0) receive_from_previous_stage(values);
+    if (stage + 1 < grid_.pp) send_to_next_stage(values);
   }
 
   Grid grid_;

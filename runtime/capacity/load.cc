@@ -4,6 +4,7 @@
 #include <limits>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "base/error.h"
 #include "base/random.h"
@@ -32,7 +33,11 @@ class Crowd {
       ask(users_[index], 1, ceil_div(int64_t{requests_.answer_tokens} * (index + 1), int64_t{users}));
     }
     while (measured_ < users * rounds) {
-      if (!batcher_.advance()) throw Failure("the scheduler stood still under a simulated load");
+      if (!batcher_.advance() && on_their_way_.empty())
+        throw Failure("the scheduler stood still under a simulated load");
+      // By the time that a user's next request arrives, the next step has begun without it.
+      for (auto& [request, output] : std::exchange(on_their_way_, {}))
+        batcher_.add(std::move(request), std::move(output));
       for (User& user : users_) look_at(user, rounds);
     }
     const double tokens = requests_.answer_tokens;
@@ -57,7 +62,7 @@ class Crowd {
       request.prompt.push_back(static_cast<int32_t>(random_bits(seed + 1, position) % engine_.model().vocabulary));
     }
     user = {.output = std::make_shared<RequestOutput>(), .round = user.round, .asked_at = engine_.now()};
-    batcher_.add(std::move(request), user.output);
+    on_their_way_.emplace_back(std::move(request), user.output);
   }
 
   void look_at(User& user, int rounds) {
@@ -77,6 +82,7 @@ class Crowd {
   PricedEngine engine_;
   Batcher batcher_;
   std::vector<User> users_;
+  std::vector<std::pair<Request, std::shared_ptr<RequestOutput>>> on_their_way_;
   uint64_t asked_ = 0;
   int measured_ = 0;
   double waiting_ = 0;

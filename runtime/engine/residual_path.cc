@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "base/error.h"
+
 namespace volley {
 namespace {
 
@@ -29,6 +31,7 @@ ResidualPath::ResidualPath(const StageMemory& memory, Operators& ops, Communicat
       incoming_(part(memory.sharing.incoming, rows)) {}
 
 void ResidualPath::embed(const Batch& batch) {
+  if (!memory_.embedding) throw Failure("this stage has no embedding");
   const int hidden = memory_.residual.hidden;
   ops_.embed(batch, *memory_.embedding, residual_);
   // The streams start alike, so one of them is enough to send.

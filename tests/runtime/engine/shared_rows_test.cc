@@ -101,6 +101,7 @@ TEST_P(SharedRowsTest, RanksThatDivideTheSamplingDrawTheSameTokensAndSendLess) {
       const StepResult result = engine.collect();
       engine.take_distributions();
       std::vector<std::tuple<int32_t, float, int32_t>> drawn;
+      drawn.reserve(rows);
       for (int row = 0; row < rows; ++row)
         drawn.emplace_back(result.samples[row].token, result.samples[row].logprob,
                            result.alternatives[row].at(1).token);
