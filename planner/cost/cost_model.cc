@@ -176,7 +176,7 @@ GroupCosts::GroupCosts(const CostModel& cost_model, std::span<const RankDevice> 
                      static_cast<double>(std::ranges::count(devices, devices.front().host, &RankDevice::host))),
       share_in_ram_(std::min(1.0, static_cast<double>(devices.front().host_spec.ram_bytes.value_or(SIZE_MAX)) /
                                       static_cast<double>(cost_model.expert_bytes() + 1))),
-      launch_seconds_(devices.front().spec.constants[Cost::kLaunch] * devices.front().spec.unit_time(Unit::kEvents)),
+      launch_seconds_(devices.front().spec.seconds(Cost::kLaunch, 1)),
       before_(1),
       second_halves_(1) {
   for (const RankDevice& device : devices.subspan(1)) {

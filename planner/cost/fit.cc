@@ -25,7 +25,7 @@ double least_constant(Cost cost, const DeviceSpec& device) {
 
 double predicted_seconds(const ByCost& work, const DeviceSpec& device) {
   double seconds = 0;
-  for (const Cost cost : kAllCosts) seconds += work[cost] * device.constants[cost] * device.unit_time(info(cost).unit);
+  for (const Cost cost : kAllCosts) seconds += device.seconds(cost, work[cost]);
   return seconds;
 }
 

@@ -18,7 +18,7 @@ constexpr double kCpuDraft = 0.1;
 
 void add_work(const ByCost& work, const DeviceSpec& device, PassCosts& pass) {
   for (const Cost cost : kAllCosts) {
-    pass[info(cost).scale] += work[cost] * device.constants[cost] * device.unit_time(info(cost).unit);
+    pass[info(cost).scale] += device.seconds(cost, work[cost]);
   }
 }
 

@@ -316,7 +316,7 @@ StepTimes time_work(const ByCost& work, const DeviceSpec& device) {
   for (const Cost cost : kAllCosts) {
     if (!for_one_row(cost) && !for_prefill(cost)) continue;
     Times& phase = for_prefill(cost) ? times.prefill : times.decode;
-    phase[info(cost).part] += work[cost] * device.constants[cost] * device.unit_time(info(cost).unit);
+    phase[info(cost).part] += device.seconds(cost, work[cost]);
   }
   return times;
 }

@@ -28,6 +28,10 @@ double DeviceSpec::unit_time(Unit unit) const {
   return 1 / (unit == Unit::kBytes ? bandwidth : unit == Unit::kTensorFlops ? tensor_flops : fp32_flops);
 }
 
+double DeviceSpec::seconds(Cost cost, double amount) const {
+  return amount * constants[cost] * unit_time(info(cost).unit);
+}
+
 size_t RankDevice::capacity(bool alone) const {
   return std::min(free_bytes - std::min(free_bytes, reserve(alone)), limit_bytes);
 }

@@ -40,6 +40,8 @@ struct DeviceSpec {
   bool gpu() const { return compute_capability > 0; }
   // Seconds for one of an amount, at a constant of 1.
   double unit_time(Unit unit) const;
+  // Of that much of a kind of work, at this device's constant.
+  double seconds(Cost cost, double amount) const;
   friend bool operator==(const DeviceSpec&, const DeviceSpec&) = default;
 };
 

@@ -1,4 +1,4 @@
-// The two grouped GEMMs of experts_grouped.cu with Hopper's wgmma, chosen from 128 rows up if experts have many
+// The two grouped GEMMs of experts_grouped.cu with Hopper's wgmma, chosen from 65 rows up if experts have many
 // rows each. The intermediate is stored in sorted order, so the down GEMM reads consecutive rows.
 
 #include <cstdint>
