@@ -11,3 +11,6 @@ else()
 endif()
 target_link_libraries(volley_parallel PUBLIC volley_kernels PRIVATE MPI::MPI_C)
 target_compile_definitions(volley_parallel PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+
+# Before glibc 2.34, shm_open is in librt.
+target_link_libraries(volley_parallel PRIVATE rt)
