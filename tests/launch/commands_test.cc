@@ -52,6 +52,15 @@ TEST_P(Commands, ScoreAgreesWithTransformersOnEveryGrid) {
   }
 }
 
+TEST_P(Commands, ScoreAgreesWithTransformersForEveryFamilyOnSeveralRanks) {
+  for (const char* name : {"qwen4_moe", "qwen4", "qwen3_next", "qwen2", "granitemoe"}) {
+    const TinyModel model(name, GetParam());
+    for (const Words& flags : {Words{"--tp", "2", "--chunk", "37"}, {"--pp", "2", "--chunk", "5"}}) {
+      EXPECT_LE(drift(json_of(model.score(flags)), model), 0.005) << name << testing::PrintToString(flags);
+    }
+  }
+}
+
 // The first chunk shares its rows and runs in halves. The rest of the text has too few rows, and takes short sums.
 TEST_P(Commands, ScoreAgreesWithTransformersHoweverTensorRanksSum) {
   const TinyModel model("qwen4_exp", GetParam());

@@ -5,6 +5,7 @@
 #include "base/base64.h"
 #include "base/bytes.h"
 #include "base/file.h"
+#include "kernels/backend.h"
 #include "tests/launch/seeing_model.h"
 #include "tests/launch/server.h"
 
@@ -23,8 +24,9 @@ json text_part(const std::string& text) { return {{"type", "text"}, {"text", tex
 json image_part(const std::string& url) { return {{"type", "image_url"}, {"image_url", {{"url", url}}}}; }
 json user(const json& content) { return {{"role", "user"}, {"content", content}}; }
 
-// The one with two images.
-json recorded_chat() { return json::parse(std::ifstream(kVisionData / kModel / "expected.json")).back(); }
+// Two have one image each, and the last has two.
+json recorded_chats() { return json::parse(std::ifstream(kVisionData / kModel / "expected.json")); }
+json recorded_chat() { return recorded_chats().back(); }
 
 json parts_of(const json& chat) {
   json parts = json::array();
@@ -38,7 +40,7 @@ json parts_of(const json& chat) {
 
 class ServeImages : public Serve {
  protected:
-  ServeImages() {
+  explicit ServeImages(const std::string& device = "cpu") : seer(kModel, device) {
     add_image_tokens(seer);
     add_vision_tower(kModel, seer.folder.path());
   }
@@ -57,16 +59,37 @@ class ServeImages : public Serve {
     EXPECT_EQ(exchange.finish(), 400);
     return exchange.json()["error"]["message"];
   }
-  int expect_recorded_answer() const {
-    const json recorded = recorded_chat();
+  int expect_recorded_answer(const json& recorded = recorded_chat()) const {
     Json answer = chat(json::array({user(parts_of(recorded))}));
     EXPECT_EQ(answer["usage"]["prompt_tokens"], recorded["prompt"].size()) << answer;
     EXPECT_NEAR(answer["choices"][0]["logprobs"]["content"][0]["logprob"], recorded["best_logprob"], 0.005);
     return answer["usage"]["prompt_tokens_details"]["cached_tokens"];
   }
 
-  TinyModel seer{kModel};
+  TinyModel seer;
 };
+
+// The device, and the flag that asks for two ranks. On one GPU they share it.
+class ServeImagesOnTwoRanks : public ServeImages,
+                              public testing::WithParamInterface<std::tuple<std::string, std::string>> {
+ protected:
+  ServeImagesOnTwoRanks() : ServeImages(std::get<0>(GetParam())) {}
+  void SetUp() override {
+    if (std::get<0>(GetParam()) == "cuda" && survey_gpus().gpus.empty()) GTEST_SKIP() << survey_gpus().why_none;
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Devices, ServeImagesOnTwoRanks,
+                         testing::Combine(testing::Values("cpu", "cuda"), testing::Values("tp", "pp")),
+                         [](const auto& run) { return std::get<1>(run.param) + '_' + std::get<0>(run.param); });
+
+TEST_P(ServeImagesOnTwoRanks, AnswersAsTransformersDoesColdAndCached) {
+  serve({"--" + std::get<1>(GetParam()), "2", "--chunk", "19"});
+  EXPECT_EQ(status()["ranks"].size(), 2);
+  for (const json& recorded : recorded_chats()) {
+    EXPECT_LT(expect_recorded_answer(recorded), 10);
+    EXPECT_GT(expect_recorded_answer(recorded), recorded["prompt"].size() - 10);
+  }
+}
 
 TEST_F(ServeImages, AnswersAsTransformersDoesColdCachedAndAfterARecovery) {
   serve({"--tp", "2", "--pp", "2", "--chunk", "16"});
