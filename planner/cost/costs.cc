@@ -106,8 +106,16 @@ const CostInfo& info(Cost cost) {
       {"many_dense_blocks", kFp32Flops, kProjections, 4, kMany},
       {"many_dense_flops", kTensorFlops, kProjections, 3, kManyRow},
       {"further_dense_flops", kTensorFlops, kProjections, 2, kFurtherRow},
+      {"prefill_cpu_flops", kTensorFlops, kProjections, 3, kPrefill},
   }};
   return kInfo[static_cast<size_t>(cost)];
+}
+
+bool occurs_on(Cost cost, bool gpu) {
+  using enum Cost;
+  constexpr std::array kOfTiles{kPrefillDenseFlops, kPrefillPlainFlops,  kPrefillStreamedFlops,
+                                kPrefillShortFlops, kPrefillDenseUnpack, kPrefillExpertTiles};
+  return gpu ? cost != kPrefillCpuFlops : std::ranges::count(kOfTiles, cost) == 0;
 }
 
 void share_among_families(ByCost& constants, const std::function<bool(Cost)>& known) {
@@ -117,7 +125,7 @@ void share_among_families(ByCost& constants, const std::function<bool(Cost)>& kn
                                      {kPlainBlocks, kDenseBlocks},
                                      {kPlainBlockBytes, kDenseBlockBytes},
                                      {kPlainKvBytes, kKvBytes},
-                                     {kPrefillPlainFlops, kPrefillDenseFlops},
+                                     {kPrefillCpuFlops, kPrefillDenseFlops},
                                      {kPrefillUnselectedFlops, kPrefillAttentionFlops}}) {
     if (known(usual) && !known(plain)) constants[plain] = constants[usual];
     if (known(plain) && !known(usual)) constants[usual] = constants[plain];

@@ -119,8 +119,9 @@ enum class Cost : uint8_t {
   kManyDenseBlocks,
   kManyDenseFlops,
   kFurtherDenseFlops,
+  kPrefillCpuFlops,
 };
-inline constexpr size_t kCosts = 80;
+inline constexpr size_t kCosts = 81;
 
 // What an amount counts. A constant for events is in microseconds; the others multiply the time at the device's peak.
 enum class Unit : uint8_t { kEvents, kBytes, kTensorFlops, kFp32Flops };
@@ -156,6 +157,9 @@ struct CostInfo {
 const CostInfo& info(Cost cost);
 inline bool for_one_row(Cost cost) { return info(cost).scale == Scale::kOneRow; }
 inline bool for_prefill(Cost cost) { return info(cost).scale == Scale::kPrefill; }
+
+// A GPU pads a prompt's rows to whole tiles and pays for filling them. A CPU multiplies just the rows.
+bool occurs_on(Cost cost, bool gpu);
 
 // A number for each kind of work: amounts, or a device's constants.
 struct ByCost {

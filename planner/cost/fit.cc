@@ -18,7 +18,10 @@ double least_constant(Cost cost, const DeviceSpec& device) {
   using enum Cost;
   if (cost == kPlainBytes || cost == kPlainBlockBytes || cost == kStateBytes || cost == kKvBytes)
     return device.gpu() ? 1 : 0;
-  return cost == kPrefillDenseFlops || cost == kPrefillPlainFlops || cost == kPrefillExpertFlops ? 1 : 0;
+  return cost == kPrefillDenseFlops || cost == kPrefillPlainFlops || cost == kPrefillExpertFlops ||
+                 cost == kPrefillCpuFlops
+             ? 1
+             : 0;
 }
 
 }  // namespace
@@ -37,6 +40,7 @@ ByCost fit_constants(const DeviceSpec& device, std::span<const Measurement> meas
     ByCost& share = shares.emplace_back();
     double& error = errors.emplace_back(-1);
     for (const Cost cost : kAllCosts) {
+      if (!occurs_on(cost, device.gpu())) continue;
       share[cost] = measured.work[cost] * info(cost).start * device.unit_time(info(cost).unit) / measured.seconds;
       error += share[cost];
     }

@@ -114,7 +114,8 @@ class WorkCounter {
           : plain() ? kPrefillPlainFlops
                     : kPrefillDenseFlops] += 2 * weights_of(matrix) * padded;
     if (!streamed) work_[kPrefillShortFlops] += 2 * weights_of(matrix) * std::min(rows, kShortRows) * chunks_;
-    work_[kPrefillDenseBlocks] += 2 * weights_in_blocks(matrix) * padded;
+    work_[kPrefillDenseBlocks] += 2 * weights_in_blocks(matrix) * rows * chunks_;
+    work_[kPrefillCpuFlops] += 2 * weights_of(matrix) * rows * chunks_;
   }
 
   // A decode step reads the earlier positions and writes one.

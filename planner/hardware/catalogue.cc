@@ -159,7 +159,9 @@ std::string device_file_text(const DeviceSpec& device) {
       device.fp32_flops / 1e12, device.pcie, device.nvlink);
   if (device.multiprocessors > 0) text += fmt::format("multiprocessors = {}\n", device.multiprocessors);
   text += "\n[device.constants]\n";
-  for (const Cost cost : kAllCosts) text += fmt::format("{} = {:.4g}\n", info(cost).name, device.constants[cost]);
+  for (const Cost cost : kAllCosts) {
+    if (occurs_on(cost, device.gpu())) text += fmt::format("{} = {:.4g}\n", info(cost).name, device.constants[cost]);
+  }
   return text;
 }
 

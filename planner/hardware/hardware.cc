@@ -29,7 +29,7 @@ double DeviceSpec::unit_time(Unit unit) const {
 }
 
 double DeviceSpec::seconds(Cost cost, double amount) const {
-  return amount * constants[cost] * unit_time(info(cost).unit);
+  return occurs_on(cost, gpu()) ? amount * constants[cost] * unit_time(info(cost).unit) : 0;
 }
 
 size_t RankDevice::capacity(bool alone) const {

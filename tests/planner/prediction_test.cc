@@ -160,6 +160,26 @@ TEST(Prediction, PaysForContextLinksAndHops) {
   EXPECT_THAT(stages_at_work, testing::AllOf(testing::Gt(2.5), testing::Le(4 * 16 / 19.0)));
 }
 
+TEST(Prediction, ACpuPaysForNoTilesAndKeepsTheConstantOfAnOlderFile) {
+  Catalogue catalogue;
+  DeviceSpec cpu{.memory_bytes = 16 * kGiB};
+  cpu.constants[Cost::kPrefillCpuFlops] = 7;
+  std::string text = device_file_text(cpu);
+  text.replace(text.find("prefill_cpu_flops"), info(Cost::kPrefillCpuFlops).name.size(), "prefill_dense_flops");
+  catalogue.add(text, "cpu.toml");
+  cpu = catalogue.named("cpu");
+  EXPECT_EQ(cpu.constants[Cost::kPrefillCpuFlops], 7);
+
+  const ModelSpec model = real_model();
+  const StageMemory memory = counted_stage(model, shard_of(model, kInt8Trunk));
+  const auto seconds = [&](int rows) {
+    return time_work(prefill_work(memory, rows, rows), cpu).prefill[Part::kProjections];
+  };
+  const double each = seconds(11) - seconds(10);
+  EXPECT_NEAR(seconds(129) - seconds(128), each, 1e-6 * each);
+  EXPECT_NEAR(seconds(600) - seconds(10), 590 * each, 1e-6 * each);
+}
+
 TEST(Prediction, ADenseLayerReadsNoFasterThanTheDataSheet) {
   const DeviceSpec card = Catalogue().named(kReferenceDevice);
   for (const Cost cost : {Cost::kPlainBytes, Cost::kPlainBlockBytes}) {
