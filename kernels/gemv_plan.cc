@@ -49,17 +49,10 @@ std::vector<int> deal_rows(std::span<const GemvMatrixShape> matrices, int blocks
 struct BlockWork {
   int tiles = 0;      // the most that any has
   int step_cols = 0;  // the longest step of any reader
-  bool needs_long_runs = false;
 };
 
 int batches_of(const GemvPlan& plan, const BlockWork& work) {
   return ceil_div(plan.slice_cols, kMostBatchSteps * work.step_cols);
-}
-
-// Memory serves long runs faster. A team that reads plain rows in several batches takes only a little of each at a
-// time.
-bool reads_short_runs(const GemvPlan& plan, const BlockWork& work) {
-  return work.needs_long_runs && batches_of(plan, work) > 1;
 }
 
 // A rough time for one block, in cycles. A warp waits for each batch of its weights, and four warps issue at once.
@@ -72,8 +65,7 @@ double block_cycles(const GemvPlan& plan, const BlockWork& work, int rows) {
   const double waiting = ceil_div(work.tiles, plan.teams) * batches_of(plan, work) * kLatency + 1.5 * issue;
   const double staging = kLatency + rows * plan.parts * plan.slice_cols / kStagedPerCycle;
   const double busy = issue * ceil_div(plan.teams * plan.parts, 4);
-  return (reads_short_runs(plan, work) ? 2 : 1) * plan.windows * (staging + std::hypot(waiting, busy)) +
-         10 * plan.parts;
+  return plan.windows * (staging + std::hypot(waiting, busy)) + 10 * plan.parts;
 }
 
 }  // namespace
@@ -102,17 +94,14 @@ WeightReader choose_reader(MatrixFormat format, int cols) {
 GemvPlan plan_gemv(const Architecture& architecture, std::span<const GemvMatrixShape> matrices, int cols, int rows) {
   const auto bytes_of = [](const GemvMatrixShape& matrix) { return matrix.rows * matrix.row_bytes; };
   const GemvMatrixShape& largest = *std::ranges::max_element(matrices, {}, bytes_of);
-  // One of two blocks can stream while the other starts or ends, but each has its own copy of the input.
-  const int side_by_side = bytes_of(largest) > 8 * kMiB && rows <= 2 ? 2 : 1;
-  const int capacity =
-      static_cast<int>(std::min(architecture.shared_bytes, most_shared_bytes(rows))) / side_by_side - kReservedBytes;
-  const int most_warps = most_gemv_warps(architecture.volta(), rows) / side_by_side;
+  const int capacity = static_cast<int>(std::min(architecture.shared_bytes, most_shared_bytes(rows))) - kReservedBytes;
+  const int most_warps = most_gemv_warps(architecture.volta(), rows);
   GemvPlan best;
   double least_cycles = std::numeric_limits<double>::infinity();
   // More blocks than fit at once have fewer tiles each, and so room for wider windows.
   for (int waves = 1;; waves += ceil_div(waves, 2)) {
-    GemvPlan plan{.block_rows = deal_rows(matrices, waves * side_by_side * architecture.multiprocessors)};
-    BlockWork work{.needs_long_runs = largest.reader < WeightReader::kAnyPacking && rows <= kMmaColumns};
+    GemvPlan plan{.block_rows = deal_rows(matrices, waves * architecture.multiprocessors)};
+    BlockWork work;
     for (size_t i = 0; i < matrices.size(); ++i) {
       work.tiles = std::max(work.tiles, matrices[i].slots * ceil_div(plan.block_rows[i], kGemvTile));
       work.step_cols = std::max(work.step_cols, step_cols(matrices[i].reader));
@@ -134,10 +123,10 @@ GemvPlan plan_gemv(const Architecture& architecture, std::span<const GemvMatrixS
       const double cycles = waves * block_cycles(plan, work, rows);
       if (cycles < least_cycles) least_cycles = cycles, best = plan;
     }
-    if ((best.windows == 1 && !reads_short_runs(best, work)) || work.tiles <= 2) break;
+    if (best.windows == 1 || work.tiles <= 2) break;
   }
-  best.shared_percent = std::min(100, ceil_div(100 * side_by_side * (best.shared_bytes + kReservedBytes),
-                                               static_cast<int>(architecture.shared_bytes)));
+  best.shared_percent =
+      std::min(100, ceil_div(100 * (best.shared_bytes + kReservedBytes), static_cast<int>(architecture.shared_bytes)));
   return best;
 }
 

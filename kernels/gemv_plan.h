@@ -19,7 +19,7 @@ inline constexpr int kRowLanes = 4;
 // The input rows that one MMA takes.
 inline constexpr int kMmaColumns = 8;
 // The steps whose weights a warp fetches at once, if its registers hold them.
-inline constexpr int kMostBatchSteps = 4;
+inline constexpr int kMostBatchSteps = 2;
 // Room for the largest grid of an IQ type.
 inline constexpr int kGridBytes = 8 << 10;
 
@@ -97,7 +97,7 @@ struct GemvPlan {
   int input_stride = 0;
   int sums_offset = 0;
   int shared_bytes = 0;
-  int shared_percent = 0;  // of an SM's, for the blocks that are to run side by side
+  int shared_percent = 0;  // of an SM's
 };
 
 // For matrices of `cols` columns, none of them empty, and `rows` input rows.

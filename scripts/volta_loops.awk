@@ -29,10 +29,11 @@ function add_loop(ratio) {
 
 $1 == "Function" && $2 == ":" {
   family = ""
-  if ($3 ~ /gemv_kernelILi1/) family = "GEMV, 1 to 8 rows"
-  if ($3 ~ /gemv_kernelILi2/) family = "GEMV, 9 to 16 rows"
-  if ($3 ~ /experts_ungrouped/) family = "experts, 1 to 3 rows"
-  if ($3 ~ /experts_small_m/) family = "experts, 4 to 32 rows"
+  if ($3 ~ /gemv_kernelILi1E/) family = "GEMV, one row"
+  if ($3 ~ /gemv_kernelILi8E/) family = "GEMV, 2 to 8 rows"
+  if ($3 ~ /gemv_kernelILi16E/) family = "GEMV, 9 to 16 rows"
+  if ($3 ~ /experts_ungrouped/) family = "experts, one row"
+  if ($3 ~ /experts_small_m/) family = "experts, 2 to 32 rows"
   products = bytes = 0
   inner = -1
 }

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "kernels/backend.h"
+#include "kernels/cuda/common/chains.h"
 #include "kernels/cuda/common/handles.h"
 #include "kernels/cuda/devices.h"
 #include "kernels/cuda/ops.h"
@@ -22,16 +23,19 @@ namespace {
 
 using cuda::check;
 
-// Captures what is queued on a stream while it lives.
+// Captures what is queued while it lives. `chains` may be null.
 class Capture {
  public:
-  explicit Capture(cudaStream_t stream) : stream_(stream) {
+  Capture(cuda::Queue& queue, cuda::Chains* chains) : queue_(queue), stream_(queue.stream) {
     // Thread-local mode, because NCCL's threads make CUDA calls of their own during the capture.
-    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "starting a graph");
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "starting a graph");
+    queue.chains = chains;
+    if (chains != nullptr) chains->begin();
   }
   Capture(const Capture&) = delete;
   Capture& operator=(const Capture&) = delete;
   ~Capture() {
+    queue_.chains = nullptr;
     cudaGraph_t abandoned = nullptr;
     if (stream_ != nullptr && cudaStreamEndCapture(stream_, &abandoned) == cudaSuccess) cudaGraphDestroy(abandoned);
   }
@@ -43,6 +47,7 @@ class Capture {
   }
 
  private:
+  cuda::Queue& queue_;
   cudaStream_t stream_;
 };
 
@@ -54,7 +59,11 @@ class CudaBackend final : public Backend {
         stream_(cuda::make_stream()),
         second_stream_(cuda::make_urgent_stream()),
         transfers_(stream_.get(), timeout),
-        queue_{stream_.get(), device_.architecture, nullptr, &log_} {}
+        queue_{stream_.get(), device_.architecture, nullptr, &log_} {
+    // The host's own deadline must pass first, as it can name the cause.
+    if (!device_.architecture.dependent_launch())
+      chains_ = std::make_unique<cuda::Chains>(stream_.get(), device_.architecture.multiprocessors, 2 * timeout);
+  }
 
   DeviceMemory allocate(size_t bytes) override {
     select();
@@ -222,7 +231,8 @@ class CudaBackend final : public Backend {
  private:
   cuda::GraphExec make_graph(const std::function<void()>& work, cuda::LaunchLog& log) {
     std::swap(log_, log);
-    Capture scope(queue().stream);
+    select();
+    Capture scope(queue_, chains_.get());
     work();
     const cuda::Graph graph = scope.finish();
     std::swap(log_, log);
@@ -278,6 +288,7 @@ class CudaBackend final : public Backend {
   cuda::Stream stream_;
   cuda::Stream second_stream_;
   cuda::Transfers transfers_;
+  std::unique_ptr<cuda::Chains> chains_;  // before Hopper
   cuda::LaunchLog log_;
   cuda::Queue queue_;
   Carver scratch_{std::span<std::byte>()};

@@ -13,13 +13,14 @@ constexpr uint32_t kQuietNan = 0x7FFFFFFF;
 
 // Each thread reduces one value. `patience` is in nanoseconds.
 __global__ void __launch_bounds__(Mailbox::kBlockValues)
-    peer_sum_kernel(PeerGroup group, Mailbox* own, uint64_t patience, float* values, int count) {
-  enter_kernel();
+    peer_sum_kernel(const Link link, PeerGroup group, Mailbox* own, uint64_t patience, float* values, int count) {
+  const Turn turn(link);
+  turn.await();
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
-  const uint32_t turn = __ldcg(&group.turns[blockIdx.x]);
+  const uint32_t side = __ldcg(&group.turns[blockIdx.x]);
   uint32_t share = index < count ? __float_as_uint(__ldcg(values + index)) : 0;
   __syncthreads();
-  if (threadIdx.x == 0) group.turns[blockIdx.x] = turn ^ 1;
+  if (threadIdx.x == 0) group.turns[blockIdx.x] = side ^ 1;
   if (index >= count) return;
 
   if (share == Mailbox::kEmpty) share = kQuietNan;
@@ -28,10 +29,10 @@ __global__ void __launch_bounds__(Mailbox::kBlockValues)
   for (int rank = 0; rank < kRanks; ++rank) {
     const bool peer = rank < group.size && rank != group.own;
     shares[rank] = peer ? Mailbox::kEmpty : share;
-    if (peer) *static_cast<volatile uint32_t*>(&group.mailboxes[rank]->words[turn & 1][group.own][index]) = share;
+    if (peer) *static_cast<volatile uint32_t*>(&group.mailboxes[rank]->words[side & 1][group.own][index]) = share;
   }
 
-  volatile uint32_t* const inbox = &own->words[turn & 1][0][index];
+  volatile uint32_t* const inbox = &own->words[side & 1][0][index];
   for (const uint64_t began = nanoseconds();;) {
     // All the loads are in flight before any is looked at.
 #pragma unroll

@@ -38,7 +38,7 @@ struct FeedForwardScratch {
 
 // A hyper-connection read of a few rows, between its kernels.
 struct FusedReadScratch {
-  static constexpr int kMaxRows = 8;
+  static constexpr int kMaxRows = 16;
   static constexpr int kMaxStreams = 4;
 
   Rows<float> partial;      // [rows, low_rank + streams, kMaxStreams]: each stream's part of down and inject

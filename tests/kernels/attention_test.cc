@@ -304,6 +304,16 @@ TEST_P(Conformance, AttendToLongChunks) {
   }
 }
 
+// Enough tokens that the tiles go round Hopper's ring several times, for both of its widths.
+TEST_P(Conformance, AttendToChunksInALongContext) {
+  const Schedule chunk = after(400, {{{{0, 251}}}});
+  check_attention(twin(), {{16, 8, 128, false, kEpsilon}, 64, chunk});
+  check_attention(twin(), {{16, 8, 256, true, kEpsilon, {4, 32, 512, 4}}, 16, chunk});
+  if (const std::vector<std::string> kernels = twin().tested().kernels_run(); !kernels.empty()) {
+    EXPECT_EQ(std::ranges::count(kernels, "attention"), 0) << "the rows gathered their own tokens";
+  }
+}
+
 TEST_P(Conformance, AttendWithAnInt8Cache) {
   for (AttentionCase test : std::vector<AttentionCase>{{kTinySparse, 8},
                                                        {{4, 2, 128, false, kEpsilon}, 64},

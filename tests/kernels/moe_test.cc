@@ -190,6 +190,14 @@ TEST_P(Conformance, MoeManySmallExperts) {
   check_moe(twin(), {{64, 1024, 16, 16, 0}, kF16Experts, int8_per(32), {1, 8, 130}});
 }
 
+// A few rows' shared expert runs beside their routing, unless it is too wide or its rows are not whole fours.
+TEST_P(Conformance, MoeSharedExpertsOfEveryWidth) {
+  for (const int width : {4, 196, 1536, 1600, 30})
+    check_moe(twin(), {{200, 8, 2, 32, width}, kF16Experts, int8_per(32), {3, 8, 9, 32}});
+  for (const StoredType type : {StoredType::kQ8Zero, StoredType::kQ4K})
+    check_moe(twin(), {{256, 8, 2, 32, 512}, kF16Experts, resident_format({type}, 256), {5, 17}});
+}
+
 // Experts with a few rows each, a dozen or several dozen, in steps that are too large for one block to route.
 TEST_P(Conformance, MoeMiddlingBatches) {
   const std::vector rows{33, 64, 127, 300, 900};
@@ -221,6 +229,7 @@ TEST_P(Conformance, MoeAbsentExperts) {
 TEST_P(Conformance, MoeGivesTiesToTheLowerExpert) {
   check_moe(twin(), {.shape = {64, 512, 10, 32, 0}, .experts = awq(32, 3), .distinct_routers = 75});
   check_moe(twin(), {.shape = {64, 40, 3, 32, 0}, .experts = kF16Experts, .distinct_routers = 1});
+  check_moe(twin(), {.shape = {64, 1000, 16, 16, 0}, .experts = kF16Experts, .distinct_routers = 2});
 }
 
 TEST_P(Conformance, MoeKeepsANanToItsRow) {

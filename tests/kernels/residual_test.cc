@@ -55,6 +55,31 @@ TEST_P(Conformance, WriteResidual) {
   }
 }
 
+// Each write needs the one before, and overwrites what that one read. Before Hopper a graph overlaps such kernels, in
+// ways that depend on their grids and on what comes between them, and there are more than it has counters for.
+TEST_P(Conformance, AGraphKeepsThousandsOfKernelsInOrder) {
+  constexpr int kRows = 1500;
+  constexpr int kWrites = 2600;
+  twin().start_case();
+  const std::array sides{twin().input("first", kRows, 32), twin().input("second", kRows, 32)};
+  const Rows<float> copy = twin().output("copy", 1, 32);
+  // With opposite signs the two turn about each other, and stay in range.
+  const std::array gains{twin().parameter("ahead", kRows, 0.3F, 0), twin().parameter("back", kRows, -0.3F, 0)};
+  const Tolerance tolerance{10 * kSingleNoise};
+  expect_agreement(
+      twin(), "a chain of writes", 0, {{"first", tolerance}, {"second", tolerance}, {"copy", tolerance}},
+      [=](const Twin::Side& on) {
+        for (int i = 0; i < kWrites; ++i) {
+          const int pair = i / 2;
+          const int rows = pair % 31 == 0 ? kRows : pair % 5 == 0 ? 300 : 1 + pair % 7;
+          const Rows<float> gain{gains.at(i % 2).data(), rows, 1, 1};
+          on->write_residual({on(sides.at(1 - i % 2).first(rows)), on(gain)}, on(sides.at(i % 2).first(rows)));
+          if (i % 97 == 0)
+            on->copy_bytes(std::as_bytes(on(sides[0].row(0))), std::as_writable_bytes(on(copy.row(0))).data());
+        }
+      });
+}
+
 struct ReadCase {
   ResidualShape shape;
   MatrixFormat format = kF16;
@@ -139,6 +164,17 @@ TEST_P(Conformance, ReadHyperConnectionsOfManyRows) {
     check_read(twin(), {.shape = {1024, 4, 320}, .format = format, .row_counts = {17, 50, 130}, .inject_format = kF16});
   check_read(twin(), {.shape = {256, 4, 70}, .row_counts = {33, 2200}});
   check_read(twin(), {.shape = {1000, 3, 30}, .row_counts = {40}});
+}
+
+// Hopper multiplies by `down` with wgmma once two halves of the inputs fill it, and by an `inject` of its format too.
+TEST_P(Conformance, ReadHyperConnectionsOfAWholeChunk) {
+  for (const MatrixFormat inject : {kF16, int8_per(64)})
+    check_read(twin(), {.shape = {64, 4, 260}, .format = int8_per(64), .row_counts = {3001}, .inject_format = inject});
+}
+
+TEST_P(Conformance, ReadHyperConnectionsOfNineToSixteenRows) {
+  for (const ResidualShape shape : {ResidualShape{2560, 4, 320}, {4096, 4, 64}, {96, 2, 16}})
+    check_read(twin(), {.shape = shape, .format = int8_per(32), .row_counts = {9, 16}, .inject_format = kF16});
 }
 
 TEST_P(Conformance, ReadHyperConnectionsWithoutInjectOrWrite) {

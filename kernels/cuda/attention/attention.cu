@@ -192,18 +192,18 @@ __device__ void write_result(const Attention& op, const Assignment& work, Square
 // For heads of up to kDim values. Grid: (row * splits + split, head tile).
 template <int kDim, KvEncoding kEncoding>
 __global__ void __launch_bounds__(kThreads, kEncoding == KvEncoding::kF16 ? kBlocksSideBySide : 1)
-    attend_tiles(AttentionStep step, int splits) {
+    attend_tiles(const Link link, AttentionStep step, int splits) {
   extern __shared__ uint4 tile_memory[];
   auto& shared = *reinterpret_cast<Shared<kDim>*>(tile_memory);
-  release_next_kernel();
+  const Turn turn(link);
   const Assignment work(step, splits);
   const AttentionCache& cache = step.op.cache;
   const int dim = step.op.shape.head_dim;
   const float scale = std::numbers::log2e_v<float> * rsqrtf(dim);
   const int column = lane_index() * kChunk;
   const Half* query = step.scratch.queries[work.row] + (work.heads.first + warp_index()) * dim + column;
-  if (work.first_token >= work.end_token) return leave_idle_block();
-  await_earlier_kernels();
+  if (work.first_token >= work.end_token) return leave_idle_block(turn);
+  turn.await();
 
   int slot = work.locate(step, work.first_token);
   const uint4 chunk =
@@ -241,11 +241,12 @@ __global__ void __launch_bounds__(kThreads, kEncoding == KvEncoding::kF16 ? kBlo
 constexpr int kCombineWarps = 8;
 
 // Each warp adds every kCombineWarps-th split of kWarp columns. Grid: (columns, head, row).
-__global__ void __launch_bounds__(kCombineWarps* kWarp) combine_splits(AttentionStep step, int splits) {
+__global__ void __launch_bounds__(kCombineWarps* kWarp)
+    combine_splits(const Link link, AttentionStep step, int splits) {
   static_assert(kMaxAttentionSplits == 2 * kWarp);
   constexpr int kWarpSplits = kMaxAttentionSplits / kCombineWarps;
   __shared__ float warp_sums[kCombineWarps][kWarp];
-  release_next_kernel();
+  const Turn turn(link);
   const Attention& op = step.op;
   const int row = blockIdx.z;
   const int head = blockIdx.y;
@@ -271,7 +272,7 @@ __global__ void __launch_bounds__(kCombineWarps* kWarp) combine_splits(Attention
   uintptr_t addresses = bits(parts[0]) | bits(parts[1]) | bits(gate) | bits(target);
 #pragma unroll
   for (const float* source : sources) addresses |= bits(source);
-  if (addresses != ~uintptr_t{0}) await_earlier_kernels();
+  if (!kOverlappingCode || addresses != ~uintptr_t{0}) turn.await();
 
   const SoftmaxPart low = *parts[0];
   const SoftmaxPart high = *parts[1];
@@ -303,15 +304,16 @@ constexpr int kFewSplits = 16;
 constexpr int kFewSplitThreads = 128;
 
 // The same for many rows with up to kFewSplits each. A thread adds two columns. Grid: (columns of all heads, row).
-__global__ void __launch_bounds__(kFewSplitThreads) combine_few_splits(AttentionStep step, int splits) {
-  release_next_kernel();
+__global__ void __launch_bounds__(kFewSplitThreads)
+    combine_few_splits(const Link link, AttentionStep step, int splits) {
+  const Turn turn(link);
   const Attention& op = step.op;
   const int row = blockIdx.y;
   const int column = 2 * (blockIdx.x * kFewSplitThreads + threadIdx.x);
   const int head = column / op.shape.head_dim;
   const int tokens = visible_tokens(op.shape.indexer, step.batch.rows[row].position + 1);
   const int used = ceil_div(tokens, split_tokens(tokens, splits));
-  await_earlier_kernels();
+  turn.await();
   if (head >= op.shape.heads) return;
 
   SoftmaxPart parts[kFewSplits];

@@ -44,8 +44,8 @@ __device__ inline const float* gate_logits(const Attention& op, int row, int hea
 
 // A grid is sized for the longest context, so most of its blocks may have no work. They exit at once, to make room for
 // later kernels. One block that waits is enough to keep the kernels in order.
-__device__ inline void leave_idle_block() {
-  if (blockIdx.x == 0) await_earlier_kernels();
+__device__ inline void leave_idle_block(const Turn& turn) {
+  if (blockIdx.x == 0) turn.await();
 }
 
 // exp2f() without its care for subnormal results.

@@ -195,19 +195,19 @@ __device__ void keep_index_keys(const Attention& op, const Segment& segment) {
 }
 
 // Grid: (row, units).
-__global__ void __launch_bounds__(kWarps* kWarp) prepare_heads(AttentionStep step, int units) {
+__global__ void __launch_bounds__(kWarps* kWarp) prepare_heads(const Link link, AttentionStep step, int units) {
   __shared__ float buffers[kWarps][AttentionShape::kMaxHeadDim];
-  release_next_kernel();
+  const Turn turn(link);
   const int row = blockIdx.x;
   const int unit = blockIdx.y * kWarps + warp_index();
-  if (unit >= units) return await_earlier_kernels();
+  if (unit >= units) return turn.await();
   const BatchRow at = step.batch.rows[row];
   const RowShifts shifts = step.batch.shifts_of(row);
   const Segment segment = step.batch.segments[at.segment];
   const Job job = find_job(step, row, at, segment, unit);
   const HeadValues weights(job.norm.data(), job.norm.size());
   const Rotation rotation(step.op.rope, job.position, job.source != nullptr ? shifts.own : shifts.block);
-  await_earlier_kernels();
+  turn.await();
 
   if (job.has_target()) {
     HeadValues head =

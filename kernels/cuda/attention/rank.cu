@@ -82,14 +82,14 @@ __device__ void prefetch_token(const AttentionStep& step, int slot) {
 }
 
 // Grid: (blocks, row).
-__global__ void __launch_bounds__(kThreads) rank_row(AttentionStep step, int first_row) {
+__global__ void __launch_bounds__(kThreads) rank_row(const Link link, AttentionStep step, int first_row) {
   extern __shared__ int4 row_keys[];
-  release_next_kernel();
+  const Turn turn(link);
   const IndexerShape& indexer = step.op.shape.indexer;
   const int row = first_row + blockIdx.y;
   const BatchRow at = step.batch.rows[row];
   const int blocks = competing_blocks(indexer, at.position + 1);
-  if (blocks > step.ranked_blocks || int(blockIdx.x) * kBlockVecs * kVecSize >= blocks) return leave_idle_block();
+  if (blocks > step.ranked_blocks || int(blockIdx.x) * kBlockVecs * kVecSize >= blocks) return leave_idle_block(turn);
   const int wanted = indexer.budget / indexer.ratio;
   const int vec = blockIdx.x * kBlockVecs + warp_index();
   const int first_token = lane_index() / kTokenLanes;
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads) rank_row(AttentionStep step, int fir
 #pragma unroll
   for (int i = 0; i < kVecSize; ++i) first_slots[i] = slot_of(vec * kVecSize + i, first_token);
   int32_t* visible = step.scratch.visible[row];
-  await_earlier_kernels();
+  turn.await();
 
   stage_keys(step.scratch.scores[blockIdx.y], blocks, row_keys);
   __syncthreads();

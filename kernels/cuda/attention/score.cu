@@ -77,20 +77,20 @@ struct KeyShare {
 
 // Grid: (blocks, strided; row).
 template <int kDim>
-__global__ void __launch_bounds__(kThreads) score_row(AttentionStep step, int first_row) {
+__global__ void __launch_bounds__(kThreads) score_row(const Link link, AttentionStep step, int first_row) {
   extern __shared__ float4 row_queries[];
   using Keys = KeyShare<kDim>;
-  release_next_kernel();
+  const Turn turn(link);
   const IndexerShape& indexer = step.op.shape.indexer;
   const int row = first_row + blockIdx.y;
   const BatchRow at = step.batch.rows[row];
   const int blocks = competing_blocks(indexer, at.position + 1);
   int first = blockIdx.x * kRoundKeys;
-  if (first >= blocks) return leave_idle_block();
+  if (first >= blocks) return leave_idle_block(turn);
   const int old_blocks = step.batch.segments[at.segment].first_position / indexer.ratio;
   Keys next;
   next.fetch(step, at.segment, first, {0, old_blocks});
-  await_earlier_kernels();
+  turn.await();
 
   next.fetch(step, at.segment, first, {old_blocks, blocks - old_blocks});
   const auto* queries = reinterpret_cast<const float4*>(step.scratch.index_queries[row]);

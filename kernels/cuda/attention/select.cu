@@ -162,21 +162,21 @@ __device__ void list_chosen(Shared& shared, const Keys& row, Threshold threshold
 }
 
 // Grid: (row).
-__global__ void __launch_bounds__(kThreads) select_row(AttentionStep step, int first_row) {
+__global__ void __launch_bounds__(kThreads) select_row(const Link link, AttentionStep step, int first_row) {
   __shared__ Shared shared;
   extern __shared__ int chosen[];  // followed by the last, incomplete block
-  release_next_kernel();
+  const Turn turn(link);
   const IndexerShape& indexer = step.op.shape.indexer;
   const int row = first_row + blockIdx.x;
   const BatchRow at = step.batch.rows[row];
   const Keys keys{step.scratch.scores[blockIdx.x], competing_blocks(indexer, at.position + 1)};
-  if (keys.blocks <= step.ranked_blocks) return await_earlier_kernels();
+  if (keys.blocks <= step.ranked_blocks) return turn.await();
   const int wanted = indexer.budget / indexer.ratio;
   const int tokens = visible_tokens(indexer, at.position + 1);
   reinterpret_cast<int4*>(shared.histogram)[threadIdx.x] = {};
   if (threadIdx.x == 0) chosen[wanted] = keys.blocks;
   __syncthreads();
-  await_earlier_kernels();
+  turn.await();
 
   if (wanted > 0) list_chosen(shared, keys, find_threshold(shared, keys, wanted), chosen);
   __syncthreads();

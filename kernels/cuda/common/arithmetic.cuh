@@ -162,9 +162,9 @@ __device__ inline uint4 load_streaming(const void* address) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
 #elif __CUDA_ARCH__ >= 750
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.cs.nc.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
 #else
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.cs.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
 #endif
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "l"(address), "l"(read_once_policy()));
@@ -191,7 +191,18 @@ __device__ inline T load_weights(const T* address) {
   }
   return value;
 #else
-  return __ldg(address);
+  T value;
+  auto* words = reinterpret_cast<uint32_t*>(&value);
+  if constexpr (sizeof(T) == 16) {
+    asm("ld.global.cs.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+        : "l"(address));
+  } else if constexpr (sizeof(T) == 8) {
+    asm("ld.global.cs.nc.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(address));
+  } else {
+    asm("ld.global.cs.nc.u32 %0, [%1];" : "=r"(words[0]) : "l"(address));
+  }
+  return value;
 #endif
 }
 

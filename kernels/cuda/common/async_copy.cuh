@@ -29,6 +29,14 @@ class CopyBarrier {
 #endif
   }
 
+  // The phase will also wait for the copies that this thread has started with start_copy().
+  __device__ void arrive_after_own_copies() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+#endif
+    arrive();
+  }
+
   // Counts as one arrival, once the weights are there. Both addresses and the size are multiples of 16.
   // The target is shared::cta because on sm_120 shared::cluster calls into the driver, which takes gigabytes for that.
   __device__ void copy(const void* weights, uint32_t bytes, void* target) {
@@ -99,14 +107,6 @@ __device__ inline void start_copy(const float* scale, float* target) {
 __device__ inline void start_copy(const uint4* operands, uint32_t target) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(operands) : "memory");
-#endif
-}
-
-// Ends a batch of this thread's calls of start_copy(), and waits for all but the last kPending batches.
-template <int kPending>
-__device__ inline void close_and_await_batches() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
 }
 

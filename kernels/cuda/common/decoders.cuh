@@ -81,16 +81,17 @@ struct Int8Decoder {
   }
   // The weight is (code / 128) * h(128 * scale): that factor is about the group's largest weight, so it is a normal
   // FP16 number where the scale itself would be subnormal.
-  __device__ static Chunk decode(const Raw& raw) {
-    const __half2 factor = as_half2(pack_weights(128 * raw.scale, 128 * raw.scale));
+  __device__ static uint32_t factor_of(float scale) { return pack_weights(128 * scale, 128 * scale); }
+  __device__ static Chunk decode(const Raw& raw) { return decode(raw.codes, factor_of(raw.scale)); }
+  __device__ static Chunk decode(uint4 codes, uint32_t factor) {
     const __half2 nine = as_half2(0x48804880U);
-    const uint32_t words[] = {raw.codes.x, raw.codes.y, raw.codes.z, raw.codes.w};
+    const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
     Chunk result;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       // The FP16 pattern 0x4800 | b is 8 + b / 128, and b is the code plus 128.
       const uint32_t biased = __byte_perm(words[i / 2] ^ 0x80808080U, 0x48484848U, i % 2 == 0 ? 0x4140 : 0x4342);
-      result.pairs[i] = as_bits(__hmul2(__hsub2(as_half2(biased), nine), factor));
+      result.pairs[i] = as_bits(__hmul2(__hsub2(as_half2(biased), nine), as_half2(factor)));
     }
     return result;
   }

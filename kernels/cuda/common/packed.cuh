@@ -82,6 +82,9 @@ __device__ inline const uint32_t* global_grid(CodeType code) {
   return kDeviceGridWords.data() + grid_words(code).first;
 }
 
+// The smallest FP16 number.
+inline constexpr float kBareUnit = 0x1p-24F;
+
 namespace levels {
 
 inline constexpr uint32_t kBothHalves = 0x00010001U;
@@ -103,26 +106,33 @@ __device__ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selecto
 __device__ inline uint32_t spread(uint32_t record) { return __byte_perm(record, 0, 0x4140); }
 
 // Converts codes of kLow low and kHigh high bits. Fields keep their position within a byte and base() is chosen to
-// suit, which saves most shifts.
-template <int kLow, int kHigh, int kPair = 0>
+// suit, which saves most shifts. With kBare the fields are left alone in their halves, as subnormal numbers.
+template <int kLow, int kHigh, bool kBare = false, int kPair = 0>
 __device__ __forceinline__ void from_fields(uint2 codes, uint32_t extra, uint32_t zero, Chunk& out) {
   constexpr int kStart = kPair * kLow % 16;
   constexpr int kBit = kStart % 8;
   const uint32_t word = (kPair * kLow < 16 ? codes.x : codes.y) >> (kStart - kBit);
-  uint32_t biased = insert_field<(((1U << kLow) - 1) << kBit) * kBothHalves>(word, base(kBit));
+  constexpr uint32_t kField = (((1U << kLow) - 1) << kBit) * kBothHalves;
+  uint32_t biased = kBare ? word & kField : insert_field<kField>(word, base(kBit));
   if constexpr (kHigh > 0) {
     constexpr int kUp = kBit + kLow - kPair * kHigh;
     const uint32_t moved = extra << (kUp > 0 ? kUp : 0) >> (kUp < 0 ? -kUp : 0);
     biased = insert_field<(((1U << kHigh) - 1) << (kBit + kLow)) * kBothHalves>(moved, biased);
   }
-  out.pairs[kPair] = less(biased, base(kBit) + zero * (kBothHalves << kBit));
-  if constexpr (kPair + 1 < kChunkPairs) from_fields<kLow, kHigh, kPair + 1>(codes, extra, zero, out);
+  out.pairs[kPair] = kBare ? biased : less(biased, base(kBit) + zero * (kBothHalves << kBit));
+  if constexpr (kPair + 1 < kChunkPairs) from_fields<kLow, kHigh, kBare, kPair + 1>(codes, extra, zero, out);
 }
 
 // Four unsigned bytes less `zero`, in units of the lowest bit of `base_pair`.
 __device__ __forceinline__ void from_bytes(uint32_t bytes, uint32_t base_pair, uint32_t zero, uint32_t* pairs) {
   pairs[0] = less(__byte_perm(bytes, base_pair, 0x5150), base_pair + zero * kBothHalves);
   pairs[1] = less(__byte_perm(bytes, base_pair, 0x5352), base_pair + zero * kBothHalves);
+}
+
+// The same as subnormal numbers.
+__device__ __forceinline__ void bare_bytes(uint32_t bytes, uint32_t* pairs) {
+  pairs[0] = __byte_perm(bytes, 0, 0x4140);
+  pairs[1] = __byte_perm(bytes, 0, 0x4342);
 }
 
 // Converts E4M3 bytes 2i and 2i + 1 to FP16, divided by 256. The fields only have to move, since FP16 has one more bit
@@ -211,7 +221,8 @@ __device__ __forceinline__ void for_each_index(Visitor visit) {
 }
 
 // The exact levels, over level_divisor, of codes whose records have kWords words. `grid` has the code's grid_words.
-template <int kWords, int kCount, class Records>
+// With kBare, codes that are plain numbers come as they are, times kBareUnit and the weight of their place in a byte.
+template <int kWords, bool kBare = false, int kCount, class Records>
 __device__ __forceinline__ void decode_levels(Packing packing, const uint32_t* grid, const Records& records,
                                               Chunk (&out)[kCount]) {
   using namespace levels;
@@ -222,9 +233,9 @@ __device__ __forceinline__ void decode_levels(Packing packing, const uint32_t* g
   const uint32_t zero = packing.zero;
   if constexpr (kWords == 1) {
     if (code == CodeType::kBits2) {
-      each([&](int i) { from_fields<2, 0>(words(i), 0, zero, out[i]); });
+      each([&](int i) { from_fields<2, 0, kBare>(words(i), 0, zero, out[i]); });
     } else if (code == CodeType::kBits3) {
-      each([&](int i) { from_fields<2, 1>(words(i), spread(records.short_extra(i)), zero, out[i]); });
+      each([&](int i) { from_fields<2, 1, kBare>(words(i), spread(records.short_extra(i)), zero, out[i]); });
     } else if (code == CodeType::kIq2S) {
       each([&](int i) { from_iq2(grid, word(i), records.factor(i), out[i]); });
     } else {
@@ -232,19 +243,23 @@ __device__ __forceinline__ void decode_levels(Packing packing, const uint32_t* g
     }
   } else if constexpr (kWords == 2) {
     if (code == CodeType::kBits4) {
-      each([&](int i) { from_fields<4, 0>(words(i), 0, zero, out[i]); });
+      each([&](int i) { from_fields<4, 0, kBare>(words(i), 0, zero, out[i]); });
     } else if (code == CodeType::kE2m1) {
       each([&](int i) { from_e2m1(words(i), out[i]); });
     } else if (code == CodeType::kIq4) {
       each([&](int i) { from_table<CodeType::kIq4>(words(i), out[i]); });
     } else if (code == CodeType::kBits5) {
-      each([&](int i) { from_fields<4, 1>(words(i), spread(records.short_extra(i)), zero, out[i]); });
+      each([&](int i) { from_fields<4, 1, kBare>(words(i), spread(records.short_extra(i)), zero, out[i]); });
     } else {
-      each([&](int i) { from_fields<4, 2>(words(i), records.word_extra(i), zero, out[i]); });
+      each([&](int i) { from_fields<4, 2, kBare>(words(i), records.word_extra(i), zero, out[i]); });
     }
   } else if (code == CodeType::kBits8) {
-    each(
-        [&](int i) { for_each_index<4>([&](int j) { from_bytes(word(i, j), base(7), zero, out[i].pairs + 2 * j); }); });
+    each([&](int i) {
+      for_each_index<4>([&](int j) {
+        kBare ? bare_bytes(word(i, j), out[i].pairs + 2 * j)
+              : from_bytes(word(i, j), base(7), zero, out[i].pairs + 2 * j);
+      });
+    });
   } else {
     each([&](int i) {
       for_each_index<kChunkPairs>([&](int j) { out[i].pairs[j] = from_e4m3(word(i, j / 2), j % 2); });

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "kernels/cuda/common/chains.h"
 
 namespace volley::cuda {
 namespace {
@@ -33,7 +34,8 @@ std::vector<const void*>& kernel_registry() {
   return kernels;
 }
 
-void Queue::launch(const void* kernel, std::string_view name, const LaunchShape& shape, void** arguments) const {
+void Queue::launch(const void* kernel, std::string_view name, const LaunchShape& shape, void** arguments,
+                   Link* link) const {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
   if (log->limit) {
     if (log->launches >= *log->limit) return;
@@ -50,7 +52,13 @@ void Queue::launch(const void* kernel, std::string_view name, const LaunchShape&
     attributes.at(count++).val.sharedMemCarveout = shape.shared_percent;
   }
   const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, stream, attributes.data(), count};
-  check(cudaLaunchKernelExC(&config, kernel, arguments), name);
+  const auto start = [&] { check(cudaLaunchKernelExC(&config, kernel, arguments), name); };
+  const auto blocks = static_cast<int>(shape.grid.x * shape.grid.y * shape.grid.z);
+  if (link != nullptr && chains != nullptr && shape.starts_early && chains->takes(stream, blocks)) {
+    chains->add(blocks, *link, start);
+  } else {
+    start();
+  }
   log->kernels.insert(name);
   ++log->launches;
   if (log->after_each) log->after_each();

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
 #include <functional>
 #include <optional>
 #include <set>
@@ -33,6 +34,22 @@ struct LaunchShape {
   int shared_percent = kAsNeeded;
 };
 
+// Counts a kernel's blocks.
+struct Progress {
+  uint32_t released;
+  uint32_t finished;
+};
+
+// The first parameter of a kernel that can be chained (chains.h). Turn, in launch.cuh, uses it.
+struct Link {
+  Progress* own = nullptr;            // null outside a chain
+  const Progress* awaited = nullptr;  // null where the launch itself waits for all earlier work
+  uint32_t awaited_blocks = 0;
+  uint32_t patience_seconds = 0;
+};
+
+class Chains;
+
 struct LaunchLog {
   std::set<std::string_view> kernels;
   int launches = 0;
@@ -45,15 +62,18 @@ struct LaunchLog {
 // Every kernel that the program can launch, so that all are loaded before a rank is ready.
 std::vector<const void*>& kernel_registry();
 
-// Where kernels are launched. From Hopper on a kernel may start while earlier ones still run; see launch.cuh.
+// Where kernels are launched. A kernel may start while earlier ones still run; see launch.cuh.
 struct Queue {
   cudaStream_t stream = nullptr;
   Architecture architecture;
   int* tickets = nullptr;  // kTickets zeros on the device, which every kernel leaves zero
   LaunchLog* log = nullptr;
+  Chains* chains = nullptr;  // while a graph is captured, on a card before Hopper
 
-  // `name` is a literal. Use cuda::launch, which checks the arguments' types.
-  void launch(const void* kernel, std::string_view name, const LaunchShape& shape, void** arguments) const;
+  // `name` is a literal. Use cuda::launch, which checks the arguments' types. `link` is the first of them, if the
+  // kernel has one.
+  void launch(const void* kernel, std::string_view name, const LaunchShape& shape, void** arguments,
+              Link* link = nullptr) const;
 };
 
 }  // namespace volley::cuda

@@ -21,10 +21,11 @@ __device__ __forceinline__ void take_registers() {
   if constexpr (kWarpgroupCode) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// 128 rows of 64 FP16 values in shared memory, aligned to kAlignment. They have wgmma's 128-byte swizzle: octet (eight
+// Rows of 64 FP16 values in shared memory, aligned to kAlignment. They have wgmma's 128-byte swizzle: octet (eight
 // values) i of row r lies at place i ^ r % 8.
-struct SwizzledRows {
-  static constexpr int kRows = 128;
+template <int kCount>
+struct Swizzled {
+  static constexpr int kRows = kCount;
   static constexpr int kAlignment = 1024;
 
   uint4 octets[kRows][8];
@@ -33,9 +34,11 @@ struct SwizzledRows {
   // The wgmma descriptor of the first 16 values of each row. That of the next 16 is greater by two.
   __device__ uint64_t descriptor() const {
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    return kSwizzle128 | uint64_t{kAlignment / 16} << 32 | 1 << 16 | shared_address(this) % (1 << 18) / 16;
+    return kSwizzle128 | uint64_t{kAlignment / 16} << 32 | uint64_t{kAlignment / 16} << 16 |
+           shared_address(this) % (1 << 18) / 16;
   }
 };
+using SwizzledRows = Swizzled<128>;
 
 // An instruction names its sums one by one, and eight more for every 16 rows.
 #define VOLLEY_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -76,7 +79,7 @@ __device__ __forceinline__ void start_wgmma(float (&d)[SwizzledRows::kRows / 8][
 
 // The same for four or five squares of sums, and for any descriptor. B is stored along its columns if kTransposed.
 template <bool kTransposed, int kSquares>
-__device__ __forceinline__ void start_wgmma(SquareSums (&d)[kSquares], const LeftSquare& a, uint64_t b) {
+__device__ __forceinline__ void start_wgmma(SquareSums* d, const LeftSquare& a, uint64_t b) {
   static_assert(kSquares == 4 || kSquares == 5);
   if constexpr (kWarpgroupCode && kSquares == 4) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" VOLLEY_SUMS_64
@@ -89,6 +92,15 @@ __device__ __forceinline__ void start_wgmma(SquareSums (&d)[kSquares], const Lef
                  : VOLLEY_SQUARE(0), VOLLEY_SQUARE(1), VOLLEY_SQUARE(2), VOLLEY_SQUARE(3), VOLLEY_SQUARE(4)
                  : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b), "n"(int{kTransposed}));
   }
+}
+
+// For four squares of sums, with A in shared memory too.
+__device__ __forceinline__ void start_wgmma(SquareSums* d, uint64_t a, uint64_t b) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" VOLLEY_SUMS_64 "}, %32, %33, 1, 1, 1, 0, 0;"
+               : VOLLEY_SQUARE(0), VOLLEY_SQUARE(1), VOLLEY_SQUARE(2), VOLLEY_SQUARE(3)
+               : "l"(a), "l"(b));
+#endif
 }
 
 // These two enclose calls of start_wgmma(), whose registers nothing else may touch in between. They must be in the same
@@ -108,5 +120,12 @@ __device__ __forceinline__ void await_wgmma() {
 // The compiler does not know that a wait changes the sums. This keeps their uses on one side of it.
 __device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 __device__ __forceinline__ void pin(uint32_t& operand) { asm volatile("" : "+r"(operand)::"memory"); }
+
+template <int kCount>
+__device__ __forceinline__ void pin_all(SquareSums (&squares)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount * SquareSums::kValues; ++i)
+    pin(squares[i / SquareSums::kValues].values[i % SquareSums::kValues]);
+}
 
 }  // namespace volley::cuda

@@ -119,7 +119,8 @@ __device__ bool writes_key_history(const DeltaNet& op, const Segment& segment, i
 }
 
 // Waits for earlier kernels, fills shared.tokens and brings the history up to date.
-__device__ void prepare_tokens(const DeltaNet& op, const Segment& segment, int* tickets, Shared& shared) {
+__device__ void prepare_tokens(const DeltaNet& op, const Segment& segment, int* tickets, Shared& shared,
+                               const Turn& turn) {
   const DeltaNetShape& shape = op.shape;
   const History& history = op.state.conv;
   const int head = blockIdx.x;
@@ -142,7 +143,7 @@ __device__ void prepare_tokens(const DeltaNet& op, const Segment& segment, int* 
   int entry = segment.first_position % history.length;
   const Rows<const float> source = part == kGate ? op.z : op.qkv;
   const float* inputs = source[segment.first_row] + (part == kGate ? out_column : channel);
-  await_earlier_kernels();
+  turn.await();
 
   float next = has_input ? *inputs : 0.0F;
   if (makes_gates) {
@@ -167,16 +168,24 @@ __device__ void prepare_tokens(const DeltaNet& op, const Segment& segment, int* 
   __syncthreads();
 }
 
-// Grid: (value head, segment). The state is loaded into registers before the wait. On Hopper a block takes only half of
-// an SM's registers, so it can do that while the kernel before it still runs.
-__global__ void __launch_bounds__(kThreads, kBlocksSideBySide) step_delta_net(Batch batch, DeltaNet op, int* tickets) {
+// With half of an SM's registers, a block can load its state beside a block of the kernel before it. Volta's and
+// Blackwell's code would spill within that half.
+#if __CUDA_ARCH__ >= 750 && __CUDA_ARCH__ <= 900
+constexpr int kBlocksEach = 2;
+#else
+constexpr int kBlocksEach = 1;
+#endif
+
+// Grid: (value head, segment). The state is loaded into registers before the wait.
+__global__ void __launch_bounds__(kThreads, kBlocksEach)
+    step_delta_net(const Link link, Batch batch, DeltaNet op, int* tickets) {
   extern __shared__ uint4 step_memory[];
   Shared& shared = *reinterpret_cast<Shared*>(step_memory);
-  release_next_kernel();
+  const Turn turn(link);
   const Segment segment = batch.segments[blockIdx.y];
-  if (segment.rows == 0) return await_earlier_kernels();
+  if (segment.rows == 0) return turn.await();
   StateSlice state(op, segment);
-  prepare_tokens(op, segment, tickets, shared);
+  prepare_tokens(op, segment, tickets, shared, turn);
 
   const DeltaNetShape& shape = op.shape;
   const int column = threadIdx.x - kGate * kDim;

@@ -1,6 +1,6 @@
 // Linear layers and the SwiGLU feed-forward block. linear() chooses the kernel by the number of input rows:
 //   1, from Hopper on   linear_streamed.cu, for F16 and int8 if the shapes suit it
-//   2 to 16             linear_small_m.cu, for F16, int8 and Q8_0
+//   2 to 16             linear_small_m.cu, for F16, int8 and Q8_0; before Hopper, from 7
 //   up to 16            gemv/gemv.cu
 //   more                one of those of linear_tiled.h
 
@@ -47,6 +47,9 @@ GemvInput gemv_input(const Queue& queue, Rows<const float> x, Carver& scratch) {
   return holds_pieces(x) && x.rows <= kMmaColumns ? GemvInput(x) : GemvInput(rounded(queue, x, scratch));
 }
 
+// Its many small blocks gain from dependent launch, but little from a chain.
+int fewest_small_m_rows(const Architecture& architecture) { return architecture.dependent_launch() ? 2 : 7; }
+
 std::span<float> split_room(int cols, int rows, Carver& scratch) {
   return scratch.take<float>(split_sums_count(cols, rows));
 }
@@ -61,7 +64,8 @@ void linear(const Queue& queue, Rows<const float> x, std::span<const Gemm> gemms
     const Operands operands = rounded(queue, x, scratch);
     return linear_tiled(queue, {operands}, gemms, split_room(x.cols, x.rows, scratch));
   }
-  if (x.rows > 1 && std::ranges::all_of(gemms, [](const Gemm& each) { return decodes_lightly(each.weights.format); })) {
+  if (x.rows >= fewest_small_m_rows(queue.architecture) &&
+      std::ranges::all_of(gemms, [](const Gemm& each) { return decodes_lightly(each.weights.format); })) {
     return linear_small_m(queue, rounded(queue, x, scratch), gemms);
   }
   gemv(queue, gemv_input(queue, x, scratch), gemms);

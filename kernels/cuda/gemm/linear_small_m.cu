@@ -1,4 +1,4 @@
-// The small-M GEMM, for F16, int8 and Q8_0 weights and 2 to 16 input rows, as in a batch of decodes or a window of
+// The small-M GEMM, for F16, int8 and Q8_0 weights and up to 16 input rows, as in a batch of decodes or a window of
 // drafts. These formats take little decoding, so it is quicker to read the rows through L1 than to wait for them in
 // shared memory, as gemv/ does.
 
@@ -25,10 +25,10 @@ struct SmallMGemms {
 // A block computes 32 outputs, and its warps split the inputs (split-K).
 template <int kMTiles>
 __global__ void __launch_bounds__(most_warps(kVoltaCode) * kWarp, 1)
-    small_m_kernel(const __grid_constant__ SmallMGemms op, Rows<const Half> x) {
+    small_m_kernel(const Link link, const __grid_constant__ SmallMGemms op, Rows<const Half> x) {
   extern __shared__ float4 parts[];  // [warp, row, fragment]
   constexpr int kRows = kMTiles * kMTileRows;
-  release_next_kernel();
+  const Turn turn(link);
   int index = 0;
   while (blockIdx.x >= op.first_block[index + 1]) ++index;
   const int first_output = (blockIdx.x - op.first_block[index]) * kWarpOutputs;
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(most_warps(kVoltaCode) * kWarp, 1)
       const int row = m_tile * kMTileRows + ExpertGemv::fragment();
       own[m_tile] = row < x.rows ? x[row] : nullptr;
     }
-    await_earlier_kernels();
+    turn.await();
     return own;
   };
   const auto multiply = [&](const auto& weights) {

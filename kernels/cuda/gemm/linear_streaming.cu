@@ -9,7 +9,6 @@
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/gemm/tile.cuh"
 #include "kernels/cuda/gemm/tiled_output.cuh"
-#include "kernels/formats/packings.h"
 
 namespace volley::cuda {
 namespace {
@@ -28,14 +27,6 @@ struct StreamingGemms {
   int split_steps;
   int64_t split_stride;
 };
-
-template <const Packing& kPacking, class Visitor>
-__device__ __forceinline__ bool with_known(MatrixFormat format, Visitor& visit) {
-  constexpr Packing kKnown = kPacking;
-  if (!format.packed() || format.packing != kKnown) return false;
-  visit(std::type_identity<KnownFragment<kPacking>>{});
-  return true;
-}
 
 // The warps of all matrices are numbered in one sequence, so a small matrix takes no block of its own.
 template <class Shape>
@@ -67,11 +58,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) streaming_kernel(const __g
         Fragment(gemm.weights, first_output(gemm) + Shape::fragment_output()), in,
         [&](int row) { return first_row + row; }, [] { await_earlier_kernels(); });
   };
-  const MatrixFormat format = matrix.format;
-  if (!with_known<kQ8ZeroPacking>(format, multiply) && !with_known<kQ4KPacking>(format, multiply) &&
-      !with_known<kQ5KPacking>(format, multiply) && !with_known<kQ6KPacking>(format, multiply)) {
-    with_fragment(format, multiply);
-  }
+  with_common_fragment(matrix.format, multiply);
   if (!tile.add_teams(in.rows)) return;
   // Finding it again frees registers in the main loop.
   const StreamedGemm& done = own_gemm<Shape>(op);

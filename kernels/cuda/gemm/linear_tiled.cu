@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "kernels/cuda/common/launch.cuh"
@@ -15,8 +16,9 @@ namespace {
 
 constexpr int kThreads = 128;
 
-__global__ void round_kernel(Rows<const float> x, Operands operands) {
-  enter_kernel();
+__global__ void round_kernel(const Link link, Rows<const float> x, Operands operands) {
+  const Turn turn(link);
+  turn.await();
   const int k = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
   if (k >= operands.cols) return;
   const OperandRow<float> row{x[blockIdx.x], x.cols};
@@ -63,6 +65,24 @@ SplitSums place_sums(int rows, std::span<Gemm> gemms, int splits, std::span<floa
 
 void multiply_splits(const Queue& queue, const Operands& x, std::span<const Gemm> placed, const SplitSums& sums) {
   linear_streaming(queue, {x}, placed, sums.splits, sums.first.rows * sums.first.stride);
+}
+
+// For so many rows that two splits of the first matrix fill the card with Hopper's tiles.
+std::optional<SplitSums> split_among_warpgroups(const Queue& queue, const Operands& x, std::span<Gemm> gemms,
+                                                std::span<float> room) {
+  constexpr int kSplits = 2;
+  const Matrix& first = gemms.front().weights;
+  const bool fits = x.interleaved && x.cols % (kSplits * kStepInputs) == 0 && first.rows % 4 == 0 &&
+                    room.size() / x.rows / padded_outputs(gemms) >= kSplits;
+  if (!fits || 3 * kSplits * warpgroup_tiles(x.rows, first.rows) < 2 * queue.architecture.multiprocessors)
+    return std::nullopt;
+  const SplitSums sums = place_sums(x.rows, gemms, kSplits, room);
+  const auto others = std::ranges::find_if(
+      gemms, [&](const Gemm& gemm) { return gemm.weights.format != first.format || !stores_float4(gemm); });
+  if (!linear_warpgroups(queue, {x}, {gemms.begin(), others}, kSplits, sums.first.rows * sums.first.stride))
+    return std::nullopt;
+  if (others != gemms.end()) multiply_splits(queue, x, {others, gemms.end()}, sums);
+  return sums;
 }
 
 // Launches the GEMMs that are large enough for a kernel of their own, and returns the others.
@@ -118,6 +138,7 @@ SplitSums linear_split(const Queue& queue, const Operands& x, std::span<const Ma
   for (const Matrix& matrix : matrices) {
     if (!matrix.empty()) gemms.push_back({matrix});
   }
+  if (const std::optional<SplitSums> sums = split_among_warpgroups(queue, x, gemms, room)) return *sums;
   const SplitSums sums = place_sums(x.rows, gemms, choose_splits(queue.architecture, x.rows, gemms, room), room);
   multiply_splits(queue, x, gemms, sums);
   return sums;

@@ -43,8 +43,11 @@ int streaming_splits(const Architecture& architecture, int rows, std::span<const
 void linear_streaming(const Queue& queue, const TiledInput& input, std::span<const Gemm> gemms, int splits = 1,
                       int64_t split_stride = 0);
 // These two return false, having launched nothing, where they do not suit. Hopper's wgmma GEMM needs interleaved rows,
-// and GEMMs of one format for which stores_float4() holds.
+// GEMMs of one format for which stores_float4() holds, and splits of whole steps.
 bool linear_large_tiles(const Queue& queue, const TiledInput& input, const Gemm& gemm);
-bool linear_warpgroups(const Queue& queue, const TiledInput& input, std::span<const Gemm> gemms);
+bool linear_warpgroups(const Queue& queue, const TiledInput& input, std::span<const Gemm> gemms, int splits = 1,
+                       int64_t split_stride = 0);
+// The full tiles of that GEMM.
+int warpgroup_tiles(int rows, int outputs);
 
 }  // namespace volley::cuda

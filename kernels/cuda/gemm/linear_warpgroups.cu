@@ -24,6 +24,9 @@ struct Panels {
   int inputs;
   int tile_rows;
   int row_tiles;
+  int splits;
+  int split_steps;
+  int64_t split_stride;
   FragmentMatrix first_matrix;
   Gemm gemms[kMaxGemms];
   int first_panel[kMaxGemms + 1];
@@ -40,6 +43,8 @@ struct DenseWork {
     int rows;
     int first_row;
     int first_panel;
+    int split;
+    int first_step;
   };
 
   struct Panel {
@@ -48,7 +53,9 @@ struct DenseWork {
     int rows;
     int first_row;
     int first_output;
+    int split;
 
+    __device__ static void begin() {}
     __device__ bool empty() const { return first_output >= gemm.weights.rows; }
     // Starts from the first matrix, so that what all GEMMs have in common stays in constant memory.
     __device__ Fragment fragment(int output) const {
@@ -61,7 +68,7 @@ struct DenseWork {
     __device__ __forceinline__ void store(const PanelSums& sums, const uint32_t* factors, int output) const {
       output += first_output;
       if (output >= gemm.weights.rows) return;
-      const TileRows<float> out(gemm.out, first_row, output);
+      const TileRows<float> out(gemm.out, first_row, output + split * all.split_stride);
       sums.for_each(rows, [&](int row, float4 four) {
         const float factor = __uint_as_float(factors[row]);
         *reinterpret_cast<float4*>(out[row]) = {factor * four.x, factor * four.y, factor * four.z, factor * four.w};
@@ -72,13 +79,16 @@ struct DenseWork {
   const Panels& all;
   const Rows<const Half>& x = all.x;
   int inputs = all.inputs;
+  int steps = all.split_steps;
 
   __device__ static int dealt(int output) { return output; }
   __device__ Place tile(int index) const {
+    const int split = index % all.splits;
+    index /= all.splits;
     const int output_tile = index / all.row_tiles;
     const int first_row = index % all.row_tiles * all.tile_rows;
     return {output_tile < all.output_tiles() ? min(x.rows - first_row, all.tile_rows) : 0, first_row,
-            output_tile * Tile::kPanels};
+            output_tile * Tile::kPanels, split, split * steps};
   }
   __device__ int source(Place tile, int row) const { return tile.first_row + row; }
   __device__ uint32_t note(Place tile, int row) const {
@@ -91,7 +101,9 @@ struct DenseWork {
     for (int i = 1; i < kMaxGemms; ++i) {
       if (number >= all.first_panel[i] && !all.gemms[i].weights.empty()) index = i;
     }
-    return {all, all.gemms[index], tile.rows, tile.first_row, (number - all.first_panel[index]) * Tile::kPanelOutputs};
+    return {
+        all,       all.gemms[index], tile.rows, tile.first_row, (number - all.first_panel[index]) * Tile::kPanelOutputs,
+        tile.split};
   }
 };
 
@@ -99,20 +111,6 @@ template <class Fragment>
 __global__ void __launch_bounds__(Tile::kThreads, 1) warpgroups_kernel(const __grid_constant__ Panels panels) {
   enter_kernel();
   multiply_warpgroup_tiles(DenseWork<Fragment>{panels});
-}
-
-// The number of rows in a tile with which the last wave of tiles ends soonest.
-int choose_tile_rows(int rows, int output_tiles, int multiprocessors) {
-  // Decoding its weights takes a tile as long as about this many more rows.
-  constexpr int kOverheadRows = 40;
-  const auto time = [&](int height) {
-    return ceil_div(int64_t{ceil_div(rows, height)} * output_tiles, multiprocessors) * (height + kOverheadRows);
-  };
-  int best = Tile::kRows;
-  for (int height = best - PanelSums::kRowStep; height > 0; height -= PanelSums::kRowStep) {
-    if (time(height) < time(best)) best = height;
-  }
-  return best;
 }
 
 }  // namespace
@@ -123,11 +121,20 @@ bool runs_warpgroup_code() {
   return result;
 }
 
-bool linear_warpgroups(const Queue& queue, const TiledInput& input, std::span<const Gemm> gemms) {
+int warpgroup_tiles(int rows, int outputs) { return ceil_div(rows, Tile::kRows) * ceil_div(outputs, Tile::kOutputs); }
+
+bool linear_warpgroups(const Queue& queue, const TiledInput& input, std::span<const Gemm> gemms, int splits,
+                       int64_t split_stride) {
   const Matrix& first = gemms.front().weights;
   // Converting FP32 weights takes registers that the sums do not leave.
   if (first.format.encoding == MatrixEncoding::kF32) return false;
-  Panels panels{.x = input.x, .inputs = first.cols, .first_matrix = first, .gate_logit = input.gate_logit};
+  Panels panels{.x = input.x,
+                .inputs = first.cols,
+                .splits = splits,
+                .split_steps = ceil_div(first.cols, kStepInputs) / splits,
+                .split_stride = split_stride,
+                .first_matrix = first,
+                .gate_logit = input.gate_logit};
   std::ranges::copy(gemms, panels.gemms);
   for (int i = 0; i < kMaxGemms; ++i) {
     panels.first_panel[i + 1] = panels.first_panel[i] + ceil_div(panels.gemms[i].weights.rows, Tile::kPanelOutputs);
@@ -135,8 +142,8 @@ bool linear_warpgroups(const Queue& queue, const TiledInput& input, std::span<co
   const int multiprocessors = queue.architecture.multiprocessors;
   const int rows = input.x.rows;
   // With fewer tiles it pays to split the inputs too, as linear_tiled.cu does.
-  if (int64_t{ceil_div(rows, 32)} * panels.output_tiles() < multiprocessors / 2) return false;
-  panels.tile_rows = choose_tile_rows(rows, panels.output_tiles(), multiprocessors);
+  if (int64_t{ceil_div(rows, 32)} * splits * panels.output_tiles() < multiprocessors / 2) return false;
+  panels.tile_rows = Tile::choose_rows(queue.architecture, rows, splits * panels.output_tiles());
   panels.row_tiles = ceil_div(rows, panels.tile_rows);
 
   const auto launch_with = [&]<class Fragment>(std::type_identity<Fragment>) {
@@ -144,10 +151,10 @@ bool linear_warpgroups(const Queue& queue, const TiledInput& input, std::span<co
       launch<warpgroups_kernel<Fragment>>(queue, "gemm_warpgroups", Tile::shape(queue.architecture), panels);
     }
   };
-  if (first.format.packed() && first.format.packing == kQ8ZeroPacking) {
-    launch_with(std::type_identity<KnownFragment<kQ8ZeroPacking>>{});
+  if (first.format.encoding == MatrixEncoding::kInt8 && first.format.group % kStepInputs == 0) {
+    launch_with(std::type_identity<Int8StepFragment>{});
   } else {
-    with_fragment(first.format, launch_with);
+    with_common_fragment(first.format, launch_with);
   }
   return true;
 }

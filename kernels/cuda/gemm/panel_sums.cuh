@@ -14,7 +14,7 @@ namespace volley::cuda {
 template <class T>
 class TileRows {
  public:
-  __device__ TileRows(Rows<T> rows, int first_row, int col)
+  __device__ TileRows(Rows<T> rows, int first_row, int64_t col)
       : first_(rows[first_row] + col), stride_(static_cast<uint32_t>(rows.stride * sizeof(T))) {}
   __device__ T* operator[](uint32_t row) const {
     return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(first_) + uint64_t{row} * stride_);
@@ -30,6 +30,16 @@ class PanelSums {
  public:
   static constexpr int kRowStep = 16;  // a wgmma's time grows with its rows, in steps of this
 
+  static constexpr int kOwnRows = SwizzledRows::kRows / kLanesPerFragment;
+
+  // This lane's rows, in rising order, and their sums.
+  __device__ static int own_row(int index) { return index / 2 * 8 + lane_index() % kLanesPerFragment * 2 + index % 2; }
+  __device__ __forceinline__ float4 at(int index) const {
+    const int m_tile = index / 2;
+    const int i = index % 2;
+    return {sums_[0][m_tile][i], sums_[0][m_tile][i + 2], sums_[1][m_tile][i], sums_[1][m_tile][i + 2]};
+  }
+
   // `x` is one step of interleaved Operands.
   __device__ __forceinline__ void add(FragmentChunk weights, const SwizzledRows& x, int rows) {
     for (Chunk& output : weights.outputs) {
@@ -41,15 +51,9 @@ class PanelSums {
   template <class Visitor>
   __device__ __forceinline__ void for_each(int rows, Visitor visit) const {
 #pragma unroll
-    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-      if (m_tile % 2 == 0 && m_tile * 8 >= rows) break;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int row = m_tile * 8 + lane_index() % kLanesPerFragment * 2 + i;
-        if (row < rows)
-          visit(row,
-                float4{sums_[0][m_tile][i], sums_[0][m_tile][i + 2], sums_[1][m_tile][i], sums_[1][m_tile][i + 2]});
-      }
+    for (int index = 0; index < kOwnRows; ++index) {
+      if (index * kLanesPerFragment % kRowStep == 0 && index * kLanesPerFragment >= rows) break;
+      if (const int row = own_row(index); row < rows) visit(row, at(index));
     }
   }
 

@@ -30,10 +30,6 @@ __device__ __forceinline__ void visit_sums(Visitor& visit, int row, int output, 
 template <int kRows>
 class VoltaWarpTile {
  public:
-  // The lanes whose fragments differ in bit 0, and in bit 2, and which visit the same rows at the same time.
-  static constexpr int kLowFragmentLanes = 1;
-  static constexpr int kHighFragmentLanes = 16;
-
   __device__ explicit VoltaWarpTile(uint4* spare) : weights_(spare + warp_index() * kWarpOutputs * kOctetPitch) {}
 
   // Output i of fragment f goes to row 8i + f of shared memory.
@@ -96,9 +92,6 @@ class VoltaWarpTile {
 template <int kRows>
 class TuringWarpTile {
  public:
-  static constexpr int kLowFragmentLanes = 4;
-  static constexpr int kHighFragmentLanes = 16;
-
   __device__ explicit TuringWarpTile(uint4* /*spare*/) {}
 
   __device__ void take(const FragmentChunk& weights) { weights_ = weights; }

@@ -1,16 +1,18 @@
-// The main loop of Hopper's wgmma GEMM, for linear layers (linear_warpgroups.cu) and for experts
-// (moe/experts_warpgroups.cu). It is persistent and warp-specialized: a block stays on its SM and takes one tile after
-// another. Two consumer warpgroups each dequantize the weights of 128 outputs into registers, so that one can multiply
-// while the other decodes. A producer warpgroup copies the activations into a ring in shared memory, 64 inputs a step,
-// and runs ahead into the next tile.
+// The main loop of Hopper's wgmma GEMM, for linear layers (linear_warpgroups.cu), experts
+// (moe/experts_warpgroups.cu) and the mix of streams (hyper/residual_mix.cu).
+//
+// It is persistent and warp-specialized: a block stays on its SM and takes one tile after another. Two consumer
+// warpgroups each dequantize the weights of 128 outputs into registers, so that one can multiply while the other
+// decodes. A producer warpgroup copies the activations into a ring in shared memory, 64 inputs a step, and runs ahead
+// into the next tile.
 //
 // The `Work` of a kernel has:
-//   x, inputs           interleaved Operands, padded to whole steps, and the columns of the weights
+//   x, inputs, steps    interleaved Operands, padded to whole steps; the columns of the weights; the steps of a tile
 //   kColdWeights        whether only this tile reads its weights, so that they are worth prefetching from DRAM
-//   tile(index)         something with `rows`, which is zero from the first index past the work
+//   tile(index)         something with `first_step`, and `rows`, which is zero from the first index past the work
 //   source(tile, row)   the row of x
 //   note(tile, row)     32 bits that the producer passes on to store()
-//   panel(tile, half)   a warpgroup's outputs, with empty(), fragment(output) and store(sums, notes, output)
+//   panel(tile, half)   a warpgroup's outputs, with empty(), begin(), fragment(output) and store(sums, notes, output)
 //   dealt(output)       the first output of the fragment whose sums are stored at `output`
 #pragma once
 
@@ -43,6 +45,21 @@ struct WarpgroupTile {
     return {dim3(architecture.multiprocessors), dim3(kThreads), sizeof(Ring)};
   }
 
+  // The number of rows in a tile with which the last wave of tiles ends soonest.
+  static int choose_rows(const Architecture& architecture, int rows, int output_tiles) {
+    // Decoding its weights takes a tile as long as about this many more rows.
+    constexpr int kOverheadRows = 40;
+    const auto time = [&](int height) {
+      return ceil_div(int64_t{ceil_div(rows, height)} * output_tiles, architecture.multiprocessors) *
+             (height + kOverheadRows);
+    };
+    int best = kRows;
+    for (int height = best - PanelSums::kRowStep; height > 0; height -= PanelSums::kRowStep) {
+      if (time(height) < time(best)) best = height;
+    }
+    return best;
+  }
+
   // The ring stage and the barrier phase of a step. `turn` counts the steps of all of a block's tiles.
   __device__ static int stage(uint32_t turn) { return turn % kStages; }
   __device__ static int phase(uint32_t turn) { return turn / kStages % 2; }
@@ -53,7 +70,6 @@ struct WarpgroupTile {
   __device__ static int chunk(int step, int inputs) {
     return min(step * kLanesPerFragment + lane_index() % kLanesPerFragment, ceil_div(inputs, kChunkWeights) - 1);
   }
-  __device__ static int steps(int inputs) { return ceil_div(inputs, kStepInputs); }
 };
 
 // Returns `address`, which `lane` has too. After a shuffle ptxas keeps it in a register, where it would otherwise
@@ -66,12 +82,7 @@ template <class Work>
 __device__ __forceinline__ void carry_rows(const Work& work, WarpgroupTile::Ring& ring) {
   using Tile = WarpgroupTile;
   constexpr int kShare = Tile::kRows / 16;
-  constexpr uint32_t kStepsInFlight = 3;
-  const auto hand_over = [&](uint32_t turn) {
-    fence_before_copies();
-    ring.filled[Tile::stage(turn)].arrive();
-  };
-  const int steps = Tile::steps(work.inputs);
+  const int steps = work.steps;
   const int first_row = threadIdx.x % kWarpgroup / 8;
   const int octet = lane_index() % 8;
   // The eight lanes look up one row each.
@@ -91,12 +102,12 @@ __device__ __forceinline__ void carry_rows(const Work& work, WarpgroupTile::Ring
     using Fragment = decltype(work.panel(tile, 0).fragment(0));
     const Fragment fragments[] = {work.panel(tile, 0).fragment(Tile::fragment_output()),
                                   work.panel(tile, 1).fragment(Tile::fragment_output())};
-    const uint4* x = reinterpret_cast<const uint4*>(work.x.data) + octet;
+    const uint4* x = reinterpret_cast<const uint4*>(work.x.data) + (8 * tile.first_step + octet);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++turn, x += 8) {
       if constexpr (Work::kColdWeights) {
 #pragma unroll
-        for (const Fragment& fragment : fragments) fragment.prefetch(Tile::chunk(step, work.inputs));
+        for (const Fragment& fragment : fragments) fragment.prefetch(Tile::chunk(tile.first_step + step, work.inputs));
       }
       const int stage = Tile::stage(turn);
       ring.emptied[stage].await(Tile::phase(turn) ^ 1);
@@ -106,19 +117,16 @@ __device__ __forceinline__ void carry_rows(const Work& work, WarpgroupTile::Ring
           start_copy(x + starts[i], own_octet + stage * sizeof(SwizzledRows) + 16 * i * sizeof(Half) * kStepInputs);
       }
       if (step + 1 == steps) ring.notes[stage][own_row] = note;
-      close_and_await_batches<kStepsInFlight>();
-      if (turn >= kStepsInFlight) hand_over(turn - kStepsInFlight);
+      ring.filled[stage].arrive_after_own_copies();
     }
   }
   await_own_copies();
-#pragma unroll 1
-  for (uint32_t last = turn - min(turn, kStepsInFlight); last < turn; ++last) hand_over(last);
 }
 
 template <class Work>
 __device__ __forceinline__ void multiply_panels(const Work& work, WarpgroupTile::Ring& ring, int half) {
   using Tile = WarpgroupTile;
-  const int steps = Tile::steps(work.inputs);
+  const int steps = work.steps;
   uint32_t turn = 0;
 #pragma unroll 1
   for (int index = blockIdx.x;; index += gridDim.x) {
@@ -134,14 +142,16 @@ __device__ __forceinline__ void multiply_panels(const Work& work, WarpgroupTile:
       continue;
     }
     const auto fragment = panel.fragment(Work::dealt(Tile::fragment_output()));
-    auto raw = fragment.fetch(Tile::chunk(0, work.inputs));
+    auto raw = fragment.fetch(Tile::chunk(tile.first_step, work.inputs));
+    panel.begin();
     PanelSums sums;
 #pragma unroll 1
     for (int step = 1;; ++step) {
       const FragmentChunk weights = fragment.decode(raw, 0);
-      raw = fragment.fetch(Tile::chunk(step, work.inputs));
+      raw = fragment.fetch(Tile::chunk(tile.first_step + step, work.inputs));
       const int stage = Tile::stage(turn);
       ring.filled[stage].await(Tile::phase(turn++));
+      fence_before_copies();
       sums.add(weights, ring.stages[stage], tile.rows);
       if (step == steps) break;
       ring.emptied[stage].arrive();

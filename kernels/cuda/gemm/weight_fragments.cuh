@@ -10,6 +10,7 @@
 
 #include "kernels/cuda/common/arithmetic.cuh"
 #include "kernels/cuda/common/decoders.cuh"
+#include "kernels/formats/packings.h"
 #include "kernels/ops/awq_m1.h"
 
 namespace volley::cuda {
@@ -84,12 +85,47 @@ class MatrixFragment {
     return result;
   }
 
- private:
+ protected:
   Matrix matrix_;
   uint32_t row_chunks_;
   uint32_t row_scales_;
   GroupOfChunk group_of_;
   uint32_t rows_[kFragmentOutputs];
+};
+
+// The same for int8 whose groups are whole steps of four chunks, with a fragment's lanes side by side. Each lane loads
+// the scale of one output, since the scales' loads would otherwise cost L1 as much as the codes'.
+class Int8StepFragment : public MatrixFragment<Int8Decoder> {
+ public:
+  struct Raw {
+    uint4 codes[kFragmentOutputs];
+    float scale;
+  };
+
+  __device__ Int8StepFragment(const FragmentMatrix& matrix, int first_output)
+      : MatrixFragment(matrix, first_output),
+        scales_(matrix_.scales + min(first_output + lane_index() % kLanesPerFragment, matrix_.rows - 1) * row_scales_) {
+  }
+
+  __device__ Raw fetch(int chunk) const {
+    Raw raw;
+#pragma unroll
+    for (int i = 0; i < kFragmentOutputs; ++i)
+      raw.codes[i] = load_streaming(reinterpret_cast<const uint4*>(matrix_.codes) + (rows_[i] * row_chunks_ + chunk));
+    raw.scale = load_weights(scales_ + group_of_(chunk));
+    return raw;
+  }
+  __device__ FragmentChunk decode(const Raw& raw, int /*chunk*/) const {
+    const uint32_t own = Int8Decoder::factor_of(raw.scale);
+    FragmentChunk result;
+#pragma unroll
+    for (int i = 0; i < kFragmentOutputs; ++i)
+      result.outputs[i] = Int8Decoder::decode(raw.codes[i], __shfl_sync(kAllLanes, own, i, kLanesPerFragment));
+    return result;
+  }
+
+ private:
+  const float* scales_;
 };
 
 // The fragment of a packed matrix: one row group, whose code records have kWords words. The MX types need kMx, since
@@ -316,6 +352,25 @@ __host__ __device__ __forceinline__ void with_fragment(MatrixFormat format, Visi
       if (format.packing.code_bytes() == 4) return visit(std::type_identity<PackedFragment<1>>{});
       if (format.packing.code_bytes() == 8) return visit(std::type_identity<PackedFragment<2>>{});
       return visit(std::type_identity<PackedFragment<4>>{});
+  }
+}
+
+#pragma nv_exec_check_disable
+template <const Packing& kPacking, class Visitor>
+__host__ __device__ __forceinline__ bool with_known(MatrixFormat format, Visitor& visit) {
+  constexpr Packing kKnown = kPacking;
+  if (!format.packed() || format.packing != kKnown) return false;
+  visit(std::type_identity<KnownFragment<kPacking>>{});
+  return true;
+}
+
+// The same, with the packing as a constant for the commonest types of dense matrices.
+#pragma nv_exec_check_disable
+template <class Visitor>
+__host__ __device__ __forceinline__ void with_common_fragment(MatrixFormat format, Visitor&& visit) {
+  if (!with_known<kQ8ZeroPacking>(format, visit) && !with_known<kQ4KPacking>(format, visit) &&
+      !with_known<kQ5KPacking>(format, visit) && !with_known<kQ6KPacking>(format, visit)) {
+    with_fragment(format, visit);
   }
 }
 

@@ -42,6 +42,7 @@ void plan_and_launch(const Queue& queue, Gemv op, int count) {
                           .block = dim3(plan.teams * plan.parts * kWarp),
                           .shared_bytes = static_cast<size_t>(plan.shared_bytes),
                           .shared_percent = std::max(kBesideGemv, plan.shared_percent)};
+  if (op.x.rows == 1) return launch_one_row_gemv(queue, shape, op);
   op.x.rows <= kMmaColumns ? launch_narrow_gemv(queue, shape, op) : launch_wide_gemv(queue, shape, op);
 }
 

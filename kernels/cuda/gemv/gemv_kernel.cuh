@@ -7,7 +7,7 @@
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/operand_rows.cuh"
 #include "kernels/cuda/gemv/gemv.h"
-#include "kernels/cuda/gemv/tile.cuh"
+#include "kernels/cuda/gemv/products.cuh"
 
 namespace volley::cuda {
 
@@ -33,16 +33,19 @@ struct Gemv {
   Pieces pieces{1};  // of a window
 };
 
-// The two are compiled apart, because each takes long.
+// For one row, up to eight and more. They are compiled apart, because each takes long.
+void launch_one_row_gemv(const Queue& queue, const LaunchShape& shape, const Gemv& op);
 void launch_narrow_gemv(const Queue& queue, const LaunchShape& shape, const Gemv& op);
 void launch_wide_gemv(const Queue& queue, const LaunchShape& shape, const Gemv& op);
 
 // Brings a window of the input rows into shared memory as FP16, with zeros past their end.
+template <class AnyProduct>
 __device__ __forceinline__ void stage_window(const Gemv& op, int first_col) {
+  constexpr int kInFlight = kVoltaCode ? 4 : 6;
   const GemvInput& x = op.x;
   const int valid = op.cols - first_col;
-  const auto target = [&](int row, uint32_t col) {
-    return shared_at<std::byte>(op.input_offset + row * op.input_stride + input_place(col));
+  const auto store = [&](int row, uint32_t col, auto pairs) {
+    AnyProduct::store_inputs(op.input_offset + row * op.input_stride, col, op.window_cols, pairs);
   };
   const auto piece = [&](const auto* rows, int row, int col) {
     return col < valid
@@ -51,19 +54,17 @@ __device__ __forceinline__ void stage_window(const Gemv& op, int first_col) {
   };
   const auto* floats = static_cast<const float*>(x.data);
   if (x.kind == GemvInput::Kind::kFloats) {
-    op.pieces.visit<4, kVoltaCode ? 4 : 6>(
+    op.pieces.visit<4, kInFlight>(
         x.rows, [&](int row, int col) { return piece(floats, row, col); },
-        [&](int row, int col, float4 four) { store_halves(reinterpret_cast<Half*>(target(row, col)), four); });
+        [&](int row, int col, float4 four) { store(row, col, OperandRow<float>::pack(four)); });
   } else if (x.kind == GemvInput::Kind::kHalves) {
-    op.pieces.visit<8, kVoltaCode ? 4 : 6>(
+    op.pieces.visit<8, kInFlight>(
         x.rows, [&](int row, int col) { return piece(static_cast<const Half*>(x.data), row, col); },
-        [&](int row, int col, float4 bits) { *reinterpret_cast<float4*>(target(row, col)) = bits; });
+        [&](int row, int col, const float4& bits) { store(row, col, reinterpret_cast<const uint4&>(bits)); });
   } else {
     op.pieces.visit<4, 1>(
         x.rows, [&](int row, int col) { return GatedOperandRow::Raw{piece(floats, row, col), piece(x.up, row, col)}; },
-        [&](int row, int col, const GatedOperandRow::Raw& raw) {
-          *reinterpret_cast<uint2*>(target(row, col)) = GatedOperandRow::pack(raw);
-        });
+        [&](int row, int col, const GatedOperandRow::Raw& raw) { store(row, col, GatedOperandRow::pack(raw)); });
   }
 }
 
@@ -91,37 +92,39 @@ struct BlockRows {
 };
 
 // Leaves the sums of each part in shared memory, as [part][tile][input row][16 outputs].
-template <class Reader, int kHalves>
-__device__ __forceinline__ void multiply_rows(const Gemv& op, const BlockRows& rows) {
-  using Product = TileProduct<Reader, kHalves, kVoltaCode ? 40 : 44>;
+template <class Reader, int kRows>
+__device__ __forceinline__ void multiply_rows(const Gemv& op, const BlockRows& rows, const Turn& turn) {
   const int warp = warp_uniform(warp_index());
   const int team = op.by_parts(warp);
   const int part = warp - team * op.parts;
   const int first_col = part * op.slice_cols;
   const int end_col = first_col + op.slice_cols;
-  Product product(rows.matrix.weights, op.input_offset, op.input_stride, op.x.rows);
+  WeightBatch<Reader> batch(rows.matrix.weights);
+  Product<Reader, kRows> product(op.input_offset, op.input_stride, op.x.rows);
   const auto move = [&](int tile) {
     const bool second = tile >= rows.slot_tiles;
-    product.move(second, rows.first + (second ? tile - rows.slot_tiles : tile) * kGemvTile,
-                 min(rows.end, rows.matrix.weights.matrix.rows));
+    batch.move(second, rows.first + (second ? tile - rows.slot_tiles : tile) * kGemvTile,
+               min(rows.end, rows.matrix.weights.matrix.rows));
   };
-  const auto fetch = [&](int window, int col) { product.fetch(window + col, min(window + end_col, op.cols)); };
+  const auto fetch = [&](int window, int col) { batch.fetch(window + col, min(window + end_col, op.cols)); };
 
   const bool works = team < rows.tiles;
   move(works ? team : 0);
   if (works) fetch(0, first_col);
   Reader::prepare();
-  await_earlier_kernels();
+  turn.await();
 #pragma unroll 1
   for (int window = 0;; __syncthreads()) {
-    stage_window(op, window);
+    stage_window<decltype(product)>(op, window);
     __syncthreads();
     const int next_window = window + op.window_cols;
     int col = first_col;
 #pragma unroll 1
     for (int tile = team; tile < rows.tiles;) {
-      product.multiply(col, end_col - col);
-      col += Product::kBatchCols;
+      // The copy waits for this batch, so that the next can be in flight while it is multiplied.
+      const WeightBatch<Reader> held = batch;
+      const int held_col = col;
+      col += batch.kCols;
       const int finished = tile;
       if (col >= end_col) {
         col = first_col;
@@ -130,6 +133,7 @@ __device__ __forceinline__ void multiply_rows(const Gemv& op, const BlockRows& r
       }
       // After its last tile a warp fetches for the next window, if there is one.
       fetch(tile < rows.tiles ? window : next_window, col);
+      held.multiply(product, held_col, end_col - held_col);
       if (tile != finished) {
         product.flush(shared_at<float>(op.sums_offset) + (part * rows.tiles + finished) * op.x.rows * kGemvTile,
                       window > 0);
@@ -140,13 +144,13 @@ __device__ __forceinline__ void multiply_rows(const Gemv& op, const BlockRows& r
   }
 }
 
-template <int kHalves>
-__global__ void __launch_bounds__(most_gemv_warps(kVoltaCode, kHalves* kMmaColumns) * kWarp, 1)
-    gemv_kernel(const __grid_constant__ Gemv op) {
-  release_next_kernel();
+template <int kRows>
+__global__ void __launch_bounds__(most_gemv_warps(kVoltaCode, kRows) * kWarp, 1)
+    gemv_kernel(const Link link, const __grid_constant__ Gemv op) {
+  const Turn turn(link);
   const BlockRows rows(op);
   with_reader(rows.matrix.weights.reader,
-              [&]<class Reader>(std::type_identity<Reader>) { multiply_rows<Reader, kHalves>(op, rows); });
+              [&]<class Reader>(std::type_identity<Reader>) { multiply_rows<Reader, kRows>(op, rows, turn); });
   __syncthreads();
 
   const GemvMatrix& matrix = rows.matrix;

@@ -5,7 +5,7 @@
 namespace volley::cuda {
 
 void launch_narrow_gemv(const Queue& queue, const LaunchShape& shape, const Gemv& op) {
-  launch<gemv_kernel<1>>(queue, op.gated ? "gemv_swiglu" : "gemv", shape, op);
+  launch<gemv_kernel<kMmaColumns>>(queue, op.gated ? "gemv_swiglu" : "gemv", shape, op);
 }
 
 }  // namespace volley::cuda

@@ -5,7 +5,7 @@
 namespace volley::cuda {
 
 void launch_wide_gemv(const Queue& queue, const LaunchShape& shape, const Gemv& op) {
-  launch<gemv_kernel<2>>(queue, op.gated ? "gemv_swiglu" : "gemv", shape, op);
+  launch<gemv_kernel<2 * kMmaColumns>>(queue, op.gated ? "gemv_swiglu" : "gemv", shape, op);
 }
 
 }  // namespace volley::cuda

@@ -1,6 +1,10 @@
 // The GEMV's readers, one for each format. A lane has two adjacent matrix rows, and takes a slab of kChunks chunks of
 // both at a time. move() goes to an even row of a slot, fetch() starts the loads of a slab, and decode() gives one
 // chunk of each row in FP16, with the arithmetic that the GEMMs for many rows use.
+//
+// For a single input row it is quicker to scale the sums than the weights. decode_levels() then gives a chunk before
+// its scale, and weights are slope * level + offset by maps(), which kMapChunks chunks share. Pair i of the levels is
+// too large by the factor 2^(8 * (i % kPlaces) / kPlaces).
 #pragma once
 
 #include <cstdint>
@@ -86,6 +90,9 @@ class RowReader {
   static constexpr bool kInt8 = kEncoding == MatrixEncoding::kInt8;
   static constexpr int kChunkBytes = MatrixFormat{kEncoding}.row_bytes(kChunkWeights);
   static constexpr int kChunks = 1;
+  static constexpr int kMapChunks = 1;
+  static constexpr int kPlaces = 1;
+  static constexpr bool kHasOffset = kInt8;
   static constexpr int kRegisters = 2 * (kChunkBytes / 4 + (kInt8 ? 1 : 0));
   struct Raw {
     Words<kChunkBytes> codes[2];
@@ -135,6 +142,23 @@ class RowReader {
     }
   }
 
+  __device__ __forceinline__ void decode_levels(const Raw& raw, int chunk, Chunk (&out)[2]) const {
+    if constexpr (kInt8) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        levels::bare_bytes(raw.codes[i / 4].at[i % 4] ^ 0x80808080U, out[i / 4].pairs + 2 * (i % 4));
+    } else {
+      decode(raw, chunk, out);
+    }
+  }
+  __device__ __forceinline__ void maps(const Raw& raw, int /*chunk*/, Affine (&out)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float scale = __uint_as_float(raw.scales[i].at[0]);
+      out[i] = kInt8 ? Affine{scale / kBareUnit, -128 * scale} : Affine{1, 0};
+    }
+  }
+
  private:
   GroupOfChunk scale_of_;
   const std::byte* codes_[2] = {};
@@ -164,14 +188,19 @@ struct PairRecords {
     if (packing.low_bit()) return decode_low_bit(packing.code, gains, grid, *this, out);
     __half2 maps[2];
     decode_maps</*kMx=*/true>(packing, gains, *this, maps);
-    if (packing.code_bytes() == 4) {
-      decode_levels<1>(packing, grid, *this, out);
-    } else if (packing.code_bytes() == 8) {
-      decode_levels<2>(packing, grid, *this, out);
-    } else {
-      decode_levels<4>(packing, grid, *this, out);
-    }
+    levels<false>(packing, grid, out);
     apply_maps(maps, out);
+  }
+
+  template <bool kBare>
+  __device__ __forceinline__ void levels(Packing packing, const uint32_t* grid, Chunk (&out)[2]) const {
+    if (packing.code_bytes() == 4) {
+      decode_levels<1, kBare>(packing, grid, *this, out);
+    } else if (packing.code_bytes() == 8) {
+      decode_levels<2, kBare>(packing, grid, *this, out);
+    } else {
+      decode_levels<4, kBare>(packing, grid, *this, out);
+    }
   }
 };
 
@@ -195,10 +224,15 @@ class PackedReader {
   static constexpr int kFactorBytes = kCompiled.packing.factor_stride() / 2;
   static constexpr int kScaleBytes = kExact ? 2 * kCompiled.packing.scale_bytes() : 8;
   static constexpr bool kUsesGrid = kCompiled.uses_grid();
+  static constexpr bool kLowBit = kCompiled.packing.low_bit();
+  static constexpr bool kNumbers = kCode <= CodeType::kBits8;
 
  public:
   static constexpr int kChunks = kCompiled.chunks();
   static constexpr int kFactors = kFactorGroup == kChunkWeights ? kChunks : 1;
+  static constexpr int kMapChunks = kChunks / kFactors;
+  static constexpr int kPlaces = kCode <= CodeType::kBits3 ? 4 : kCode <= CodeType::kBits6 ? 2 : 1;
+  static constexpr bool kHasOffset = kNumbers || !kExact;
   static constexpr int kRegisters =
       kChunks * (kCodeBytes / 4 + (kExtraBytes + 3) / 4) + (kFactorBytes > 0 ? kFactors : 0) + kScaleBytes / 4;
   struct Raw {
@@ -264,6 +298,38 @@ class PackedReader {
   }
 
   __device__ __forceinline__ void decode(const Raw& raw, int chunk, Chunk (&out)[2]) const {
+    records_of(raw, chunk).decode(packing(), gains_, shared_at<uint32_t>(0), out);
+  }
+
+  __device__ __forceinline__ void decode_levels(const Raw& raw, int chunk, Chunk (&out)[2]) const {
+    if constexpr (kLowBit) {
+      decode(raw, chunk, out);
+    } else {
+      records_of(raw, chunk).template levels</*kBare=*/true>(packing(), shared_at<uint32_t>(0), out);
+    }
+  }
+  __device__ __forceinline__ void maps(const Raw& raw, int chunk, Affine (&out)[2]) const {
+    __half2 rounded[2];
+    decode_maps</*kMx=*/true>(packing(), gains_, records_of(raw, chunk), rounded);
+    const bool shifts = !kExact || kFactor == FactorType::kBytePair;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float slope = __low2float(rounded[i]);
+      const float offset = shifts ? __high2float(rounded[i]) : -0.0F;
+      constexpr float kDivisor = level_divisor(kCode);
+      if constexpr (kNumbers) {
+        out[i] = {slope * (1 / kDivisor / kBareUnit),
+                  kExact && kZero == 0 ? offset : fmaf(slope, zero_ / -kDivisor, offset)};
+      } else {
+        out[i] = {kLowBit ? 1 : slope, offset};
+      }
+    }
+  }
+
+ private:
+  __device__ Packing packing() const { return {kCode, zero_, scale_, kFactor}; }
+
+  __device__ __forceinline__ PairRecords records_of(const Raw& raw, int chunk) const {
     PairRecords records;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -275,10 +341,9 @@ class PackedReader {
       const uint32_t scales = raw.scales.at[kScaleBytes == 8 ? row : 0];
       records.scales[row] = __byte_perm(scales, 0, scale_bytes() == 8 ? 0x3210 : row == 0 ? 0x1010 : 0x3232);
     }
-    records.decode({kCode, zero_, scale_, kFactor}, gains_, shared_at<uint32_t>(0), out);
+    return records;
   }
 
- private:
   // A row's half of a record of both. Bits above it are undefined.
   template <int kBytes>
   __device__ static uint32_t own(const Words<kBytes>& both, int row, int word = 0) {
@@ -300,6 +365,9 @@ class PackedReader {
 class AnyPackingReader {
  public:
   static constexpr int kChunks = 1;
+  static constexpr int kMapChunks = 1;
+  static constexpr int kPlaces = 1;
+  static constexpr bool kHasOffset = false;
   static constexpr int kRegisters = 64;  // so that a batch is one step, which keeps the code short
   struct Raw {
     const std::byte* row_group;  // null until a chunk is fetched
@@ -346,6 +414,10 @@ class AnyPackingReader {
     }
     records.decode(packing, matrix_.gains, grid_of(packing.code), out);
   }
+  __device__ __forceinline__ void decode_levels(const Raw& raw, int chunk, Chunk (&out)[2]) const {
+    decode(raw, chunk, out);
+  }
+  __device__ static void maps(const Raw& /*raw*/, int /*chunk*/, Affine (&out)[2]) { out[0] = out[1] = {1, 0}; }
 
  private:
   const PackedMatrix& matrix_;

@@ -13,8 +13,9 @@ namespace {
 constexpr int kThreads = 512;
 
 // A block for each (row, stream).
-__global__ void write_streams(const ResidualWrite write, Rows<float> residual) {
-  enter_kernel();
+__global__ void write_streams(const Link link, const ResidualWrite write, Rows<float> residual) {
+  const Turn turn(link);
+  turn.await();
   const int hidden = write.update.cols;
   for (int col = threadIdx.x; col < hidden; col += kThreads) {
     residual[blockIdx.x][blockIdx.y * hidden + col] = written(write, residual, hidden, blockIdx.x, blockIdx.y, col);
@@ -48,9 +49,9 @@ struct Norm {
 };
 
 // The same for rows that are aligned and fit the registers, with one round of loads. Grid: (row, stream).
-__global__ void __launch_bounds__(kThreads) norm_held_stream(const __grid_constant__ Norm call) {
+__global__ void __launch_bounds__(kThreads) norm_held_stream(const Link link, const __grid_constant__ Norm call) {
   __shared__ float4 squares[kThreads / kWarp / 4];
-  release_next_kernel();
+  const Turn turn(link);
   const ResidualRead& op = call.op;
   const int row = blockIdx.x;
   const int stream = blockIdx.y;
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) norm_held_stream(const __grid_consta
   };
   float4 norm[kHeldFours] = {};
   each([&](int i, int col) { norm[i] = four_at(op.weights.norm.data() + stream * op.shape.hidden + col); });
-  await_earlier_kernels();
+  turn.await();
 
   const WrittenStream source(op, row, stream);
   WrittenStream::Loaded loaded[kHeldFours] = {};

@@ -1,70 +1,26 @@
-// A hyper-connection read for up to eight rows, in three short kernels. hyper_norm applies the pending write and the
+// A hyper-connection read for a few rows, in three short kernels. hyper_norm applies the pending write and the
 // norm, hyper_down the `down` and `inject` matrices, and hyper_up applies `up` and mixes the streams. The last two hold
 // their weights in registers as FP16 before their input is there.
 
 #include <algorithm>
 
 #include "kernels/cuda/common/launch.cuh"
-#include "kernels/cuda/gemv/tile.cuh"
+#include "kernels/cuda/gemv/held_tile.cuh"
 #include "kernels/cuda/hyper/residual.cuh"
 
 namespace volley::cuda {
 namespace {
 
 constexpr int kMaxStreams = FusedReadScratch::kMaxStreams;
-static_assert(FusedReadScratch::kMaxRows == kMmaColumns);
 constexpr int kMostWarps = 16;
-constexpr int kStepCols = kRowLanes * kChunkWeights;
-// Hyper-connections come in F16, F32, int8 or Q8_0. Other packings take the slow reader.
-constexpr int kHyperReaders = static_cast<int>(WeightReader::kCompiled) + 1;
-static_assert(kCompiledPackings[0].packing == kQ8ZeroPacking);
-
-Weights weights_of(const Matrix& matrix) {
-  const WeightReader reader = choose_reader(matrix.format, matrix.cols);
-  return {matrix, reader > WeightReader::kCompiled ? WeightReader::kAnyPacking : reader};
-}
-
-// A warp's weights: kSteps steps of one tile, with zeros from `end_col` on.
-template <int kSteps>
-struct HeldTile {
-  Chunk steps[kSteps][2];
-
-  __device__ __forceinline__ HeldTile(const Weights& weights, int first_row, int spacing, uint32_t first_col,
-                                      int end_col) {
-    with_reader<kHyperReaders>(weights.reader, [&]<class Reader>(std::type_identity<Reader>) {
-      static_assert(Reader::kChunks == 1);
-      constexpr int kTogether = Reader::kRegisters <= 2 * kChunkPairs ? kSteps : 1;
-      Reader reader(weights);
-      reader.move(weights, false, row_of_lane(first_row, weights.matrix.rows, spacing));
-      const uint32_t slab = first_col / kChunkWeights + TileSums::slab();
-#pragma unroll
-      for (int first = 0; first < kSteps; first += kTogether) {
-        typename Reader::Raw raw[kTogether] = {};
-#pragma unroll
-        for (int i = 0; i < kTogether; ++i) {
-          if (static_cast<int>(slab) * kChunkWeights + (first + i) * kStepCols < end_col)
-            reader.fetch(slab, (first + i) * kRowLanes, raw[i]);
-        }
-#pragma unroll
-        for (int i = 0; i < kTogether; ++i) reader.decode(raw[i], 0, steps[first + i]);
-      }
-    });
-  }
-
-  // inputs[2 * step] and the next are the lane's chunk of a step. It stores the sums as [input row][16 outputs].
-  __device__ __forceinline__ void multiply(const uint4 (&inputs)[2 * kSteps], int rows, float* target) const {
-    TileSums sums;
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) add_eight(sums, steps[i / 2], i % 2, inputs[i]);
-    sums.for_each(rows, [&](int row, int pair, float2 both) {
-      reinterpret_cast<float2*>(target + row * kGemvTile)[pair] = both;
-    });
-  }
-};
+// The kernels have kHalves = 2 for more than eight rows.
+constexpr int kHalfSums = kMmaColumns * kGemvTile;
 
 struct Down {
   static constexpr int kSteps = 4;
-  static constexpr int kSliceCols = kSteps * kStepCols;
+  static constexpr int kSliceCols = kSteps * kHeldStepCols;
+  // The inputs of a second half take further registers.
+  static constexpr int most_warps(int halves) { return halves == 1 ? kMostWarps : 12; }
 
   Weights matrices[2];  // down and inject
   int down_tiles;
@@ -74,9 +30,11 @@ struct Down {
 };
 
 // Grid: (a tile of `down`, or `inject`; stream). A warp takes a slice of the stream.
-__global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_down(const __grid_constant__ Down op) {
-  __shared__ __align__(16) float sums[kMostWarps][kMmaColumns * kGemvTile];
-  release_next_kernel();
+template <int kHalves>
+__global__ void __launch_bounds__(Down::most_warps(kHalves) * kWarp, 1)
+    hyper_down(const Link link, const __grid_constant__ Down op) {
+  __shared__ __align__(16) float sums[kMostWarps][kHalves * kHalfSums];
+  const Turn turn(link);
   const bool inject = blockIdx.x >= op.down_tiles;
   const Weights& weights = op.matrices[inject ? 1 : 0];
   const int first_output = inject ? 0 : blockIdx.x * kGemvTile;
@@ -85,15 +43,19 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_down(const __grid_
   const int rows = op.normalized.rows;
   const HeldTile<Down::kSteps> tile(weights, first_output, kRowGroupSize, first_col, end_col);
   const int own_col = first_col + TileSums::slab() * kChunkWeights;
-  const int left = TileSums::pair() < rows ? end_col - own_col : 0;
-  const auto* x = reinterpret_cast<const uint4*>(op.normalized[TileSums::pair()] + own_col);
-  await_earlier_kernels();
+  turn.await();
 
-  uint4 inputs[2 * Down::kSteps];
 #pragma unroll
-  for (int i = 0; i < 2 * Down::kSteps; ++i)
-    inputs[i] = i / 2 * kStepCols < left ? x[i / 2 * (kStepCols / 8) + i % 2] : uint4{};
-  tile.multiply(inputs, rows, sums[warp_index()]);
+  for (int half = 0; half < kHalves; ++half) {
+    const int row = half * kMmaColumns + TileSums::pair();
+    const int left = row < rows ? end_col - own_col : 0;
+    const auto* x = reinterpret_cast<const uint4*>(op.normalized[row] + own_col);
+    uint4 inputs[2 * Down::kSteps];
+#pragma unroll
+    for (int i = 0; i < 2 * Down::kSteps; ++i)
+      inputs[i] = i / 2 * kHeldStepCols < left ? x[i / 2 * (kHeldStepCols / 8) + i % 2] : uint4{};
+    tile.multiply(inputs, rows - half * kMmaColumns, sums[warp_index()] + half * kHalfSums);
+  }
   __syncthreads();
 
 #pragma unroll 1
@@ -109,7 +71,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_down(const __grid_
 
 struct Up {
   static constexpr int kSteps = 3;
-  static constexpr int kSliceCols = kSteps * kStepCols;
+  static constexpr int kSliceCols = kSteps * kHeldStepCols;
 
   Weights weights;
   ResidualShape shape;
@@ -142,9 +104,10 @@ struct OwnColumns {
 };
 
 // A tile has four columns of every stream, so that a block can mix the streams of its columns.
-__global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_up(const __grid_constant__ Up op) {
-  __shared__ __align__(16) float sums[kMostWarps][kMmaColumns * kGemvTile];
-  release_next_kernel();
+template <int kHalves>
+__global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_up(const Link link, const __grid_constant__ Up op) {
+  __shared__ __align__(16) float sums[kMostWarps][kHalves * kHalfSums];
+  const Turn turn(link);
   const ResidualShape& shape = op.shape;
   const int rows = op.out.rows;
   const int part = op.by_tiles(warp_index());
@@ -155,7 +118,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_up(const __grid_co
   const bool makes_gain = exists && own.col == 0 && !op.gains.empty();
   const int own_at = own.stream * shape.hidden + own.col;
   const float4 norm = exists ? four_at(op.norm + own_at) : float4{};
-  await_earlier_kernels();
+  turn.await();
 
   const float4 value = exists ? four_at(op.residual[own.row] + own_at) : float4{};
   const float scale = exists ? op.inverse_rms[own.row][own.stream] : 0;
@@ -179,17 +142,12 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_up(const __grid_co
   if (makes_gain) op.gains[own.row][own.stream] = injection_gain(op.share * sum_streams(injected, shape.streams));
   __syncthreads();
 
-  const int first_col = part * Up::kSliceCols;
-  const auto* x = reinterpret_cast<const uint4*>(
-      input(min(TileSums::pair(), rows - 1), first_col + TileSums::slab() * kChunkWeights));
-  uint4 inputs[2 * Up::kSteps];
 #pragma unroll
-  for (int i = 0; i < 2 * Up::kSteps; ++i) {
-    inputs[i] = first_col + i / 2 * kStepCols < shape.low_rank
-                    ? x[input_place(i / 2 * kStepCols) / sizeof(uint4) + i % 2]
-                    : uint4{};
+  for (int half = 0; half < kHalves; ++half) {
+    const int first_row = half * kMmaColumns;
+    tile.multiply(first_row * op.input_stride, op.input_stride, rows - first_row, part * Up::kSliceCols, shape.low_rank,
+                  sums[warp_index()] + half * kHalfSums);
   }
-  tile.multiply(inputs, rows, sums[warp_index()]);
   __syncthreads();
 
   float4 logits{};
@@ -207,24 +165,28 @@ LaunchShape shape_of(dim3 grid, int warps, size_t shared_bytes) {
   return {.grid = grid, .block = dim3(warps * kWarp), .shared_bytes = shared_bytes, .shared_percent = kBesideGemv};
 }
 
+template <int kHalves>
 void launch_down(const Queue& queue, const ResidualRead& op, const FusedReadScratch& scratch) {
   const int down_tiles = ceil_div(op.shape.low_rank, kGemvTile);
-  const Down down{{weights_of(op.weights.down), weights_of(op.weights.inject)},
+  const Down down{{held_weights(op.weights.down), held_weights(op.weights.inject)},
                   down_tiles,
                   op.shape.hidden,
                   scratch.normalized,
                   scratch.partial};
   const dim3 grid(down_tiles + (op.weights.inject.empty() ? 0 : 1), op.shape.streams);
-  launch<hyper_down>(queue, "hyper_down", shape_of(grid, ceil_div(op.shape.hidden, Down::kSliceCols), 0), down);
+  launch<hyper_down<kHalves>>(queue, "hyper_down", shape_of(grid, ceil_div(op.shape.hidden, Down::kSliceCols), 0),
+                              down);
 }
 
+template <int kHalves>
 void launch_up(const Queue& queue, const ResidualRead& op, const FusedReadScratch& scratch) {
   const ResidualShape& shape = op.shape;
-  const int parts = ceil_div(shape.low_rank, Up::kSliceCols);
+  // A thread mixes one stream of one row of a tile.
+  const int parts = std::max(ceil_div(shape.low_rank, Up::kSliceCols), kHalves);
   const int tiles =
       std::min(ceil_div(shape.hidden / kRowGroupSize, queue.architecture.multiprocessors), kMostWarps / parts);
-  const int cols = round_up(shape.low_rank, kStepCols);
-  const Up up{.weights = weights_of(op.weights.up),
+  const int cols = round_up(shape.low_rank, kHeldStepCols);
+  const Up up{.weights = held_weights(op.weights.up),
               .shape = shape,
               .norm = op.weights.norm.data(),
               .residual = op.residual,
@@ -239,7 +201,7 @@ void launch_up(const Queue& queue, const ResidualRead& op, const FusedReadScratc
               .by_tiles = Divisor(tiles),
               .pieces = Pieces(cols)};
   const dim3 grid(ceil_div(shape.hidden, tiles * kRowGroupSize));
-  launch<hyper_up>(queue, "hyper_up", shape_of(grid, tiles * parts, kMmaColumns * up.input_stride), up);
+  launch<hyper_up<kHalves>>(queue, "hyper_up", shape_of(grid, tiles * parts, op.out.rows * up.input_stride), up);
 }
 
 }  // namespace
@@ -247,15 +209,17 @@ void launch_up(const Queue& queue, const ResidualRead& op, const FusedReadScratc
 bool can_fuse_read(const ResidualRead& op) {
   const ResidualShape& shape = op.shape;
   return shape.streams <= kMaxStreams && shape.hidden % kChunkWeights == 0 &&
-         shape.hidden <= kMostWarps * Down::kSliceCols && shape.low_rank <= kMostWarps / 2 * Up::kSliceCols &&
-         op.residual.rows <= FusedReadScratch::kMaxRows && holds_pieces(op) && holds_pieces(op.out);
+         shape.hidden <= Down::most_warps(ceil_div(op.out.rows, kMmaColumns)) * Down::kSliceCols &&
+         shape.low_rank <= kMostWarps / 2 * Up::kSliceCols && op.residual.rows <= FusedReadScratch::kMaxRows &&
+         holds_pieces(op) && holds_pieces(op.out);
 }
 
 void read_fused(const Queue& queue, const ResidualRead& op, Carver free) {
   const FusedReadScratch scratch(free, op.shape, op.residual.rows);
   normalize_streams(queue, op, scratch.normalized, scratch.inverse_rms);
-  launch_down(queue, op, scratch);
-  launch_up(queue, op, scratch);
+  const bool wide = op.out.rows > kMmaColumns;
+  wide ? launch_down<2>(queue, op, scratch) : launch_down<1>(queue, op, scratch);
+  wide ? launch_up<2>(queue, op, scratch) : launch_up<1>(queue, op, scratch);
 }
 
 }  // namespace volley::cuda

@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/gemm/tile.cuh"
+#include "kernels/cuda/gemm/warpgroup_tile.cuh"
 #include "kernels/cuda/hyper/residual.cuh"
 
 namespace volley::cuda {
@@ -22,15 +23,31 @@ struct Mix {
   Rows<const float> inverse_rms;
 };
 
-// What the fragment at `output` of a tile is for. Bits 0 and 2 of its number give the stream.
+// What the fragment at `output` of a tile is for. Two bits of its number give the stream. After Volta they are 1 and 2,
+// so that the lanes which load together share sectors; on Volta, 0 and 2.
 struct StreamColumns {
+  static constexpr int kLowLanes = kVoltaCode ? 1 : 8;  // between the streams that differ in bit 0
+  static constexpr int kHighLanes = 16;
+
   int stream, col;
 
-  template <class Shape>
-  __device__ static StreamColumns of(int output) {
+  __device__ StreamColumns(int first_col, int output) {
     const int fragment = output / kFragmentOutputs;
-    return {fragment % 2 + (fragment / 2 & 2), static_cast<int>(blockIdx.x) * (Shape::kOutputs / kStreams) +
-                                                   kFragmentOutputs * (fragment / 8 * 2 + fragment / 2 % 2)};
+    stream = fragment / (kVoltaCode ? 1 : 2) % 2 + (fragment / 2 & 2);
+    col = first_col + kFragmentOutputs * (fragment / 8 * 2 + fragment / (kVoltaCode ? 2 : 1) % 2);
+  }
+  __device__ int place(const ResidualShape& shape) const { return stream * shape.hidden + col; }
+
+  __device__ static float4 weigh(float4 logits, float4 n) {
+    return {sigmoid(logits.x) * n.x, sigmoid(logits.y) * n.y, sigmoid(logits.z) * n.z, sigmoid(logits.w) * n.w};
+  }
+  // Each exchange halves the columns that a lane is left with, so it ends with the sum of column col + stream.
+  __device__ float add_streams(float4 terms) const {
+    const auto add = [](bool second, float low, float high, int lanes) {
+      return (second ? high : low) + __shfl_xor_sync(kAllLanes, second ? low : high, lanes);
+    };
+    const bool odd = stream % 2 != 0;
+    return add(stream >= 2, add(odd, terms.x, terms.y, kLowLanes), add(odd, terms.z, terms.w, kLowLanes), kHighLanes);
   }
 };
 
@@ -38,15 +55,12 @@ struct StreamColumns {
 // experts here than in a step of a few rows.
 template <class Shape, class Fragment>
 __global__ void __launch_bounds__(Shape::kThreads, 1) mix_kernel(const __grid_constant__ Mix mix) {
-  using Warp = WarpTile<Shape::kRows>;
   release_next_kernel();
   const ResidualRead& op = mix.op;
   const int first_row = Shape::kAlone ? 0 : blockIdx.y * Shape::kRows;
   const int rows = min(op.out.rows - first_row, Shape::kRows);
-  const auto place_of = [&](int output) {
-    const auto [stream, col] = StreamColumns::of<Shape>(output);
-    return stream * op.shape.hidden + col;
-  };
+  const auto columns_of = [](int output) { return StreamColumns(blockIdx.x * (Shape::kOutputs / kStreams), output); };
+  const auto place_of = [&](int output) { return columns_of(output).place(op.shape); };
   BlockTile<Shape> tile;
   tile.multiply(
       Fragment(mix.up, place_of(Shape::fragment_output())), {mix.activated, rows, op.shape.low_rank},
@@ -65,21 +79,101 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) mix_kernel(const __grid_co
   tile.for_each([&](int row, int output, float4& sums) {
     const int own = first_row + min(row, rows - 1);
     const float4 n = normalized(four_at(op.residual[own] + place_of(output)),
-                                mix.inverse_rms[own][StreamColumns::of<Shape>(output).stream] / kStreams,
+                                mix.inverse_rms[own][columns_of(output).stream] / kStreams,
                                 four_at(op.weights.norm.data() + place_of(output)));
-    sums = {sigmoid(sums.x) * n.x, sigmoid(sums.y) * n.y, sigmoid(sums.z) * n.z, sigmoid(sums.w) * n.w};
+    sums = StreamColumns::weigh(sums, n);
   });
-  // Each exchange halves the columns that a lane is left with, so the lane of stream s ends with column s.
   tile.for_each([&](int row, int output, float4 sums) {
-    const auto [stream, col] = StreamColumns::of<Shape>(output);
-    const auto add = [](bool second, float low, float high, int lanes) {
-      return (second ? high : low) + __shfl_xor_sync(kAllLanes, second ? low : high, lanes);
-    };
-    const bool odd = stream % 2 != 0;
-    const float mean = add(stream >= 2, add(odd, sums.x, sums.y, Warp::kLowFragmentLanes),
-                           add(odd, sums.z, sums.w, Warp::kLowFragmentLanes), Warp::kHighFragmentLanes);
-    if (row < rows) op.out[first_row + row][col + stream] = mean;
+    const StreamColumns own = columns_of(output);
+    const float mean = own.add_streams(sums);
+    if (row < rows) op.out[first_row + row][own.col + own.stream] = mean;
   });
+}
+
+// The same for Hopper's wgmma GEMM. Neighbouring tiles have the same rows.
+template <class Fragment>
+struct MixWork {
+  static constexpr bool kColdWeights = false;
+  static constexpr int kTileCols = WarpgroupTile::kOutputs / kStreams;
+  static constexpr int kPanelCols = WarpgroupTile::kPanelOutputs / kStreams;
+
+  struct Place {
+    static constexpr int first_step = 0;
+    int rows;
+    int first_row;
+    int first_col;
+  };
+
+  struct Panel {
+    const Mix& mix;
+    Place tile;
+
+    __device__ static bool empty() { return false; }
+    // A thread brings one row of the residual into L2. The producer is too far ahead for that.
+    __device__ void begin() const {
+      const int row = min(static_cast<int>(threadIdx.x % kWarpgroup), tile.rows - 1);
+#pragma unroll
+      for (int stream = 0; stream < kStreams; ++stream)
+        prefetch_bulk(mix.op.residual[tile.first_row + row] + stream * mix.op.shape.hidden + tile.first_col,
+                      kPanelCols * sizeof(float));
+    }
+    __device__ Fragment fragment(int output) const {
+      return {mix.up, StreamColumns(tile.first_col, output).place(mix.op.shape)};
+    }
+    __device__ __forceinline__ void store(const PanelSums& sums, const uint32_t* /*notes*/, int output) const {
+      constexpr int kTogether = 8;
+      const ResidualRead& op = mix.op;
+      const StreamColumns own(tile.first_col, output);
+      const float4 norm = (1.0F / kStreams) * four_at(op.weights.norm.data() + own.place(op.shape));
+      const TileRows<float> residual(op.residual, tile.first_row, own.place(op.shape));
+      const TileRows<float> out(op.out, tile.first_row, own.col + own.stream);
+      const float* scales = mix.inverse_rms[tile.first_row] + own.stream;
+#pragma unroll
+      for (int first = 0; first < PanelSums::kOwnRows; first += kTogether) {
+        if (first * kLanesPerFragment >= tile.rows) break;
+        float4 values[kTogether];
+        float scale[kTogether];
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          const int row = min(PanelSums::own_row(first + i), tile.rows - 1);
+          values[i] = four_at(residual[row]);
+          scale[i] = scales[row * static_cast<int>(mix.inverse_rms.stride)];
+        }
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          const float mean =
+              own.add_streams(StreamColumns::weigh(sums.at(first + i), normalized(values[i], scale[i], norm)));
+          if (const int row = PanelSums::own_row(first + i); row < tile.rows) *out[row] = mean;
+        }
+      }
+    }
+  };
+
+  const Mix& mix;
+  int tile_rows;
+  const Rows<Half>& x = mix.activated;
+  int inputs = mix.op.shape.low_rank;
+  int steps = ceil_div(inputs, kStepInputs);
+
+  __device__ static int dealt(int output) { return output; }
+  __device__ Place tile(int index) const {
+    const int col_tiles = mix.op.shape.hidden / kTileCols;
+    const int first_row = index / col_tiles * tile_rows;
+    return {max(min(x.rows - first_row, tile_rows), 0), first_row, index % col_tiles * kTileCols};
+  }
+  __device__ int source(Place tile, int row) const { return tile.first_row + row; }
+  __device__ static uint32_t note(Place /*tile*/, int /*row*/) { return 0; }
+  __device__ Panel panel(Place tile, int half) const {
+    tile.first_col += half * kPanelCols;
+    return {mix, tile};
+  }
+};
+
+template <class Fragment>
+__global__ void __launch_bounds__(WarpgroupTile::kThreads, 1)
+    warpgroups_kernel(const __grid_constant__ Mix mix, int tile_rows) {
+  enter_kernel();
+  multiply_warpgroup_tiles(MixWork<Fragment>{mix, tile_rows});
 }
 
 template <class Shape, class Fragment>
@@ -90,7 +184,13 @@ void launch_tiles(const Queue& queue, const Mix& mix) {
 
 template <class Fragment>
 bool launch_mix(const Queue& queue, const Mix& mix) {
-  if (mix.op.out.rows <= ShortTile::kRows) {
+  constexpr int kTileCols = MixWork<Fragment>::kTileCols;
+  if (const int hidden = mix.op.shape.hidden;
+      mix.activated.interleaved && hidden % kTileCols == 0 && mix.op.out.rows >= WarpgroupTile::kRows) {
+    launch<warpgroups_kernel<Fragment>>(
+        queue, "hyper_up_mix", WarpgroupTile::shape(queue.architecture), mix,
+        WarpgroupTile::choose_rows(queue.architecture, mix.op.out.rows, hidden / kTileCols));
+  } else if (mix.op.out.rows <= ShortTile::kRows) {
     launch_tiles<ShortTile, Fragment>(queue, mix);
   } else if (mix.op.out.rows <= 128) {
     launch_tiles<SomeRowsTile, Fragment>(queue, mix);

@@ -1,5 +1,5 @@
 // A hyper-connection read of a single row and four streams, in two kernels. A thread dequantizes all its weights into
-// registers first, which from Hopper on is while earlier kernels still run (PDL).
+// registers first, while earlier kernels still run (launch.cuh).
 
 #include "kernels/cuda/common/decoders.cuh"
 #include "kernels/cuda/common/launch.cuh"
@@ -153,13 +153,13 @@ class HeldWeights {
 // A block is (kHeldChunks rows of `down`, or `inject`; stream), with a thread for each chunk of the stream.
 template <bool kGeneral>
 __global__ void __maxnreg__(kDownRegisters)
-    down_kernel(const Read op, const HeldMatrix down, const HeldMatrix injection) {
+    down_kernel(const Link link, const Read op, const HeldMatrix down, const HeldMatrix injection) {
   constexpr int kVecs = kChunkWeights / 4;
   // First the norm's weights, then their products with the stream. A gap after each chunk spreads them over the banks.
   __shared__ float4 weighted[kMostThreads * (kVecs + 1)];
   __shared__ float4 shares[kHeldChunks * kMostThreads / kShareLanes / 4];
   __shared__ float4 squares[2];
-  release_next_kernel();
+  const Turn turn(link);
   const int stream = blockIdx.y;
   const int first_col = stream * op.shape.hidden;
   const bool inject = blockIdx.x * kHeldChunks >= op.shape.low_rank;
@@ -185,7 +185,7 @@ __global__ void __maxnreg__(kDownRegisters)
   const float4* update = own_vecs(op.write.update);
   const float* gain_at = made_early(op.write.gains + stream);
   float* partial = made_early(op.partial + (inject ? op.shape.low_rank : first_row) * kStreams + stream);
-  await_earlier_kernels();
+  turn.await();
 
   float4 updates[kVecs];
 #pragma unroll
@@ -234,11 +234,11 @@ __device__ float mean_of_streams(float4 parts) { return sum_of_four(parts) / kSt
 
 // A block has every stream of kUpColumns columns. Its row r is stream r % kStreams of column r / kStreams.
 template <bool kGeneral>
-__global__ void __maxnreg__(kUpRegisters) up_kernel(const Read op, const HeldMatrix up) {
+__global__ void __maxnreg__(kUpRegisters) up_kernel(const Link link, const Read op, const HeldMatrix up) {
   constexpr int kMostRowShares = kMostThreads / kUpTeams / kShareLanes;
   __shared__ __align__(16) uint32_t operands[kMostThreads];
   __shared__ float shares[kUpRows * kMostRowShares];
-  release_next_kernel();
+  const Turn turn(link);
   const int hidden = op.shape.hidden;
   const int chunks = blockDim.x / kUpTeams;
   const int team = threadIdx.x / chunks;
@@ -258,7 +258,7 @@ __global__ void __maxnreg__(kUpRegisters) up_kernel(const Read op, const HeldMat
   const float* gain_at = made_early(op.write.gains + stream);
   float* out = made_early(op.out + column);
   const bool makes_gain = blockIdx.x == 0 && threadIdx.x < op.injected;
-  await_earlier_kernels();
+  turn.await();
 
   const float4 even = parts[0];
   const float4 odd = parts[1];

@@ -38,8 +38,10 @@ void moe_small_m(const Queue& queue, const Moe& op, const MoeScratch& scratch);
 void sum_routes(const Queue& queue, const Moe& op, const MoeScratch& scratch, bool accumulate);
 
 // Their start: routes the rows, and returns `scratch` with its order and batches filled. `batch_pairs` is
-// ExpertBatch::kSmallest or a multiple of 16. Up to kMaxSmallMRows are also rounded into scratch.operands.
+// ExpertBatch::kSmallest or a multiple of 16. Up to kFewRows are also rounded into scratch.operands.
 MoeScratch group_pairs(const Queue& queue, const Moe& op, MoeScratch scratch, int batch_pairs);
+// Whether that also leaves the shared expert's result in `op.out`.
+bool groups_with_shared_down(const Moe& op);
 // group_pairs() and both grouped GEMMs, with Hopper's wgmma. It returns false, having launched nothing, where the mma
 // kernels suit better.
 bool multiply_by_warpgroups(const Queue& queue, const Moe& op, const MoeScratch& scratch);

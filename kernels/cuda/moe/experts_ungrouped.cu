@@ -1,8 +1,8 @@
-// The MoE as expert GEMVs, for 1 to 3 rows: every (row, route) pair reads its own expert, with no sorting. One kernel
+// The MoE as expert GEMVs, for 1 or 2 rows: every (row, route) pair reads its own expert, with no sorting. One kernel
 // computes gate, up and SwiGLU, and a second the down matrix and the weighted sum. On FP32 rows they also route and
 // apply the shared expert. On an FP16 row with given routes they are the AWQ M1 operator.
 //
-// The first kernel releases the second (PDL) only after its own wait, and once it has stored the routes. So before it
+// The first kernel releases the second only after its own wait, and once it has stored the routes. So before it
 // waits, the second may read everything but the intermediate rows, bypassing L1, and computes the shared expert.
 
 #include <algorithm>
@@ -70,7 +70,7 @@ __device__ void find_slot(const Routes& routes, int route, int& slot) {
 __device__ void find_slot(const Router& router, int route, int& slot) {
   if (router.can_find_together()) return router.find_together(blockIdx.z, route, slot);
   if (warp_uniform(warp_index()) != 0) return;
-  const int expert = router.choose(blockIdx.z, route + 1);
+  const int expert = router.choose(blockIdx.z);
   if (lane_index() == route) slot = router.map().slot(expert);
 }
 
@@ -107,18 +107,21 @@ struct GateUp {
 
 template <class Bank, class Element, class Routing>
 __global__ void __launch_bounds__((kWide<Bank, ExpertMatrix::kGateUp> ? kWideGateUpWarps : kNarrowWarps) * kWarp, 1)
-    gate_up_kernel(GateUp<Bank, Element> op, Routing routing) {
+    gate_up_kernel(const Link link, GateUp<Bank, Element> op, Routing routing) {
   constexpr int kWarpFragments = kWarpOutputs / kFragmentOutputs;
   __shared__ float4 parts[kWideGateUpWarps][kWarpFragments];
   __shared__ int found;
   extern __shared__ GemvWindow windows[];
+  const Turn turn(link, Turn::ReleasedLater{});
   const int warp = warp_uniform(warp_index());
   const int route = blockIdx.y - kPublishers<Routing>;
   if constexpr (kPublishers<Routing> > 0) {
     if (route < 0) {
       if (warp == 1 && blockIdx.z == 0) op.prefetches.fixed();
-      await_earlier_kernels();
-      if (blockIdx.x == 0 && warp == 0) routing.publish(blockIdx.z, routing.choose(blockIdx.z, routing.top_k()));
+      turn.await();
+      if (blockIdx.x == 0 && warp == 0) routing.publish(blockIdx.z, routing.choose(blockIdx.z));
+      // One warp's release counts for its whole block.
+      if (warp == 0) turn.release();
       return;
     }
   }
@@ -128,11 +131,11 @@ __global__ void __launch_bounds__((kWide<Bank, ExpertMatrix::kGateUp> ? kWideGat
   const int tile = warp / op.parts;
   int own_output = first_output + tile * kWarpOutputs + kFragmentOutputs * ExpertGemv::fragment();
   asm volatile("" : "+r"(own_output));  // before the wait
-  await_earlier_kernels();
+  turn.await();
 
   find_slot(routing, route, found);
   __syncthreads();
-  release_next_kernel();
+  turn.release();
 
   const int slot = warp_uniform(found);
   if (slot >= 0) {
@@ -175,7 +178,8 @@ struct Down {
 
 // The second kernel's grid is (32 outputs, row). This stores one term and returns the weight that it is added with.
 template <class Bank, class Element>
-__device__ __forceinline__ float routed_term(const Down<Bank, Element>& op, int term, GemvWindow& window, float* sums) {
+__device__ __forceinline__ float routed_term(const Down<Bank, Element>& op, int term, GemvWindow& window, float* sums,
+                                             const Turn& turn) {
   const int pair = blockIdx.y * op.routes.top_k + (term >> (op.parts - 1));
   const float weight = __ldcg(op.routes.weights + pair);
   const int slot = warp_uniform(op.routes.slot(pair));
@@ -183,22 +187,24 @@ __device__ __forceinline__ float routed_term(const Down<Bank, Element>& op, int 
     expert_gemv(op.bank.template fragment<Bank::kGemvChunks>(
                     slot, blockIdx.x * kWarpOutputs + kFragmentOutputs * ExpertGemv::fragment()),
                 OperandRow<Half>{op.intermediate[pair], op.bank.inputs()}, {term & (op.parts - 1), op.part_steps},
-                window, sums, [] { await_earlier_kernels(); });
+                window, sums, [&] { turn.await(); });
   } else {
     sums[lane_index()] = 0;
+    turn.await();
   }
   return weight;
 }
 
 template <class Bank, class Element>
 __global__ void __launch_bounds__((kWide<Bank, ExpertMatrix::kDown> ? kWideDownWarps : kNarrowWarps) * kWarp, 1)
-    down_kernel(const __grid_constant__ Down<Bank, Element> op) {
+    down_kernel(const Link link, const __grid_constant__ Down<Bank, Element> op) {
   constexpr bool kMoe = std::is_same_v<Element, float>;
   __shared__ __align__(16) float terms[kWideDownWarps][kWarpOutputs];
   __shared__ float factors[kWideDownWarps];
   extern __shared__ GemvWindow windows[];
-  release_next_kernel();
+  const Turn turn(link);
   op.bank.prepare();
+  turn.await_release();
 
   const int routed = op.routed_terms();
   const int warp = warp_uniform(warp_index());
@@ -209,10 +215,11 @@ __global__ void __launch_bounds__((kWide<Bank, ExpertMatrix::kDown> ? kWideDownW
     if (lane_index() == 0) factors[term] = factor;
   }
   if (warp < routed) {
-    const float factor = routed_term(op, warp, windows[warp], terms[warp]);
+    const float factor = routed_term(op, warp, windows[warp], terms[warp], turn);
     if (lane_index() == 0) factors[warp] = factor;
+  } else {
+    turn.await();
   }
-  await_earlier_kernels();
   __syncthreads();
 
   const int output = blockIdx.x * kWarpOutputs + threadIdx.x;

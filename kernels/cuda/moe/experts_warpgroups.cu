@@ -21,6 +21,7 @@ struct ExpertWork {
   static constexpr bool kDown = kMatrix == ExpertMatrix::kDown;
 
   struct Place {
+    static constexpr int first_step = 0;
     int rows;
     int slot;
     int first_row;
@@ -32,6 +33,7 @@ struct ExpertWork {
     Place place;
 
     __device__ bool empty() const { return place.first_output >= work.bank.outputs(); }
+    __device__ static void begin() {}
     __device__ auto fragment(int output) const {
       return work.bank.template fragment<1>(place.slot, place.first_output + output);
     }
@@ -58,6 +60,7 @@ struct ExpertWork {
   const int32_t* order;
   int top_k;
   int inputs = bank.inputs();
+  int steps = ceil_div(inputs, kStepInputs);
   int output_tiles = ceil_div(bank.outputs(), Tile::kOutputs);
 
   // The 128 outputs of a W13 panel become one step (64 values) of the down GEMM's input, and each fragment gives one

@@ -2,7 +2,7 @@
 // expert kernels by the number of rows:
 //   Q2_0, 1 to 8                       q2_dp4a.cu
 //   Q2_0 with QPN8 on Volta, 9 to 256  q2_qpn8.cu
-//   1 to 3                             experts_ungrouped.cu
+//   1; from Hopper on, 2 as well       experts_ungrouped.cu
 //   while experts have few rows each   experts_small_m.cu
 //   more                               experts_grouped.cu, on Hopper with experts_warpgroups.cu
 
@@ -16,10 +16,10 @@
 
 namespace volley::cuda {
 
-// With fewer rows, the small-M path's three extra launches cost more than sharing experts among rows saves.
-constexpr int kFewestSmallMRows = 4;
-
 namespace {
+
+// With fewer rows, the small-M path's extra launches cost more than sharing experts among rows saves.
+int fewest_small_m_rows(const Architecture& architecture) { return architecture.dependent_launch() ? 3 : 2; }
 
 // The small-M kernels read rows that are not interleaved.
 Operands operands_for(const Queue& queue, const Moe& op, const MoeScratch& buffers) {
@@ -37,8 +37,9 @@ void finish_moe(const Queue& queue, const Moe& op, const MoeScratch& buffers, Ca
   const MoeWeights& weights = op.weights;
   const int rows = op.x.rows;
   const Q2Kernel q2 = choose_q2_kernel(queue.architecture, weights.pool.layout, op.shape.top_k, rows);
-  const bool ungrouped = q2 == Q2Kernel::kDp4a || rows < kFewestSmallMRows;
-  if (op.shape.shared_width > 0 && (!ungrouped || !fuses_shared_down(weights.shared.down.format))) {
+  const bool ungrouped = q2 == Q2Kernel::kDp4a || rows < fewest_small_m_rows(queue.architecture);
+  if (op.shape.shared_width > 0 &&
+      !(ungrouped ? fuses_shared_down(weights.shared.down.format) : groups_with_shared_down(op))) {
     linear_gated(queue,
                  {.gate = buffers.shared_gate,
                   .up = buffers.shared_up,
@@ -90,6 +91,7 @@ void add_experts(const Queue& queue, const Moe& op, Carver scratch) {
   if (op.x.rows <= kMaxMissRows) throw Failure("experts are added to over {} rows, not to {}", kMaxMissRows, op.x.rows);
   Moe part = op;
   part.counters = {};
+  part.shape.shared_width = 0;
   multiply_pairs(queue, part, carve_moe(op.shape, op.x.rows, scratch), /*accumulate=*/true);
 }
 

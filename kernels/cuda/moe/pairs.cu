@@ -7,9 +7,12 @@
 
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/operand_rows.cuh"
+#include "kernels/cuda/gemm/linear_tiled.h"
 #include "kernels/cuda/gemm/weight_fragments.cuh"
 #include "kernels/cuda/moe/experts.h"
 #include "kernels/cuda/moe/routing.cuh"
+#include "kernels/cuda/moe/shared_down.cuh"
+#include "kernels/gemv_shape.h"
 
 namespace volley::cuda {
 namespace {
@@ -18,8 +21,9 @@ namespace {
 constexpr int kMostSortThreads = MoeShape::kMaxExperts;
 constexpr int kSumThreads = 128;
 
-__device__ void route_row(const Router& router, int row, int32_t* experts) {
-  const int expert = router.choose(row, router.top_k());
+template <int kWarps>
+__device__ __forceinline__ void route_row(const Router& router, int row, int32_t* experts) {
+  const int expert = router.choose<kWarps>(row);
   if (expert >= 0) experts[row * router.top_k() + lane_index()] = expert;
   router.record(row, expert);
 }
@@ -27,7 +31,7 @@ __device__ void route_row(const Router& router, int row, int32_t* experts) {
 // A block is one warp and routes one row.
 __global__ void route_kernel(Router router, int32_t* experts) {
   enter_kernel();
-  route_row(router, blockIdx.x, experts);
+  route_row<1>(router, blockIdx.x, experts);
 }
 
 struct Sort {
@@ -36,6 +40,9 @@ struct Sort {
   int experts;
   int batch_pairs;
   int blocks;  // a power of two; each places the pairs of some experts
+
+  // Of the expert that has the thread's number.
+  __device__ int own_slot() const { return map.slot(threadIdx.x < experts ? static_cast<int>(threadIdx.x) : -1); }
 };
 
 // The sum of the values of the threads before the calling one. `total` gets that of all.
@@ -75,10 +82,9 @@ __device__ __forceinline__ void for_pairs(std::span<const int32_t> experts, Visi
 
 // Lists the pairs by expert, and cuts those of each expert that has a slot into even batches. Their order within an
 // expert is left to chance, since a pair's result does not depend on its place in a batch.
-__device__ __forceinline__ void sort_pairs(const Sort& sort, std::span<const int32_t> experts) {
+__device__ __forceinline__ void sort_pairs(const Sort& sort, std::span<const int32_t> experts, int slot) {
   __shared__ int places[kMostSortThreads];
   const int expert = threadIdx.x;
-  const int slot = sort.map.slot(expert < sort.experts ? expert : -1);
   places[expert] = 0;
   __syncthreads();
   for_pairs(experts, [&](int /*pair*/, int found) { atomicAdd(&places[found], 1); });
@@ -105,14 +111,20 @@ __device__ __forceinline__ void sort_pairs(const Sort& sort, std::span<const int
 
 __global__ void __launch_bounds__(kMostSortThreads) sort_kernel(const __grid_constant__ Sort sort) {
   enter_kernel();
-  sort_pairs(sort, sort.scratch.experts);
+  sort_pairs(sort, sort.scratch.experts, sort.own_slot());
 }
 
-// Block 0 routes and sorts, and block 1 + r rounds row r of `x` to FP16.
-__global__ void __launch_bounds__(kMostSortThreads)
-    route_and_sort_kernel(Router router, const __grid_constant__ Sort sort, Rows<const float> x) {
+constexpr int kJointThreads = SharedDown::kWarps * kWarp;
+
+// Block 0 routes and sorts, block 1 + r rounds row r of `x` to FP16, and the rest apply the shared expert.
+__global__ void __launch_bounds__(kJointThreads, 1)
+    route_and_sort_kernel(const Link link, Router router, const __grid_constant__ Sort sort, Rows<const float> x,
+                          const __grid_constant__ SharedDown shared) {
   __shared__ int32_t experts[kMaxSmallMRows * MoeShape::kMaxTopK];
-  enter_kernel();
+  const Turn turn(link);
+  if (blockIdx.x > x.rows) return shared.run(blockIdx.x - 1 - x.rows, turn);
+  if (threadIdx.x < sort.map.table.size()) prefetch_to_l2(sort.map.table.data() + threadIdx.x);
+  turn.await();
   if (blockIdx.x > 0) {
     const OperandRow<float> row{x[blockIdx.x - 1], x.cols};
     const Rows<Half> operands = sort.scratch.operands;
@@ -120,14 +132,17 @@ __global__ void __launch_bounds__(kMostSortThreads)
       *reinterpret_cast<uint2*>(operands[blockIdx.x - 1] + k) = row.pack(row.fetch(k));
     return;
   }
+  const int slot = sort.own_slot();
 #pragma unroll 1
-  for (int row = warp_uniform(warp_index()); row < x.rows; row += blockDim.x / kWarp) route_row(router, row, experts);
-  sort_pairs(sort, {experts, sort.scratch.experts.size()});
+  for (int row = warp_uniform(warp_index()); row < sort.scratch.logits.rows; row += SharedDown::kWarps)
+    route_row<SharedDown::kWarps>(router, row, experts);
+  sort_pairs(sort, {experts, sort.scratch.experts.size()}, slot);
 }
 
 // A thread sums four outputs of one row over its routes.
-__global__ void sum_kernel(MoeScratch scratch, int top_k, bool accumulate, Rows<float> out) {
-  enter_kernel();
+__global__ void sum_kernel(const Link link, MoeScratch scratch, int top_k, bool accumulate, Rows<float> out) {
+  const Turn turn(link);
+  turn.await();
   const int row = blockIdx.x;
   const int output = kFragmentOutputs * (blockIdx.y * blockDim.x + threadIdx.x);
   float sums[kFragmentOutputs] = {};
@@ -165,6 +180,10 @@ __global__ void sum_kernel(MoeScratch scratch, int top_k, bool accumulate, Rows<
 
 }  // namespace
 
+bool routes_in_one_launch(const Moe& op) { return op.x.rows <= kMaxSmallMRows && op.shape.experts <= kJointThreads; }
+
+bool groups_with_shared_down(const Moe& op) { return routes_in_one_launch(op) && SharedDown::takes(op.shape); }
+
 MoeScratch group_pairs(const Queue& queue, const Moe& op, MoeScratch scratch, int batch_pairs) {
   constexpr int kBlockPairs = 2048;
   constexpr unsigned kMostBlocks = 16;
@@ -175,9 +194,13 @@ MoeScratch group_pairs(const Queue& queue, const Moe& op, MoeScratch scratch, in
   const unsigned blocks = std::min(std::bit_ceil<unsigned>(ceil_div(pairs, kBlockPairs)), kMostBlocks);
   const Sort sort{scratch, router.map(), op.shape.experts, batch_pairs, static_cast<int>(blocks)};
   const int threads = std::min(std::max(round_up(op.shape.experts, kWarp), rows * kWarp), kMostSortThreads);
-  if (rows <= kMaxSmallMRows) {
-    launch<route_and_sort_kernel>(queue, "experts_route_sort", {dim3(1 + rows), dim3(threads)}, router, sort, op.x);
+  if (routes_in_one_launch(op)) {
+    const SharedDown shared = groups_with_shared_down(op) ? SharedDown(queue.architecture, op, scratch) : SharedDown();
+    const Rows<const float> x = op.x.first(rows <= kFewRows ? rows : 0);
+    const LaunchShape shape{dim3(1 + x.rows + shared.blocks()), dim3(kJointThreads), shared.shared_bytes()};
+    launch<route_and_sort_kernel>(queue, "experts_route_sort", shape, router, sort, x, shared);
   } else {
+    if (rows <= kFewRows) round_operands(queue, op.x, {scratch.operands});
     launch<route_kernel>(queue, "experts_route", {dim3(rows), dim3(kWarp)}, router, scratch.experts.data());
     launch<sort_kernel>(queue, "experts_sort", {dim3(blocks), dim3(threads)}, sort);
   }

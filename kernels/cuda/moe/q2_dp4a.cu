@@ -117,7 +117,7 @@ __device__ __forceinline__ int route_and_stage(const GateUp& op, int warp, Quant
   __shared__ int found;
   const int row = blockIdx.z;
   if (warp == 0) {
-    const int expert = op.router.choose(row, blockIdx.y + 1);
+    const int expert = op.router.choose(row);
     const int slot = op.router.map().slot(__shfl_sync(kAllLanes, expert, blockIdx.y));
     if (lane_index() == 0) found = slot;
     if (slot >= 0) op.own.prefetch(slot, blockIdx.x, gridDim.x);
@@ -129,14 +129,14 @@ __device__ __forceinline__ int route_and_stage(const GateUp& op, int warp, Quant
     }
   }
   __syncthreads();
-  release_next_kernel();
   return warp_uniform(found);
 }
 
 // Grid: (output tiles, route, row).
-__global__ void __maxnreg__(kGateUpRegisters) gate_up_kernel(GateUp op) {
+__global__ void __maxnreg__(kGateUpRegisters) gate_up_kernel(const Link link, GateUp op) {
   extern __shared__ QuantizedChunk staged[];
   __shared__ __align__(16) float channels[kMaxTiles * kChunkWeights];
+  const Turn turn(link, Turn::ReleasedLater{});
   const int warp = warp_uniform(warp_index());
   if (warp == 0 && blockIdx.z == 0) {
     const int part = blockIdx.y * gridDim.x + blockIdx.x;
@@ -149,8 +149,9 @@ __global__ void __maxnreg__(kGateUpRegisters) gate_up_kernel(GateUp op) {
   const int tiles = blockDim.x / kTileThreads;
   const int first_tile = blockIdx.x * tiles;
   const bool has_tile = first_tile + warp / (kTileThreads / kWarp) < op.intermediate.cols;
-  await_earlier_kernels();
+  turn.await();
   const int slot = route_and_stage(op, warp, staged);
+  turn.release();
   if (slot < 0) return;
   if (has_tile) {
     const int row_group = threadIdx.x / kChains;
@@ -183,13 +184,14 @@ struct Down {
 };
 
 // Stores a route's term and returns its router weight. `staged` is the warp's own.
-__device__ __forceinline__ float routed_term(const Down& op, int route, QuantizedChunk* staged, float* term) {
+__device__ __forceinline__ float routed_term(const Down& op, int route, QuantizedChunk* staged, float* term,
+                                             const Turn& turn) {
   const int pair = blockIdx.y * op.top_k + route;
   const float weight = __ldcg(op.route_weights + pair);
   const int slot = warp_uniform(__ldcg(op.slots + pair));
   const int row_group = lane_index() / kLanesPerFragment;
   const auto stage = [&] {
-    await_earlier_kernels();
+    turn.await();
     const auto* source = reinterpret_cast<const uint4*>(op.intermediate[pair]);
     const int words = op.weights.chunks * static_cast<int>(sizeof(QuantizedChunk) / sizeof(uint4));
 #pragma unroll 1
@@ -208,19 +210,22 @@ __device__ __forceinline__ float routed_term(const Down& op, int route, Quantize
   if (slot >= 0) {
     const std::byte* weights = op.weights.at(slot, blockIdx.x * (kWarpOutputs / kRowGroupSize) + row_group);
     sums = multiply_row_group<kLanesPerFragment, kDownBatch>(op.weights, weights, staged, stage);
+  } else {
+    turn.await();
   }
   if (lane_index() % kLanesPerFragment == 0) reinterpret_cast<float4*>(term)[row_group] = sums;
   return weight;
 }
 
 // A block is (32 outputs, row).
-__global__ void __maxnreg__(kDownRegisters) down_kernel(Down op) {
+__global__ void __maxnreg__(kDownRegisters) down_kernel(const Link link, Down op) {
   constexpr int kMaxTerms = MoeShape::kMaxTopK + kSharedParts;
   extern __shared__ QuantizedChunk staged[];
   __shared__ __align__(16) float terms[kMaxTerms][kWarpOutputs];
   __shared__ float factors[kMaxTerms];
   __shared__ GemvWindow windows[kSharedParts];
-  release_next_kernel();
+  const Turn turn(link);
+  turn.await_release();
 
   const int warp = warp_uniform(warp_index());
   // Warps without a route are the first to take a part of the shared expert.
@@ -230,10 +235,11 @@ __global__ void __maxnreg__(kDownRegisters) down_kernel(Down op) {
     if (lane_index() == 0) factors[term] = factor;
   }
   if (warp < op.top_k) {
-    const float factor = routed_term(op, warp, staged + warp * op.weights.chunks, terms[warp]);
+    const float factor = routed_term(op, warp, staged + warp * op.weights.chunks, terms[warp], turn);
     if (lane_index() == 0) factors[warp] = factor;
+  } else {
+    turn.await();
   }
-  await_earlier_kernels();
   __syncthreads();
   if (warp != 0) return;
   float* out = op.out[blockIdx.y] + blockIdx.x * kWarpOutputs + threadIdx.x;

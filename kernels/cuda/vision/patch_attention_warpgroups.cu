@@ -64,13 +64,6 @@ __device__ LeftSquare load_queries(const PatchAttention& op, int square) {
   return queries;
 }
 
-template <int kCount>
-__device__ __forceinline__ void pin_all(SquareSums (&squares)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount * SquareSums::kValues; ++i)
-    pin(squares[i / SquareSums::kValues].values[i % SquareSums::kValues]);
-}
-
 __global__ void __launch_bounds__(kThreads, 1) attend_in_warpgroups(const __grid_constant__ PatchAttention op) {
   if (!kWarpgroupCode) return __trap();
   extern __shared__ __align__(128) uint4 core_memory[];
@@ -103,7 +96,8 @@ __global__ void __launch_bounds__(kThreads, 1) attend_in_warpgroups(const __grid
     pin_all(scores);
     begin_wgmma();
 #pragma unroll
-    for (int k = 0; k < kDimSquares; ++k) start_wgmma</*kTransposed=*/false>(scores, own.queries[k], keys.as_keys(k));
+    for (int k = 0; k < kDimSquares; ++k)
+      start_wgmma</*kTransposed=*/false, kKeySquares>(scores, own.queries[k], keys.as_keys(k));
     await_wgmma();
     pin_all(scores);
     own.weigh(scores, patches - tile * kKeys);
@@ -118,7 +112,8 @@ __global__ void __launch_bounds__(kThreads, 1) attend_in_warpgroups(const __grid
     pin_all(own.sums);
     begin_wgmma();
 #pragma unroll
-    for (int t = 0; t < kKeySquares; ++t) start_wgmma</*kTransposed=*/true>(own.sums, weights[t], values.as_values(t));
+    for (int t = 0; t < kKeySquares; ++t)
+      start_wgmma</*kTransposed=*/true, kDimSquares>(own.sums, weights[t], values.as_values(t));
     await_wgmma();
     pin_all(own.sums);
   }
