@@ -70,7 +70,7 @@ __device__ void find_slot(const Routes& routes, int route, int& slot) {
 __device__ void find_slot(const Router& router, int route, int& slot) {
   if (router.can_find_together()) return router.find_together(blockIdx.z, route, slot);
   if (warp_uniform(warp_index()) != 0) return;
-  const int expert = router.choose(blockIdx.z);
+  const int expert = router.choose_alone(blockIdx.z, route + 1);
   if (lane_index() == route) slot = router.map().slot(expert);
 }
 
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__((kWide<Bank, ExpertMatrix::kGateUp> ? kWideGat
     if (route < 0) {
       if (warp == 1 && blockIdx.z == 0) op.prefetches.fixed();
       turn.await();
-      if (blockIdx.x == 0 && warp == 0) routing.publish(blockIdx.z, routing.choose(blockIdx.z));
+      if (blockIdx.x == 0 && warp == 0) routing.publish(blockIdx.z, routing.choose_alone(blockIdx.z, routing.top_k()));
       // One warp's release counts for its whole block.
       if (warp == 0) turn.release();
       return;

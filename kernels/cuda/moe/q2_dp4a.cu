@@ -117,7 +117,7 @@ __device__ __forceinline__ int route_and_stage(const GateUp& op, int warp, Quant
   __shared__ int found;
   const int row = blockIdx.z;
   if (warp == 0) {
-    const int expert = op.router.choose(row);
+    const int expert = op.router.choose_alone(row, blockIdx.y + 1);
     const int slot = op.router.map().slot(__shfl_sync(kAllLanes, expert, blockIdx.y));
     if (lane_index() == 0) found = slot;
     if (slot >= 0) op.own.prefetch(slot, blockIdx.x, gridDim.x);

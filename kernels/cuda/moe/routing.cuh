@@ -28,7 +28,7 @@ class Router {
   // Gives lane r the expert of route r, and other lanes -1. Up to kWarps neighbouring warps call it at a time.
   // Each pass sorts 32 candidates. The last of their best top_k is a bar that few experts reach, and those are the next
   // candidates. The first are the lanes' best logits, and two passes are nearly always enough.
-  template <int kWarps = 1>
+  template <int kWarps>
   __device__ int choose(int row) const {
     __shared__ __align__(16) Standing lists[kWarps][kWarp];
     Standing* list = lists[warp_index() % kWarps];
@@ -59,6 +59,31 @@ class Router {
       const auto expert = static_cast<int>(list[lane]);
       own = lane < candidates ? standing(ordered_key(logits[expert]), expert) : lane;
     }
+  }
+
+  // The same for the first `routes` routes, which is sooner done where one warp routes and a block waits for it. A lane
+  // keeps the best key of its own run of experts; for each route the whole warp searches the winning run.
+  __device__ int choose_alone(int row, int routes) const {
+    const float* logits = logits_[row];
+    const int lane = lane_index();
+    const int run = ceil_div(shape_.experts, kWarp);
+    uint32_t best = best_key(logits, lane * run, run);
+    uint32_t taken = 0;  // bit i: expert `lane` of run i
+    int expert = -1;
+#pragma unroll 1
+    for (int route = 0; route < routes; ++route) {
+      const uint32_t top = greatest_key(best);
+      const int owner = first_lane_where(best == top);
+      const int own = owner * run + lane;
+      const bool open = lane < run && own < shape_.experts && (taken >> owner & 1) == 0;
+      const uint32_t key = open ? ordered_key(logits[own]) : kNoKey;
+      const int winner = first_lane_where(key == top);
+      if (lane == route) expert = owner * run + winner;
+      if (lane == winner) taken |= 1U << owner;
+      const uint32_t next = greatest_key(lane == winner ? kNoKey : key);
+      if (lane == owner) best = next;
+    }
+    return expert;
   }
 
   // A block of kTogether threads or more, with a thread for each expert, finds a late route sooner than one warp does.
@@ -178,6 +203,8 @@ class Router {
     if (!counters_.uses.empty()) count(counters_.uses.data() + expert);
   }
 
+  __device__ static int first_lane_where(bool holds) { return __ffs(__ballot_sync(kAllLanes, holds)) - 1; }
+
   __device__ static uint32_t greatest_key(uint32_t key) {
 #if __CUDA_ARCH__ >= 800
     return __reduce_max_sync(kAllLanes, key);
@@ -196,6 +223,26 @@ class Router {
     for (int offset = kWarp / 2; offset > 0; offset /= 2) value += __shfl_xor_sync(kAllLanes, value, offset);
     return value;
 #endif
+  }
+
+  __device__ uint32_t best_key(const float* logits, int first, int count) const {
+    constexpr int kAtOnce = 16;
+    uint32_t best = kNoKey;
+    if (shape_.experts % (kWarp * kAtOnce) != 0) {
+#pragma unroll 4
+      for (int i = first; i < min(first + count, shape_.experts); ++i) best = max(best, ordered_key(logits[i]));
+      return best;
+    }
+#pragma unroll 1
+    for (int start = first; start < first + count; start += kAtOnce) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; i += 4) {
+        const float4 four = *reinterpret_cast<const float4*>(logits + start + i);
+        best = max(best,
+                   max(max(ordered_key(four.x), ordered_key(four.y)), max(ordered_key(four.z), ordered_key(four.w))));
+      }
+    }
+    return best;
   }
 
   MoeShape shape_;
