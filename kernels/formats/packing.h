@@ -61,6 +61,9 @@ struct Packing {
 
   constexpr bool low_bit() const { return code >= CodeType::kIq2Xxs; }
   constexpr bool mx() const { return factor == FactorType::kE8m0; }
+  constexpr bool has_offset() const {
+    return factor == FactorType::kBytePair || (factor == FactorType::kNone && scale == ScaleType::kHalfPair);
+  }
 
   // The bytes of one record of each plane. A chunk has a code record and an extra record.
   constexpr int code_bytes() const {

@@ -12,7 +12,7 @@ namespace volley {
 // The tiled GEMMs take this many inputs at a time: a chunk for each of four lanes.
 inline constexpr int kStepInputs = 64;
 // From this many rows on, Hopper can multiply them with wgmma, which needs whole steps.
-inline constexpr int kFewestWarpgroupRows = 65;
+inline constexpr int kFewestWarpgroupRows = 97;
 
 // The FP16 input of a tiled GEMM.
 inline Rows<Half> carve_operands(Carver& scratch, int rows, int cols) {
@@ -38,7 +38,7 @@ struct FeedForwardScratch {
 
 // A hyper-connection read of a few rows, between its kernels.
 struct FusedReadScratch {
-  static constexpr int kMaxRows = 16;
+  static constexpr int kMaxRows = 24;
   static constexpr int kMaxStreams = 4;
 
   Rows<float> partial;      // [rows, low_rank + streams, kMaxStreams]: each stream's part of down and inject

@@ -6,6 +6,7 @@
 
 #include "base/carver.h"
 #include "base/half.h"
+#include "kernels/formats/packings.h"
 #include "kernels/ops/moe.h"
 #include "kernels/ops/q2.h"
 
@@ -13,13 +14,21 @@ namespace volley {
 
 // Up to this many rows, the kernels may read an expert separately for each (row, route) pair.
 inline constexpr int kMaxUngroupedRows = 8;
-// Up to this many, one block routes all rows, and the small-M kernels multiply them whatever their routes.
+// Up to this many, the small-M kernels multiply them whatever their routes.
 inline constexpr int kMaxSmallMRows = 32;
 
-// Tiles take over where an average expert has more pairs than a small batch would usually hold.
-constexpr bool takes_small_m(const MoeShape& shape, int rows) {
-  constexpr int kMostPairsEach = 5;
-  return rows <= kMaxSmallMRows || rows * shape.top_k <= kMostPairsEach * shape.experts;
+// Whether the tiled kernels learn the packing of these short codes only as they run, which halves their speed.
+constexpr bool slow_in_tiles(MatrixFormat format) {
+  const Packing& packing = format.packing;
+  return format.packed() && packing.code_bytes() < 16 && !packing.mx() && packing != kQ2ZeroPacking &&
+         packing != kQ4KPacking;
+}
+
+// Tiles take over where an average expert has more pairs than a small batch would usually hold, or two if they are
+// slow.
+constexpr bool takes_small_m(const MoeShape& shape, const ExpertFormat& format, int rows) {
+  const int most_pairs_each = slow_in_tiles(format.gate_up) ? 13 : 5;
+  return rows <= kMaxSmallMRows || rows * shape.top_k <= most_pairs_each * shape.experts;
 }
 
 // One tile of the small-M or the grouped GEMM: some of the pairs of one expert, as a range of MoeScratch::order.

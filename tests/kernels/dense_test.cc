@@ -84,15 +84,15 @@ TEST_P(Conformance, LinearManyRowsAndOutputs) {
         *std::ranges::find(all, code_bytes, [](MatrixFormat format) { return format.packing.code_bytes(); }));
   }
   for (const MatrixFormat format : formats) {
-    check_shapes(twin(), {{format, 6001}}, 272, {70});
+    check_shapes(twin(), {{format, 6001}}, 272, {70, 100});
     check_shapes(twin(), {{format, 13100}}, 80, {70, 250});
   }
 }
 
 // Blocks that split the inputs, evenly or not, for tiles of every height and in one launch for several formats.
 TEST_P(Conformance, LinearSplitsLongRows) {
-  for (const MatrixFormat format : packed_formats()) check_shapes(twin(), {{format, 130}}, 1280, {17, 50});
-  check_shapes(twin(), {{int8_per(64), 257}, {kF16, 5}, {kF32, 36}}, 2600, {17, 32, 33, 64, 65, 130});
+  for (const MatrixFormat format : packed_formats()) check_shapes(twin(), {{format, 130}}, 1280, {17, 50, 81});
+  check_shapes(twin(), {{int8_per(64), 257}, {kF16, 5}, {kF32, 36}}, 2600, {17, 32, 33, 64, 65, 96, 97, 130});
   check_shapes(twin(), {{kF16, 33}, {int8_per(48), 64}}, 1000, {20, 70}, true);
 }
 

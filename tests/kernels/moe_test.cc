@@ -193,17 +193,29 @@ TEST_P(Conformance, MoeManySmallExperts) {
 // A few rows' shared expert runs beside their routing, unless it is too wide or its rows are not whole fours.
 TEST_P(Conformance, MoeSharedExpertsOfEveryWidth) {
   for (const int width : {4, 196, 1536, 1600, 30})
-    check_moe(twin(), {{200, 8, 2, 32, width}, kF16Experts, int8_per(32), {3, 8, 9, 32}});
+    check_moe(twin(), {{200, 8, 2, 32, width}, kF16Experts, int8_per(32), {3, 8, 9, 32, 100}});
   for (const StoredType type : {StoredType::kQ8Zero, StoredType::kQ4K})
     check_moe(twin(), {{256, 8, 2, 32, 512}, kF16Experts, resident_format({type}, 256), {5, 17}});
 }
 
-// Experts with a few rows each, a dozen or several dozen, in steps that are too large for one block to route.
+// Experts with a few rows each, a dozen or several dozen, in steps that several blocks route, or a kernel of its own.
 TEST_P(Conformance, MoeMiddlingBatches) {
   const std::vector rows{33, 64, 127, 300, 900};
   check_moe(twin(), {.shape = {320, 128, 4, 96, 32}, .experts = awq(32, 3), .row_counts = rows, .absent_every = 5});
   check_moe(twin(), {.shape = {576, 128, 4, 80, 0}, .experts = q2_0(16, false), .row_counts = rows});
   check_moe(twin(), {.shape = {64, 100, 2, 32, 0}, .experts = kF16Experts, .row_counts = {100}});
+}
+
+// Experts with one or two rows have arithmetic of their own, and among many experts a warp takes several tiles.
+TEST_P(Conformance, MoeFewRowsOfManyPackedExperts) {
+  const std::vector<MatrixFormat> formats = packed_formats();
+  for (size_t i = 0; i < formats.size(); ++i) {
+    const ExpertFormat experts = packed(formats[i], formats[(i + 5) % formats.size()]);
+    check_moe(twin(), {{208, 40, 3, 80, 0}, experts, kF16, {12}, 5});
+  }
+  for (const ExpertFormat experts :
+       {q2_0(64, false), expert_format(named_expert_formats("iq2_xs", 2816, 128), 2816, 128), awq(32, 3)})
+    check_moe(twin(), {{2816, 1024, 16, 128, 0}, experts, kF16, {34}, 5});
 }
 
 // Batches of every height, experts with several of them, and more tiles than a GPU has blocks.

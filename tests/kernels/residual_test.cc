@@ -161,7 +161,8 @@ TEST_P(Conformance, ReadHyperConnectionsOfOneRowAsGgufHoldsThem) {
 // The inputs of `down` are split over many blocks, a few, or none.
 TEST_P(Conformance, ReadHyperConnectionsOfManyRows) {
   for (const MatrixFormat format : {kF16, int8_per(64), resident_format({StoredType::kQ8Zero}, 512)})
-    check_read(twin(), {.shape = {1024, 4, 320}, .format = format, .row_counts = {17, 50, 130}, .inject_format = kF16});
+    check_read(twin(),
+               {.shape = {1024, 4, 320}, .format = format, .row_counts = {25, 50, 80, 130}, .inject_format = kF16});
   check_read(twin(), {.shape = {256, 4, 70}, .row_counts = {33, 2200}});
   check_read(twin(), {.shape = {1000, 3, 30}, .row_counts = {40}});
 }
@@ -172,9 +173,9 @@ TEST_P(Conformance, ReadHyperConnectionsOfAWholeChunk) {
     check_read(twin(), {.shape = {64, 4, 260}, .format = int8_per(64), .row_counts = {3001}, .inject_format = inject});
 }
 
-TEST_P(Conformance, ReadHyperConnectionsOfNineToSixteenRows) {
+TEST_P(Conformance, ReadHyperConnectionsOfTwoOrThreeOctetsOfRows) {
   for (const ResidualShape shape : {ResidualShape{2560, 4, 320}, {4096, 4, 64}, {96, 2, 16}})
-    check_read(twin(), {.shape = shape, .format = int8_per(32), .row_counts = {9, 16}, .inject_format = kF16});
+    check_read(twin(), {.shape = shape, .format = int8_per(32), .row_counts = {9, 16, 17, 24}, .inject_format = kF16});
 }
 
 TEST_P(Conformance, ReadHyperConnectionsWithoutInjectOrWrite) {

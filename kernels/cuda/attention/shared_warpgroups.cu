@@ -107,12 +107,7 @@ __device__ __forceinline__ void attend_to_tokens(const AttentionStep& step, cons
 
     outputs.rescale({sides[0].advance(scores, 0, masks[0], scale), sides[1].advance(scores, 1, masks[1], scale)});
     LeftSquare weights[kTokenSquares];
-#pragma unroll
-    for (int t = 0; t < kTokenSquares; ++t) {
-      weights[t] = scores[t].rounded</*kInRange=*/true>();
-#pragma unroll
-      for (uint32_t& pair : weights[t].pairs) pin(pair);
-    }
+    round_and_pin(scores, weights);
     memory.filled[slot + 1].await(phase);
     fence_before_copies();
     pin_all(outputs.squares);

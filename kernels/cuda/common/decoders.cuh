@@ -257,6 +257,7 @@ class LowBitDecoder {
     int extra_shift;
 
     __device__ uint32_t indices(int /*chunk*/) const { return raw.indices; }
+    __device__ static bool upper(int /*chunk*/) { return false; }
     __device__ uint32_t extra(int /*chunk*/) const { return raw.extras >> extra_shift; }
     __device__ uint32_t factor(int /*chunk*/) const { return nibble_factor(raw.factors, row); }
     __device__ uint32_t scale(int /*chunk*/) const { return __byte_perm(raw.scale, 0, 0x1010); }

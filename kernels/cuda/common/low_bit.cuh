@@ -1,6 +1,7 @@
 // Dequantizes IQ2_XXS, IQ2_XS, IQ1_S and IQ1_M to FP16 in registers. Their records are smaller than any that the
 // readers of other packings load, so they have readers of their own, and those others need no further branch. A
-// `Records` argument gives indices(chunk), extra(chunk), factor(chunk) and scale(chunk), as in packed.cuh.
+// `Records` argument gives indices(chunk), extra(chunk) and upper(chunk) for low_bit_levels(), and factor(chunk) and
+// scale(chunk) as in packed.cuh.
 #pragma once
 
 #include <cstdint>
@@ -16,16 +17,17 @@ __device__ inline const uint32_t* global_low_bit_grid(CodeType code) {
   return kDeviceLowBitGridWords.data() + low_bit_grid(code).first;
 }
 
-template <CodeType kCode, int kCount, class Records>
+template <CodeType kCode, LevelForm kForm = LevelForm::kExact, int kCount, class Records>
 __device__ __forceinline__ void decode_low_bit_levels(const uint32_t* grid, const Records& records,
                                                       Chunk (&out)[kCount]) {
   using namespace levels;
   for_each_index<kCount>([&](int i) {
-    const LowBitLevels found = low_bit_levels<kCode>(grid, records.indices(i), records.extra(i));
+    const LowBitLevels found = low_bit_levels<kCode>(grid, records.indices(i), records.extra(i), records.upper(i));
     if constexpr (kCode == CodeType::kIq1) {
-      for_each_index<4>([&](int j) { from_bytes(found.bytes[j], base(0), low_bit_zero(kCode), out[i].pairs + 2 * j); });
+      for_each_index<4>(
+          [&](int j) { from_bytes<kForm>(found.bytes[j], base(0), low_bit_zero(kCode), out[i].pairs + 2 * j); });
     } else {
-      from_magnitudes(found.bytes, spread(found.signs), out[i]);
+      from_magnitudes<kForm>(found.bytes, found.signs, records.upper(i), out[i]);
     }
   });
 }

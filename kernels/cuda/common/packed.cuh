@@ -11,6 +11,7 @@
 #include "kernels/cuda/common/arithmetic.cuh"
 #include "kernels/cuda/common/chunk.cuh"
 #include "kernels/formats/grids.h"
+#include "kernels/formats/low_bit.h"
 #include "kernels/formats/records.h"
 
 namespace volley::cuda {
@@ -65,9 +66,7 @@ struct PackedMatrix {
 
   static constexpr uint32_t gains_of(Packing packing) {
     const float slope = packing.unit() * level_divisor(packing.code) * (packing.factor == FactorType::kE4m3 ? 256 : 1);
-    const bool offset = packing.factor == FactorType::kBytePair ||
-                        (packing.factor == FactorType::kNone && packing.scale == ScaleType::kHalfPair);
-    return to_half(slope).bits | uint32_t{to_half(offset ? 1 : 0).bits} << 16;
+    return to_half(slope).bits | uint32_t{to_half(packing.has_offset() ? 1 : 0).bits} << 16;
   }
 };
 
@@ -85,6 +84,14 @@ __device__ inline const uint32_t* global_grid(CodeType code) {
 // The smallest FP16 number.
 inline constexpr float kBareUnit = 0x1p-24F;
 
+// A kernel that scales its sums, and not the weights, can take levels before their last FP16 instruction. In both of
+// those forms, the magnitudes of a grid come times kBareUnit.
+enum class LevelForm : uint8_t {
+  kExact,
+  kBare,    // plain numbers are their codes, times kBareUnit and the weight of their place in a byte
+  kBiased,  // too large by levels::bias()
+};
+
 namespace levels {
 
 inline constexpr uint32_t kBothHalves = 0x00010001U;
@@ -94,6 +101,14 @@ inline constexpr uint32_t kBothHalves = 0x00010001U;
 constexpr uint32_t base(int bit) { return (0x6400U - 0x0400U * bit) * kBothHalves; }
 
 __device__ inline uint32_t less(uint32_t a, uint32_t b) { return as_bits(__hsub2(as_half2(a), as_half2(b))); }
+
+// Of a pair of a chunk, as FP16. Plain numbers of four bits or more have no biased form.
+constexpr uint32_t bias(Packing packing, int pair) {
+  if (packing.code == CodeType::kIq1) return base(0) + low_bit_zero(packing.code) * kBothHalves;
+  if (packing.code == CodeType::kIq4) return base(7) + 128 * kBothHalves;
+  const int bit = 2 * pair % 8;
+  return packing.code <= CodeType::kBits3 ? base(bit) + packing.zero * (kBothHalves << bit) : 0;
+}
 
 // As __byte_perm, but bit 3 of a selector's nibble asks for the chosen byte's top bit, eight times.
 __device__ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
@@ -106,27 +121,31 @@ __device__ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selecto
 __device__ inline uint32_t spread(uint32_t record) { return __byte_perm(record, 0, 0x4140); }
 
 // Converts codes of kLow low and kHigh high bits. Fields keep their position within a byte and base() is chosen to
-// suit, which saves most shifts. With kBare the fields are left alone in their halves, as subnormal numbers.
-template <int kLow, int kHigh, bool kBare = false, int kPair = 0>
+// suit, which saves most shifts.
+template <int kLow, int kHigh, LevelForm kForm = LevelForm::kExact, int kPair = 0>
 __device__ __forceinline__ void from_fields(uint2 codes, uint32_t extra, uint32_t zero, Chunk& out) {
   constexpr int kStart = kPair * kLow % 16;
   constexpr int kBit = kStart % 8;
   const uint32_t word = (kPair * kLow < 16 ? codes.x : codes.y) >> (kStart - kBit);
   constexpr uint32_t kField = (((1U << kLow) - 1) << kBit) * kBothHalves;
-  uint32_t biased = kBare ? word & kField : insert_field<kField>(word, base(kBit));
+  uint32_t biased = kForm == LevelForm::kBare ? word & kField : insert_field<kField>(word, base(kBit));
   if constexpr (kHigh > 0) {
     constexpr int kUp = kBit + kLow - kPair * kHigh;
     const uint32_t moved = extra << (kUp > 0 ? kUp : 0) >> (kUp < 0 ? -kUp : 0);
     biased = insert_field<(((1U << kHigh) - 1) << (kBit + kLow)) * kBothHalves>(moved, biased);
   }
-  out.pairs[kPair] = kBare ? biased : less(biased, base(kBit) + zero * (kBothHalves << kBit));
-  if constexpr (kPair + 1 < kChunkPairs) from_fields<kLow, kHigh, kBare, kPair + 1>(codes, extra, zero, out);
+  out.pairs[kPair] = kForm != LevelForm::kExact ? biased : less(biased, base(kBit) + zero * (kBothHalves << kBit));
+  if constexpr (kPair + 1 < kChunkPairs) from_fields<kLow, kHigh, kForm, kPair + 1>(codes, extra, zero, out);
 }
 
 // Four unsigned bytes less `zero`, in units of the lowest bit of `base_pair`.
+template <LevelForm kForm = LevelForm::kExact>
 __device__ __forceinline__ void from_bytes(uint32_t bytes, uint32_t base_pair, uint32_t zero, uint32_t* pairs) {
-  pairs[0] = less(__byte_perm(bytes, base_pair, 0x5150), base_pair + zero * kBothHalves);
-  pairs[1] = less(__byte_perm(bytes, base_pair, 0x5352), base_pair + zero * kBothHalves);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const uint32_t biased = __byte_perm(bytes, base_pair, i == 0 ? 0x5150 : 0x5352);
+    pairs[i] = kForm == LevelForm::kBiased ? biased : less(biased, base_pair + zero * kBothHalves);
+  }
 }
 
 // The same as subnormal numbers.
@@ -149,7 +168,7 @@ inline constexpr uint32_t kTableWord = [] {
   return word;
 }();
 
-template <CodeType kCode>
+template <CodeType kCode, LevelForm kForm>
 __device__ __forceinline__ void from_table(uint2 codes, Chunk& out) {
   constexpr uint32_t kBase = base(level_divisor(kCode) == 1 ? 0 : 7);
 #pragma unroll
@@ -159,7 +178,7 @@ __device__ __forceinline__ void from_table(uint2 codes, Chunk& out) {
     const uint32_t upper = permute(word << 4, word, i % 2 == 0 ? 0xD9C8 : 0xFBEA);
     const uint32_t bytes = (permute(kTableWord<kCode, 0>, kTableWord<kCode, 1>, selector) & ~upper) |
                            (permute(kTableWord<kCode, 2>, kTableWord<kCode, 3>, selector) & upper);
-    from_bytes(bytes, kBase, 128, out.pairs + 2 * i);
+    from_bytes<kForm>(bytes, kBase, 128, out.pairs + 2 * i);
   }
 }
 
@@ -184,32 +203,44 @@ __device__ __forceinline__ void from_e2m1(uint2 codes, Chunk& out) {
   }
 }
 
-__device__ __forceinline__ void from_magnitudes(const uint32_t (&words)[4], uint32_t signs, Chunk& out) {
+// `signs` has a record of one-bit fields, in its `upper` or its lower half.
+template <LevelForm kForm>
+__device__ __forceinline__ void from_magnitudes(const uint32_t (&words)[4], uint32_t signs, bool upper, Chunk& out) {
+  if constexpr (kForm == LevelForm::kExact) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) from_bytes(words[i], base(0), 0, out.pairs + 2 * i);
+    for (int i = 0; i < 4; ++i) from_bytes(words[i], base(0), 0, out.pairs + 2 * i);
 #pragma unroll
-  for (int i = 0; i < kChunkPairs; ++i) out.pairs[i] = insert_field<0x80008000U>(signs << (15 - i), out.pairs[i]);
+    for (int i = 0; i < kChunkPairs; ++i)
+      out.pairs[i] = insert_field<0x80008000U>(spread(upper ? signs >> 16 : signs) << (15 - i), out.pairs[i]);
+  } else {
+    // A subnormal number is a byte with its sign beside one with its magnitude. Byte j here has the sign of weight
+    // 4i + j at bit 2i + 1.
+    const uint32_t by_byte = __byte_perm(signs << 1, signs, upper ? 0x7632 : 0x5410);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t four = by_byte << (6 - 2 * i) & 0x80808080U;
+      out.pairs[2 * i] = __byte_perm(words[i], four, 0x5140);
+      out.pairs[2 * i + 1] = __byte_perm(words[i], four, 0x7362);
+    }
+  }
 }
 
-// Byte i of `low` and of `high`, whose top bits must be zero, as one number.
-__device__ inline uint32_t grid_index(uint32_t low, uint32_t high, int i) {
-  return permute(low, high, 0xCC40 + 0x11 * i);
-}
-
+template <LevelForm kForm>
 __device__ __forceinline__ void from_iq3(const uint32_t* grid, uint32_t code, uint32_t factor, uint32_t signs,
                                          Chunk& out) {
   const uint32_t high = (factor >> 4 & 15) * 0x00204081U & 0x01010101U;
   uint32_t words[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) words[i] = grid[grid_index(code, high, i)];
-  from_magnitudes(words, spread(signs), out);
+  from_magnitudes<kForm>(words, signs, /*upper=*/false, out);
 }
 
+template <LevelForm kForm>
 __device__ __forceinline__ void from_iq2(const uint32_t* grid, uint32_t code, uint32_t factor, Chunk& out) {
   const uint32_t high = (factor >> 4 & 15) * 0x41U & 0x0303U;
   const uint2 first = reinterpret_cast<const uint2*>(grid)[grid_index(code, high, 0)];
   const uint2 second = reinterpret_cast<const uint2*>(grid)[grid_index(code, high, 1)];
-  from_magnitudes({first.x, first.y, second.x, second.y}, spread(code >> 16), out);
+  from_magnitudes<kForm>({first.x, first.y, second.x, second.y}, code, /*upper=*/true, out);
 }
 
 }  // namespace levels
@@ -220,9 +251,8 @@ __device__ __forceinline__ void for_each_index(Visitor visit) {
   for (int i = 0; i < kCount; ++i) visit(i);
 }
 
-// The exact levels, over level_divisor, of codes whose records have kWords words. `grid` has the code's grid_words.
-// With kBare, codes that are plain numbers come as they are, times kBareUnit and the weight of their place in a byte.
-template <int kWords, bool kBare = false, int kCount, class Records>
+// The levels, over level_divisor, of codes whose records have kWords words. `grid` has the code's grid_words.
+template <int kWords, LevelForm kForm = LevelForm::kExact, int kCount, class Records>
 __device__ __forceinline__ void decode_levels(Packing packing, const uint32_t* grid, const Records& records,
                                               Chunk (&out)[kCount]) {
   using namespace levels;
@@ -233,31 +263,31 @@ __device__ __forceinline__ void decode_levels(Packing packing, const uint32_t* g
   const uint32_t zero = packing.zero;
   if constexpr (kWords == 1) {
     if (code == CodeType::kBits2) {
-      each([&](int i) { from_fields<2, 0, kBare>(words(i), 0, zero, out[i]); });
+      each([&](int i) { from_fields<2, 0, kForm>(words(i), 0, zero, out[i]); });
     } else if (code == CodeType::kBits3) {
-      each([&](int i) { from_fields<2, 1, kBare>(words(i), spread(records.short_extra(i)), zero, out[i]); });
+      each([&](int i) { from_fields<2, 1, kForm>(words(i), spread(records.short_extra(i)), zero, out[i]); });
     } else if (code == CodeType::kIq2S) {
-      each([&](int i) { from_iq2(grid, word(i), records.factor(i), out[i]); });
+      each([&](int i) { from_iq2<kForm>(grid, word(i), records.factor(i), out[i]); });
     } else {
-      each([&](int i) { from_iq3(grid, word(i), records.factor(i), records.short_extra(i), out[i]); });
+      each([&](int i) { from_iq3<kForm>(grid, word(i), records.factor(i), records.short_extra(i), out[i]); });
     }
   } else if constexpr (kWords == 2) {
     if (code == CodeType::kBits4) {
-      each([&](int i) { from_fields<4, 0, kBare>(words(i), 0, zero, out[i]); });
+      each([&](int i) { from_fields<4, 0, kForm>(words(i), 0, zero, out[i]); });
     } else if (code == CodeType::kE2m1) {
       each([&](int i) { from_e2m1(words(i), out[i]); });
     } else if (code == CodeType::kIq4) {
-      each([&](int i) { from_table<CodeType::kIq4>(words(i), out[i]); });
+      each([&](int i) { from_table<CodeType::kIq4, kForm>(words(i), out[i]); });
     } else if (code == CodeType::kBits5) {
-      each([&](int i) { from_fields<4, 1, kBare>(words(i), spread(records.short_extra(i)), zero, out[i]); });
+      each([&](int i) { from_fields<4, 1, kForm>(words(i), spread(records.short_extra(i)), zero, out[i]); });
     } else {
-      each([&](int i) { from_fields<4, 2, kBare>(words(i), records.word_extra(i), zero, out[i]); });
+      each([&](int i) { from_fields<4, 2, kForm>(words(i), records.word_extra(i), zero, out[i]); });
     }
   } else if (code == CodeType::kBits8) {
     each([&](int i) {
       for_each_index<4>([&](int j) {
-        kBare ? bare_bytes(word(i, j), out[i].pairs + 2 * j)
-              : from_bytes(word(i, j), base(7), zero, out[i].pairs + 2 * j);
+        kForm == LevelForm::kBare ? bare_bytes(word(i, j), out[i].pairs + 2 * j)
+                                  : from_bytes(word(i, j), base(7), zero, out[i].pairs + 2 * j);
       });
     });
   } else {

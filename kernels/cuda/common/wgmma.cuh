@@ -128,4 +128,15 @@ __device__ __forceinline__ void pin_all(SquareSums (&squares)[kCount]) {
     pin(squares[i / SquareSums::kValues].values[i % SquareSums::kValues]);
 }
 
+// Makes the weights of a softmax the left operands of the next wgmma.
+template <int kCount>
+__device__ __forceinline__ void round_and_pin(const SquareSums (&weights)[kCount], LeftSquare (&operands)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    operands[i] = weights[i].template rounded</*kInRange=*/true>();
+#pragma unroll
+    for (uint32_t& pair : operands[i].pairs) pin(pair);
+  }
+}
+
 }  // namespace volley::cuda

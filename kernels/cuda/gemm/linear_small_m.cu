@@ -14,7 +14,6 @@ namespace {
 
 // Volta's sums take four times the registers.
 constexpr int most_warps(bool volta) { return volta ? 8 : 16; }
-constexpr int kWarpFragments = kWarpOutputs / kFragmentOutputs;
 
 struct SmallMGemms {
   FragmentMatrix weights[kMaxGemms];

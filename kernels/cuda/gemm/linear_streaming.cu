@@ -13,7 +13,28 @@
 namespace volley::cuda {
 namespace {
 
-static_assert(ShortTile::kOutputs == MiddleTile::kOutputs);
+// One block of each fills an SM, with as many teams as its registers and shared memory allow. The first three hold all
+// rows. Volta's weights pass through shared memory too.
+enum class Height : uint8_t { kShort, kMiddle, kTall, kRepeated };
+
+constexpr TileChoices choices_of(Height height, bool volta) {
+  if (height == Height::kShort) return {.rows = 32, .teams = 3, .alone = true};
+  if (height == Height::kMiddle) return {.rows = 64, .teams = volta ? 2 : 3, .alone = true};
+  if (height == Height::kTall) return {.rows = 96, .teams = 2, .alone = true};
+  return {.rows = 64, .teams = 2, .steps = 2, .registers = 40};
+}
+static_assert(choices_of(Height::kTall, false).rows < kFewestWarpgroupRows, "a tile that is alone reads plain rows");
+
+template <Height kHeight, bool kVolta = kVoltaCode>
+using Tile = TileShape<choices_of(kHeight, kVolta)>;
+constexpr int kTeamWarps = TileChoices{}.team_warps;
+
+Height height_for(int rows) {
+  for (const Height height : {Height::kShort, Height::kMiddle, Height::kTall}) {
+    if (rows <= choices_of(height, false).rows) return height;
+  }
+  return Height::kRepeated;
+}
 
 struct StreamedGemm {
   FragmentMatrix weights;
@@ -39,8 +60,10 @@ __device__ __forceinline__ const StreamedGemm& own_gemm(const StreamingGemms& op
 }
 
 // Grid: (rows, outputs, split). Neighbouring blocks use the same weights, so that those are read from DRAM once.
-template <class Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 1) streaming_kernel(const __grid_constant__ StreamingGemms op) {
+template <Height kHeight>
+__global__ void __launch_bounds__(Tile<kHeight>::kThreads, 1)
+    streaming_kernel(const __grid_constant__ StreamingGemms op) {
+  using Shape = Tile<kHeight>;
   release_next_kernel();
   const StreamedGemm& gemm = own_gemm<Shape>(op);
   const Matrix& matrix = gemm.weights.plain;
@@ -62,25 +85,36 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) streaming_kernel(const __g
   if (!tile.add_teams(in.rows)) return;
   // Finding it again frees registers in the main loop.
   const StreamedGemm& done = own_gemm<Shape>(op);
+  const TiledOutput target = done.output;
+  const int first = first_output(done);
+  const int64_t offset = blockIdx.z * op.split_stride;
+  // This code runs once, so fetching it takes longer than running it. The usual case has a short form.
+  if (target.aligned && op.input.gate_logit.empty()) {
+    float* const out = target.out[first_row] + offset + first;
+    const auto stride = static_cast<uint32_t>(target.out.stride);
+    return tile.for_each([&](int row, int output, float4 sums) {
+      if (row < in.rows && first + output < target.outputs)
+        *reinterpret_cast<float4*>(out + output + row * stride) = sums;
+    });
+  }
   tile.for_each([&](int row, int output, float4 sums) {
-    if (row >= in.rows) return;
-    done.output.store(op.input.gate_logit, first_row + row, first_output(done) + output, sums,
-                      blockIdx.z * op.split_stride);
+    if (row < in.rows) target.store(op.input.gate_logit, first_row + row, first + output, sums, offset);
   });
 }
 
-bool takes_short_tiles(int rows) { return rows <= ShortTile::kRows; }
-int row_tiles(int rows) { return ceil_div(rows, MiddleTile::kRows); }
+int row_tiles(int rows) { return ceil_div(rows, choices_of(height_for(rows), false).rows); }
 
 // Whole turns of the teams.
-int split_steps(int rows, int cols, int splits) {
-  const int turn = takes_short_tiles(rows) ? ShortTile::kTurnSteps : MiddleTile::kTurnSteps;
-  return round_up(ceil_div(ceil_div(cols, kStepInputs), splits), turn);
+int split_steps(const Architecture& architecture, int rows, int cols, int splits) {
+  const TileChoices tile = choices_of(height_for(rows), architecture.volta());
+  return round_up(ceil_div(ceil_div(cols, kStepInputs), splits), tile.teams * tile.steps);
 }
 
-template <class Shape>
+template <Height kHeight>
 void launch_tiles(const Queue& queue, const StreamingGemms& op, dim3 grid) {
-  launch<streaming_kernel<Shape>>(queue, "gemm_streaming", Shape::launch_shape(queue.architecture, grid), op);
+  const auto shape_of =
+      queue.architecture.volta() ? Tile<kHeight, true>::launch_shape : Tile<kHeight, false>::launch_shape;
+  launch<streaming_kernel<kHeight>>(queue, "gemm_streaming", shape_of(queue.architecture, grid), op);
 }
 
 }  // namespace
@@ -88,17 +122,19 @@ void launch_tiles(const Queue& queue, const StreamingGemms& op, dim3 grid) {
 int streaming_blocks(int rows, std::span<const Gemm> gemms) {
   int warps = 0;
   for (const Gemm& gemm : gemms) warps += ceil_div(gemm.weights.rows, kWarpOutputs);
-  return ceil_div(warps, MiddleTile::kTeamWarps) * row_tiles(rows);
+  return ceil_div(warps, kTeamWarps) * row_tiles(rows);
 }
 
 int streaming_splits(const Architecture& architecture, int rows, std::span<const Gemm> gemms, int most) {
-  // A block's start and end take about as long as this many steps, and so does adding the splits.
+  // A block's start and end take about as long as this many steps, and so does adding a few splits.
   constexpr int kOverheadSteps = 6;
+  constexpr int kSplitsInAStep = 4;
   const int cols = gemms.front().weights.cols;
   const int blocks = streaming_blocks(rows, gemms);
   const auto time = [&](int splits) {
     const int waves = ceil_div(blocks * splits, architecture.multiprocessors);
-    return waves * (split_steps(rows, cols, splits) + kOverheadSteps) + (splits > 1 ? kOverheadSteps : 0);
+    return waves * (split_steps(architecture, rows, cols, splits) + kOverheadSteps) +
+           (splits > 1 ? kOverheadSteps + splits / kSplitsInAStep : 0);
   };
   int best = 1;
   for (int splits = 2; splits <= std::min(most, architecture.multiprocessors); ++splits) {
@@ -111,15 +147,24 @@ void linear_streaming(const Queue& queue, const TiledInput& input, std::span<con
                       int64_t split_stride) {
   const int rows = input.x.rows;
   StreamingGemms op{.input = input,
-                    .split_steps = split_steps(rows, gemms.front().weights.cols, splits),
+                    .split_steps = split_steps(queue.architecture, rows, gemms.front().weights.cols, splits),
                     .split_stride = split_stride};
   int warps = 0;
   for (size_t i = 0; i < gemms.size(); ++i) {
     op.gemms[i] = {gemms[i].weights, TiledOutput(gemms[i]), warps};
     warps += ceil_div(gemms[i].weights.rows, kWarpOutputs);
   }
-  const dim3 grid(row_tiles(rows), ceil_div(warps, MiddleTile::kTeamWarps), splits);
-  takes_short_tiles(rows) ? launch_tiles<ShortTile>(queue, op, grid) : launch_tiles<MiddleTile>(queue, op, grid);
+  const dim3 grid(row_tiles(rows), ceil_div(warps, kTeamWarps), splits);
+  switch (height_for(rows)) {
+    case Height::kShort:
+      return launch_tiles<Height::kShort>(queue, op, grid);
+    case Height::kMiddle:
+      return launch_tiles<Height::kMiddle>(queue, op, grid);
+    case Height::kTall:
+      return launch_tiles<Height::kTall>(queue, op, grid);
+    case Height::kRepeated:
+      return launch_tiles<Height::kRepeated>(queue, op, grid);
+  }
 }
 
 }  // namespace volley::cuda

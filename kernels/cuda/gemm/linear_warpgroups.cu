@@ -1,4 +1,4 @@
-// Hopper's wgmma GEMM for linear layers, chosen from 128 input rows up if the output is large enough to fill the card.
+// Hopper's wgmma GEMM for linear layers, chosen from 97 input rows up if the output is large enough to fill the card.
 // GEMMs of one format share a launch, which fills its waves better. warpgroup_tile.cuh has the main loop.
 
 #include <algorithm>

@@ -55,11 +55,12 @@ struct TileShape {
     const int staged = kRowRoom + (architecture.volta() ? kThreads * kOctetPitch : 0);
     return std::max(staged, (kTeams - 1) * kTeamSums) * sizeof(uint4);
   }
-  static constexpr bool fits(const Architecture& architecture) {
-    return shared_bytes(architecture) <= architecture.least_shared_bytes();
+  // Whether every card that runs Volta's code, or else the later code, has that much.
+  static constexpr bool fits(bool volta) {
+    constexpr Architecture kSmallest[] = {kT4, kV100};
+    return shared_bytes(kSmallest[volta]) <= kSmallest[volta].least_shared_bytes();
   }
   static LaunchShape launch_shape(const Architecture& architecture, dim3 grid) {
-    static_assert(fits(kV100) && fits(kT4));
     return {grid, dim3(kThreads), shared_bytes(architecture)};
   }
 
@@ -75,9 +76,7 @@ struct TileShape {
   }
 };
 
-// One block of each of these fills an SM.
-using ShortTile = TileShape<TileChoices{.rows = 32, .teams = 3, .steps = 2, .registers = 40, .alone = true}>;
-using MiddleTile = TileShape<TileChoices{.rows = 64, .teams = 2, .steps = 2, .registers = 40}>;
+// One block of this fills an SM.
 using LargeTile = TileShape<TileChoices{.rows = 128, .team_warps = 8}>;
 
 // Carries a thread's share of one stage of the rows from global to shared memory, with zeros past their end.
@@ -152,6 +151,8 @@ struct TileInputs {
 template <class Shape>
 class BlockTile {
  public:
+  static_assert(Shape::fits(kVoltaCode));
+
   __device__ BlockTile() : warp_(memory() + Shape::kRowRoom), team_(Shape::team()) {}
 
   // `weights` starts at Shape::fragment_output(), and row r of the tile is x[row_at(r)]. await_x() is called once the
@@ -161,6 +162,8 @@ class BlockTile {
     static_assert(Fragment::kChunks == 1);
     constexpr int kHeld = Shape::template kHeldSteps<Fragment>;
     constexpr int kStride = Shape::kTurnSteps;
+    // FP32 weights are rounded as they arrive, for which there are registers only between the MMAs.
+    constexpr bool kLate = Fragment::kRegisters >= 64 && Shape::kSteps == 1;
     const int chunks = ceil_div(in.cols, kChunkWeights);
     const int end = in.steps.end();
     typename Fragment::Raw raw[kHeld];
@@ -209,13 +212,14 @@ class BlockTile {
           const bool last = i + kHeld == Shape::kSteps;
           if (const int next = step + (last ? kStride : i + kHeld); next < end) {
             if (last) carrier.fetch(next + lead);
-            fetch(next);
+            if (!kLate) fetch(next);
           }
         }
         if (i == 0) prefetch(step + (1 + kAhead) * kStride);
         if (i == 0 && lead == 0) Shape::sync_team(team_);
         warp_.template multiply<Shape::kSkipsRows>(buffer_of(step) + i * Shape::kStepRoom, in.rows);
       }
+      if (kLate && step + kStride < end) fetch(step + kStride);
       if (lead > 0 && step + 1 < end) Shape::sync_team(team_);
     }
   }

@@ -3,6 +3,9 @@
 // that the expert GEMV and the GEMMs know of a format. Outputs past the end of the matrix repeat valid ones.
 // kRegisters is about what one fetch holds. prefetch(chunk) brings a later fetch into L2, and all lanes of a warp must
 // call it.
+//
+// A fragment that names its packing, as kKnown, also gives a chunk's levels() in LevelForm::kBiased, and the maps()
+// that take them to weights. next_tile() moves it kWarpOutputs outputs on, which must all exist.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +21,7 @@ namespace volley::cuda {
 inline constexpr int kFragmentOutputs = 4;
 // A warp holds eight fragments, and four lanes share the inputs of each.
 inline constexpr int kWarpOutputs = 32;
+inline constexpr int kWarpFragments = kWarpOutputs / kFragmentOutputs;
 inline constexpr int kLanesPerFragment = 4;
 
 struct FragmentChunk {
@@ -163,6 +167,8 @@ class PackedFragment {
     return raw;
   }
 
+  __device__ void next_tile() { row_group_ += kWarpFragments * matrix_.row_group.bytes; }
+
   __device__ void prefetch(int chunk) const {
 #pragma unroll
     for (int i = 0; i < kWords; i += 2) prefetch_to_l2(codes(chunk) + i);
@@ -172,13 +178,29 @@ class PackedFragment {
   }
 
   __device__ __forceinline__ FragmentChunk decode(const Raw& raw, int /*chunk*/) const {
-    const Records records{raw, matrix_};
-    __half2 maps[kFragmentOutputs];
-    decode_maps<kMx>(matrix_.packing, matrix_.gains, records, maps);
-    FragmentChunk result;
-    decode_levels<kWords>(matrix_.packing, grid_, records, result.outputs);
-    apply_maps(maps, result.outputs);
+    __half2 own[kFragmentOutputs];
+    decode_maps<kMx>(matrix_.packing, matrix_.gains, Records{raw, matrix_}, own);
+    FragmentChunk result = levels<LevelForm::kExact>(raw);
+    apply_maps(own, result.outputs);
     return result;
+  }
+  template <LevelForm kForm = LevelForm::kBiased>
+  __device__ __forceinline__ FragmentChunk levels(const Raw& raw) const {
+    FragmentChunk result;
+    decode_levels<kWords, kForm>(matrix_.packing, grid_, Records{raw, matrix_}, result.outputs);
+    return result;
+  }
+  __device__ __forceinline__ void maps(const Raw& raw, Affine (&out)[kFragmentOutputs]) const {
+    const Packing& packing = matrix_.packing;
+    if (packing.factor == FactorType::kNone && packing.scale == ScaleType::kHalf) {
+      return for_each_index<kFragmentOutputs>([&](int i) {
+        const __half2 two = as_half2(Records::at(raw.scales, i / 2));
+        out[i] = {level_divisor(packing.code) * (i % 2 == 0 ? __low2float(two) : __high2float(two))};
+      });
+    }
+    __half2 own[kFragmentOutputs];
+    decode_maps<kMx>(packing, matrix_.gains, Records{raw, matrix_}, own);
+    for_each_index<kFragmentOutputs>([&](int i) { out[i] = {__low2float(own[i]), __high2float(own[i])}; });
   }
 
  private:
@@ -213,9 +235,15 @@ class PackedFragment {
   // The four records fill none, one or both of `parts`.
   template <class T>
   __device__ static void load(const std::byte* records, uint32_t bytes, T (&parts)[2]) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (bytes > i * sizeof(T)) parts[i] = load_weights(reinterpret_cast<const T*>(records) + i);
+    struct alignas(2 * sizeof(T)) Both {
+      T first, second;
+    };
+    if (bytes > sizeof(T)) {
+      const Both both = load_weights(reinterpret_cast<const Both*>(records));
+      parts[0] = both.first;
+      parts[1] = both.second;
+    } else if (bytes > 0) {
+      parts[0] = load_weights(reinterpret_cast<const T*>(records));
     }
   }
 
@@ -269,6 +297,8 @@ class LowBitFragment {
     return raw;
   }
 
+  __device__ void next_tile() { row_group_ += kWarpFragments * matrix_.row_group.bytes; }
+
   __device__ void prefetch(int chunk) const {
     prefetch_to_l2(indices(chunk));
     prefetch_to_l2(extras(chunk));
@@ -283,16 +313,15 @@ class LowBitFragment {
     return result;
   }
 
- private:
+ protected:
   struct Records {
     const Raw& raw;
     bool byte_extras;
 
-    __device__ uint32_t indices(int output) const {
-      return (output < 2 ? raw.indices.x : raw.indices.y) >> (output % 2 * 16);
-    }
+    __device__ uint32_t indices(int output) const { return output < 2 ? raw.indices.x : raw.indices.y; }
+    __device__ static bool upper(int output) { return output % 2 != 0; }
     __device__ uint32_t extra(int output) const {
-      return byte_extras ? raw.extras[0] >> (8 * output) : raw.extras[output / 2] >> (output % 2 * 16);
+      return byte_extras ? raw.extras[0] >> (8 * output) : raw.extras[output / 2];
     }
     __device__ uint32_t factor(int output) const { return nibble_factor(raw.factors, output); }
     __device__ uint32_t scale(int output) const {
@@ -314,6 +343,35 @@ class LowBitFragment {
   PackedMatrix matrix_;
   const std::byte* row_group_;
   const uint32_t* grid_;
+};
+
+// The same with the code as a constant.
+template <CodeType kCode>
+struct KnownLowBitFragment : LowBitFragment {
+  static constexpr Packing kKnown{kCode, 0, ScaleType::kHalf, FactorType::kNibble};
+  static constexpr int kRegisters = 5 + kKnown.extra_bytes();
+
+  __device__ KnownLowBitFragment(const PackedMatrix& matrix, const std::byte* row_group, const uint32_t* grid)
+      : LowBitFragment(matrix.knowing(Packing{kCode, 0, ScaleType::kHalf, FactorType::kNibble}), row_group, grid) {}
+
+  __device__ __forceinline__ FragmentChunk levels(const Raw& raw) const {
+    FragmentChunk result;
+    decode_low_bit_levels<kCode, LevelForm::kBiased>(grid_, Records{raw, kCode == CodeType::kIq1}, result.outputs);
+    return result;
+  }
+  // Two outputs share the instructions of decode_maps().
+  __device__ __forceinline__ void maps(const Raw& raw, Affine (&out)[kFragmentOutputs]) const {
+    const __half2 unit = __low2half2(as_half2(matrix_.gains));
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t nibbles = __byte_perm(raw.factors << 1, raw.factors >> 3, 0x4400 + 0x1111 * i);
+      const uint32_t factors =
+          levels::less(insert_field<0x001E001EU>(nibbles, levels::base(0) + levels::kBothHalves), levels::base(0));
+      const __half2 slopes = __hmul2(__hmul2(as_half2(factors), unit), as_half2(i == 0 ? raw.scales.x : raw.scales.y));
+      out[2 * i] = {__low2float(slopes)};
+      out[2 * i + 1] = {__high2float(slopes)};
+    }
+  }
 };
 
 // A packed fragment whose packing is a compile-time constant, for the MX types, and for the commonest others in kernels

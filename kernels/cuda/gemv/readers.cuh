@@ -177,6 +177,7 @@ struct PairRecords {
     return codes[row][word];
   }
   __device__ uint32_t indices(int row) const { return codes[row][0]; }
+  __device__ static bool upper(int /*row*/) { return false; }
   __device__ uint32_t short_extra(int row) const { return extras[row]; }
   __device__ uint32_t word_extra(int row) const { return extras[row]; }
   __device__ uint32_t extra(int row) const { return extras[row]; }
@@ -188,18 +189,18 @@ struct PairRecords {
     if (packing.low_bit()) return decode_low_bit(packing.code, gains, grid, *this, out);
     __half2 maps[2];
     decode_maps</*kMx=*/true>(packing, gains, *this, maps);
-    levels<false>(packing, grid, out);
+    levels<LevelForm::kExact>(packing, grid, out);
     apply_maps(maps, out);
   }
 
-  template <bool kBare>
+  template <LevelForm kForm>
   __device__ __forceinline__ void levels(Packing packing, const uint32_t* grid, Chunk (&out)[2]) const {
     if (packing.code_bytes() == 4) {
-      decode_levels<1, kBare>(packing, grid, *this, out);
+      decode_levels<1, kForm>(packing, grid, *this, out);
     } else if (packing.code_bytes() == 8) {
-      decode_levels<2, kBare>(packing, grid, *this, out);
+      decode_levels<2, kForm>(packing, grid, *this, out);
     } else {
-      decode_levels<4, kBare>(packing, grid, *this, out);
+      decode_levels<4, kForm>(packing, grid, *this, out);
     }
   }
 };
@@ -305,7 +306,7 @@ class PackedReader {
     if constexpr (kLowBit) {
       decode(raw, chunk, out);
     } else {
-      records_of(raw, chunk).template levels</*kBare=*/true>(packing(), shared_at<uint32_t>(0), out);
+      records_of(raw, chunk).template levels<LevelForm::kBare>(packing(), shared_at<uint32_t>(0), out);
     }
   }
   __device__ __forceinline__ void maps(const Raw& raw, int chunk, Affine (&out)[2]) const {
@@ -321,7 +322,7 @@ class PackedReader {
         out[i] = {slope * (1 / kDivisor / kBareUnit),
                   kExact && kZero == 0 ? offset : fmaf(slope, zero_ / -kDivisor, offset)};
       } else {
-        out[i] = {kLowBit ? 1 : slope, offset};
+        out[i] = {kLowBit ? 1 : kUsesGrid ? slope / kBareUnit : slope, offset};
       }
     }
   }

@@ -5,7 +5,6 @@
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/hyper/residual.cuh"
 #include "kernels/cuda/ops.h"
-#include "kernels/gemv_shape.h"
 
 namespace volley::cuda {
 namespace {
@@ -98,7 +97,7 @@ void launch_norm(const Queue& queue, std::string_view name, const Norm& call) {
   const int rows = call.op.residual.rows;
   const LaunchShape shape{.grid = dim3(rows, call.op.shape.streams),
                           .block = kThreads,
-                          .shared_percent = rows <= kFewRows ? kBesideGemv : kAsNeeded};
+                          .shared_percent = rows <= FusedReadScratch::kMaxRows ? kBesideGemv : kAsNeeded};
   launch<norm_held_stream>(queue, name, shape, call);
 }
 

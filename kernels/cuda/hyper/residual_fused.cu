@@ -13,14 +13,14 @@ namespace {
 
 constexpr int kMaxStreams = FusedReadScratch::kMaxStreams;
 constexpr int kMostWarps = 16;
-// The kernels have kHalves = 2 for more than eight rows.
-constexpr int kHalfSums = kMmaColumns * kGemvTile;
+// The kernels take the rows in kOctets groups of eight.
+constexpr int kOctetSums = kMmaColumns * kGemvTile;
 
 struct Down {
   static constexpr int kSteps = 4;
   static constexpr int kSliceCols = kSteps * kHeldStepCols;
-  // The inputs of a second half take further registers.
-  static constexpr int most_warps(int halves) { return halves == 1 ? kMostWarps : 12; }
+  // The inputs of further octets take further registers.
+  static constexpr int most_warps(int octets) { return octets == 1 ? kMostWarps : 12; }
 
   Weights matrices[2];  // down and inject
   int down_tiles;
@@ -30,10 +30,10 @@ struct Down {
 };
 
 // Grid: (a tile of `down`, or `inject`; stream). A warp takes a slice of the stream.
-template <int kHalves>
-__global__ void __launch_bounds__(Down::most_warps(kHalves) * kWarp, 1)
+template <int kOctets>
+__global__ void __launch_bounds__(Down::most_warps(kOctets) * kWarp, 1)
     hyper_down(const Link link, const __grid_constant__ Down op) {
-  __shared__ __align__(16) float sums[kMostWarps][kHalves * kHalfSums];
+  __shared__ __align__(16) float sums[kMostWarps][kOctets * kOctetSums];
   const Turn turn(link);
   const bool inject = blockIdx.x >= op.down_tiles;
   const Weights& weights = op.matrices[inject ? 1 : 0];
@@ -46,15 +46,15 @@ __global__ void __launch_bounds__(Down::most_warps(kHalves) * kWarp, 1)
   turn.await();
 
 #pragma unroll
-  for (int half = 0; half < kHalves; ++half) {
-    const int row = half * kMmaColumns + TileSums::pair();
+  for (int octet = 0; octet < kOctets; ++octet) {
+    const int row = octet * kMmaColumns + TileSums::pair();
     const int left = row < rows ? end_col - own_col : 0;
     const auto* x = reinterpret_cast<const uint4*>(op.normalized[row] + own_col);
     uint4 inputs[2 * Down::kSteps];
 #pragma unroll
     for (int i = 0; i < 2 * Down::kSteps; ++i)
       inputs[i] = i / 2 * kHeldStepCols < left ? x[i / 2 * (kHeldStepCols / 8) + i % 2] : uint4{};
-    tile.multiply(inputs, rows - half * kMmaColumns, sums[warp_index()] + half * kHalfSums);
+    tile.multiply(inputs, rows - octet * kMmaColumns, sums[warp_index()] + octet * kOctetSums);
   }
   __syncthreads();
 
@@ -104,9 +104,9 @@ struct OwnColumns {
 };
 
 // A tile has four columns of every stream, so that a block can mix the streams of its columns.
-template <int kHalves>
+template <int kOctets>
 __global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_up(const Link link, const __grid_constant__ Up op) {
-  __shared__ __align__(16) float sums[kMostWarps][kHalves * kHalfSums];
+  __shared__ __align__(16) float sums[kMostWarps][kOctets * kOctetSums];
   const Turn turn(link);
   const ResidualShape& shape = op.shape;
   const int rows = op.out.rows;
@@ -143,10 +143,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1) hyper_up(const Link link
   __syncthreads();
 
 #pragma unroll
-  for (int half = 0; half < kHalves; ++half) {
-    const int first_row = half * kMmaColumns;
+  for (int octet = 0; octet < kOctets; ++octet) {
+    const int first_row = octet * kMmaColumns;
     tile.multiply(first_row * op.input_stride, op.input_stride, rows - first_row, part * Up::kSliceCols, shape.low_rank,
-                  sums[warp_index()] + half * kHalfSums);
+                  sums[warp_index()] + octet * kOctetSums);
   }
   __syncthreads();
 
@@ -165,7 +165,7 @@ LaunchShape shape_of(dim3 grid, int warps, size_t shared_bytes) {
   return {.grid = grid, .block = dim3(warps * kWarp), .shared_bytes = shared_bytes, .shared_percent = kBesideGemv};
 }
 
-template <int kHalves>
+template <int kOctets>
 void launch_down(const Queue& queue, const ResidualRead& op, const FusedReadScratch& scratch) {
   const int down_tiles = ceil_div(op.shape.low_rank, kGemvTile);
   const Down down{{held_weights(op.weights.down), held_weights(op.weights.inject)},
@@ -174,15 +174,15 @@ void launch_down(const Queue& queue, const ResidualRead& op, const FusedReadScra
                   scratch.normalized,
                   scratch.partial};
   const dim3 grid(down_tiles + (op.weights.inject.empty() ? 0 : 1), op.shape.streams);
-  launch<hyper_down<kHalves>>(queue, "hyper_down", shape_of(grid, ceil_div(op.shape.hidden, Down::kSliceCols), 0),
+  launch<hyper_down<kOctets>>(queue, "hyper_down", shape_of(grid, ceil_div(op.shape.hidden, Down::kSliceCols), 0),
                               down);
 }
 
-template <int kHalves>
+template <int kOctets>
 void launch_up(const Queue& queue, const ResidualRead& op, const FusedReadScratch& scratch) {
   const ResidualShape& shape = op.shape;
   // A thread mixes one stream of one row of a tile.
-  const int parts = std::max(ceil_div(shape.low_rank, Up::kSliceCols), kHalves);
+  const int parts = std::max(ceil_div(shape.low_rank, Up::kSliceCols), kOctets);
   const int tiles =
       std::min(ceil_div(shape.hidden / kRowGroupSize, queue.architecture.multiprocessors), kMostWarps / parts);
   const int cols = round_up(shape.low_rank, kHeldStepCols);
@@ -201,25 +201,31 @@ void launch_up(const Queue& queue, const ResidualRead& op, const FusedReadScratc
               .by_tiles = Divisor(tiles),
               .pieces = Pieces(cols)};
   const dim3 grid(ceil_div(shape.hidden, tiles * kRowGroupSize));
-  launch<hyper_up<kHalves>>(queue, "hyper_up", shape_of(grid, tiles * parts, op.out.rows * up.input_stride), up);
+  launch<hyper_up<kOctets>>(queue, "hyper_up", shape_of(grid, tiles * parts, op.out.rows * up.input_stride), up);
+}
+
+template <int kOctets>
+void launch_both(const Queue& queue, const ResidualRead& op, const FusedReadScratch& scratch) {
+  launch_down<kOctets>(queue, op, scratch);
+  launch_up<kOctets>(queue, op, scratch);
 }
 
 }  // namespace
 
 bool can_fuse_read(const ResidualRead& op) {
   const ResidualShape& shape = op.shape;
+  const int octets = ceil_div(op.out.rows, kMmaColumns);
   return shape.streams <= kMaxStreams && shape.hidden % kChunkWeights == 0 &&
-         shape.hidden <= Down::most_warps(ceil_div(op.out.rows, kMmaColumns)) * Down::kSliceCols &&
-         shape.low_rank <= kMostWarps / 2 * Up::kSliceCols && op.residual.rows <= FusedReadScratch::kMaxRows &&
+         shape.hidden <= Down::most_warps(octets) * Down::kSliceCols &&
+         octets * shape.low_rank <= kMostWarps / 2 * Up::kSliceCols && op.residual.rows <= FusedReadScratch::kMaxRows &&
          holds_pieces(op) && holds_pieces(op.out);
 }
 
 void read_fused(const Queue& queue, const ResidualRead& op, Carver free) {
   const FusedReadScratch scratch(free, op.shape, op.residual.rows);
   normalize_streams(queue, op, scratch.normalized, scratch.inverse_rms);
-  const bool wide = op.out.rows > kMmaColumns;
-  wide ? launch_down<2>(queue, op, scratch) : launch_down<1>(queue, op, scratch);
-  wide ? launch_up<2>(queue, op, scratch) : launch_up<1>(queue, op, scratch);
+  if (op.out.rows <= kMmaColumns) return launch_both<1>(queue, op, scratch);
+  op.out.rows <= 2 * kMmaColumns ? launch_both<2>(queue, op, scratch) : launch_both<3>(queue, op, scratch);
 }
 
 }  // namespace volley::cuda

@@ -13,7 +13,8 @@ namespace {
 
 constexpr int kStreams = 4;
 // Several blocks of these share an SM, so that one multiplies while another reads the residual.
-using SomeRowsTile = TileShape<TileChoices{.rows = 32, .steps = 2, .registers = 40}>;
+using FewRowsTile = TileShape<TileChoices{.rows = 16, .teams = 2}>;  // too short for Volta's MMAs
+using SomeRowsTile = TileShape<TileChoices{.rows = 32, .teams = 2}>;
 using ManyRowsTile = TileShape<TileChoices{.rows = 64}>;
 
 struct Mix {
@@ -53,11 +54,12 @@ struct StreamColumns {
 
 // Grid: (columns, rows). It normalises the residual again in FP32: with the FP16 operands, a row could choose other
 // experts here than in a step of a few rows.
-template <class Shape, class Fragment>
-__global__ void __launch_bounds__(Shape::kThreads, 1) mix_kernel(const __grid_constant__ Mix mix) {
+template <class Chosen, class Fragment>
+__global__ void __launch_bounds__(Chosen::kThreads, 1) mix_kernel(const __grid_constant__ Mix mix) {
+  using Shape = std::conditional_t<kVoltaCode && std::is_same_v<Chosen, FewRowsTile>, SomeRowsTile, Chosen>;
   release_next_kernel();
   const ResidualRead& op = mix.op;
-  const int first_row = Shape::kAlone ? 0 : blockIdx.y * Shape::kRows;
+  const int first_row = blockIdx.y * Shape::kRows;
   const int rows = min(op.out.rows - first_row, Shape::kRows);
   const auto columns_of = [](int output) { return StreamColumns(blockIdx.x * (Shape::kOutputs / kStreams), output); };
   const auto place_of = [&](int output) { return columns_of(output).place(op.shape); };
@@ -190,8 +192,8 @@ bool launch_mix(const Queue& queue, const Mix& mix) {
     launch<warpgroups_kernel<Fragment>>(
         queue, "hyper_up_mix", WarpgroupTile::shape(queue.architecture), mix,
         WarpgroupTile::choose_rows(queue.architecture, mix.op.out.rows, hidden / kTileCols));
-  } else if (mix.op.out.rows <= ShortTile::kRows) {
-    launch_tiles<ShortTile, Fragment>(queue, mix);
+  } else if (mix.op.out.rows <= 48 && !queue.architecture.volta()) {
+    launch_tiles<FewRowsTile, Fragment>(queue, mix);
   } else if (mix.op.out.rows <= 128) {
     launch_tiles<SomeRowsTile, Fragment>(queue, mix);
   } else {

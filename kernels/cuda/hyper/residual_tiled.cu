@@ -14,7 +14,8 @@ namespace volley::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kFewestNarrowRows = 128;  // for which the norm here, with fewer threads for a row, is the faster
+constexpr int kFewestNarrowRows = 128;       // for which the norm here, with fewer threads for a row, is the faster
+constexpr int kFewestInterleavedRows = 224;  // for which matrices this small gain from wgmma
 
 // Neighbouring columns, which are one load or store.
 template <int kWidth>
@@ -146,9 +147,12 @@ __global__ void mix_streams(const ResidualRead op, const TiledReadScratch scratc
 template <int kWidth>
 void launch_read(const Queue& queue, const ResidualRead& op, const TiledReadScratch& scratch) {
   const int rows = op.residual.rows;
-  const Operands normalized = as_operands(queue.architecture, scratch.normalized);
-  const Operands activated = as_operands(queue.architecture, scratch.activated);
-  if (kWidth == 4 && rows < kFewestNarrowRows && !normalized.interleaved && op.shape.hidden <= kMostHeldColumns) {
+  const auto operands = [&](Rows<Half> plain) {
+    return rows < kFewestInterleavedRows ? Operands{plain} : as_operands(queue.architecture, plain);
+  };
+  const Operands normalized = operands(scratch.normalized);
+  const Operands activated = operands(scratch.activated);
+  if (kWidth == 4 && rows < kFewestNarrowRows && op.shape.hidden <= kMostHeldColumns) {
     cuda::normalize_streams(queue, op, normalized, scratch.inverse_rms);
   } else {
     launch<normalize_streams<kWidth>>(queue, "hyper_norm", {dim3(rows * op.shape.streams), kThreads}, op, normalized,

@@ -144,11 +144,19 @@ struct LowBitExperts : PackedBank {
     return {first, first.row_group_of(output) + slot * stride, reinterpret_cast<const uint32_t*>(grid())};
   }
 
- private:
+ protected:
   // As large as the grid of PackedExperts<1>, so a kernel that has room for one has room for the other.
   __device__ static uint4* grid() {
     __shared__ uint4 words[low_bit_grid(CodeType::kIq1).words / 4];
     return words;
+  }
+};
+
+template <CodeType kCode>
+struct KnownLowBitExperts : LowBitExperts {
+  template <int kChunks>
+  __device__ KnownLowBitFragment<kCode> fragment(int slot, int output) const {
+    return {first, first.row_group_of(output) + slot * stride, reinterpret_cast<const uint32_t*>(grid())};
   }
 };
 
@@ -222,7 +230,16 @@ void with_decode_bank(const ExpertPool& pool, ExpertMatrix which, Visitor&& visi
                                      kQ2KPacking, kQ3KPacking, kQ4KPacking, kQ5KPacking, kQ6KPacking, kIq4NlPacking,
                                      kIq4XsPacking, kIq3SPacking, kIq3XxsPacking, kIq2SPacking, kNvfp4Packing>(
                          {matrix, static_cast<int64_t>(layout.slot_bytes())}, visit);
-  if (!known) with_bank(pool, which, visit);
+  if (known) return;
+  with_bank(pool, which, [&]<class Bank>(const Bank& bank) {
+    if constexpr (std::is_same_v<Bank, LowBitExperts>) {
+      if (bank.first.packing.code == CodeType::kIq1) return visit(KnownLowBitExperts<CodeType::kIq1>{bank});
+      if (bank.first.packing.code == CodeType::kIq2Xs) return visit(KnownLowBitExperts<CodeType::kIq2Xs>{bank});
+      visit(KnownLowBitExperts<CodeType::kIq2Xxs>{bank});
+    } else {
+      visit(bank);
+    }
+  });
 }
 
 // The FP16 roundings between an expert's GEMMs. The M1 operator's contract asks for an overflow to infinity and an

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kMaxMissRoutes)
   const int top_k = router.top_k();
 #pragma unroll 1
   for (int row = __shfl_sync(kAllLanes, warp_index(), 0); row < x.rows; row += kDispatchWarps) {
-    const int expert = router.choose<kMaxMissRoutes / kWarp>(row);
+    const int expert = router.choose(row, router.top_k());
     if (expert >= 0) {
       expert_of[row * top_k + lane_index()] = expert;
       atomicMin(&first_pair[expert], row * top_k + lane_index());

@@ -70,7 +70,7 @@ __device__ void find_slot(const Routes& routes, int route, int& slot) {
 __device__ void find_slot(const Router& router, int route, int& slot) {
   if (router.can_find_together()) return router.find_together(blockIdx.z, route, slot);
   if (warp_uniform(warp_index()) != 0) return;
-  const int expert = router.choose_alone(blockIdx.z, route + 1);
+  const int expert = router.choose(blockIdx.z, route + 1);
   if (lane_index() == route) slot = router.map().slot(expert);
 }
 
@@ -108,10 +108,9 @@ struct GateUp {
 template <class Bank, class Element, class Routing>
 __global__ void __launch_bounds__((kWide<Bank, ExpertMatrix::kGateUp> ? kWideGateUpWarps : kNarrowWarps) * kWarp, 1)
     gate_up_kernel(const Link link, GateUp<Bank, Element> op, Routing routing) {
-  constexpr int kWarpFragments = kWarpOutputs / kFragmentOutputs;
   __shared__ float4 parts[kWideGateUpWarps][kWarpFragments];
   __shared__ int found;
-  extern __shared__ GemvWindow windows[];
+  extern __shared__ GemvWindow<> windows[];
   const Turn turn(link, Turn::ReleasedLater{});
   const int warp = warp_uniform(warp_index());
   const int route = blockIdx.y - kPublishers<Routing>;
@@ -119,7 +118,7 @@ __global__ void __launch_bounds__((kWide<Bank, ExpertMatrix::kGateUp> ? kWideGat
     if (route < 0) {
       if (warp == 1 && blockIdx.z == 0) op.prefetches.fixed();
       turn.await();
-      if (blockIdx.x == 0 && warp == 0) routing.publish(blockIdx.z, routing.choose_alone(blockIdx.z, routing.top_k()));
+      if (blockIdx.x == 0 && warp == 0) routing.publish(blockIdx.z, routing.choose(blockIdx.z, routing.top_k()));
       // One warp's release counts for its whole block.
       if (warp == 0) turn.release();
       return;
@@ -176,13 +175,14 @@ struct Down {
   constexpr int terms() const { return routed_terms() + (shared.down.plain.empty() ? 0 : kSharedParts); }
 };
 
-// The second kernel's grid is (32 outputs, row). This stores one term and returns the weight that it is added with.
+// The second kernel's grid is (32 outputs, row). This stores one term, and the weight that it is added with.
 template <class Bank, class Element>
-__device__ __forceinline__ float routed_term(const Down<Bank, Element>& op, int term, GemvWindow& window, float* sums,
-                                             const Turn& turn) {
+__device__ __forceinline__ void routed_term(const Down<Bank, Element>& op, int term, GemvWindow<>& window, float* sums,
+                                            float& factor, const Turn& turn) {
   const int pair = blockIdx.y * op.routes.top_k + (term >> (op.parts - 1));
   const float weight = __ldcg(op.routes.weights + pair);
   const int slot = warp_uniform(op.routes.slot(pair));
+  if (lane_index() == 0) factor = weight;
   if (slot >= 0) {
     expert_gemv(op.bank.template fragment<Bank::kGemvChunks>(
                     slot, blockIdx.x * kWarpOutputs + kFragmentOutputs * ExpertGemv::fragment()),
@@ -192,7 +192,6 @@ __device__ __forceinline__ float routed_term(const Down<Bank, Element>& op, int 
     sums[lane_index()] = 0;
     turn.await();
   }
-  return weight;
 }
 
 template <class Bank, class Element>
@@ -201,7 +200,7 @@ __global__ void __launch_bounds__((kWide<Bank, ExpertMatrix::kDown> ? kWideDownW
   constexpr bool kMoe = std::is_same_v<Element, float>;
   __shared__ __align__(16) float terms[kWideDownWarps][kWarpOutputs];
   __shared__ float factors[kWideDownWarps];
-  extern __shared__ GemvWindow windows[];
+  extern __shared__ GemvWindow<> windows[];
   const Turn turn(link);
   op.bank.prepare();
   turn.await_release();
@@ -215,8 +214,7 @@ __global__ void __launch_bounds__((kWide<Bank, ExpertMatrix::kDown> ? kWideDownW
     if (lane_index() == 0) factors[term] = factor;
   }
   if (warp < routed) {
-    const float factor = routed_term(op, warp, windows[warp], terms[warp], turn);
-    if (lane_index() == 0) factors[warp] = factor;
+    routed_term(op, warp, windows[warp], terms[warp], factors[warp], turn);
   } else {
     turn.await();
   }
@@ -249,7 +247,8 @@ Prefetches within_budget(Prefetches wanted, const Architecture& architecture, in
 
 // Both kernels ask for the same small shared memory carveout, since their loads in flight need the rest as L1.
 LaunchShape gemv_blocks(dim3 grid, int warps) {
-  return {.grid = grid, .block = dim3(warps * kWarp), .shared_bytes = warps * sizeof(GemvWindow), .shared_percent = 25};
+  return {
+      .grid = grid, .block = dim3(warps * kWarp), .shared_bytes = warps * sizeof(GemvWindow<>), .shared_percent = 25};
 }
 
 template <class Bank, class Element, class Routing>

@@ -23,12 +23,14 @@ int fewest_small_m_rows(const Architecture& architecture) { return architecture.
 
 // The small-M kernels read rows that are not interleaved.
 Operands operands_for(const Queue& queue, const Moe& op, const MoeScratch& buffers) {
-  return takes_small_m(op.shape, op.x.rows) ? Operands{buffers.operands}
-                                            : as_operands(queue.architecture, buffers.operands);
+  return takes_small_m(op.shape, op.weights.pool.layout.format, op.x.rows)
+             ? Operands{buffers.operands}
+             : as_operands(queue.architecture, buffers.operands);
 }
 
 void multiply_pairs(const Queue& queue, const Moe& op, const MoeScratch& buffers, bool accumulate) {
-  takes_small_m(op.shape, op.x.rows) ? moe_small_m(queue, op, buffers) : moe_grouped(queue, op, buffers);
+  takes_small_m(op.shape, op.weights.pool.layout.format, op.x.rows) ? moe_small_m(queue, op, buffers)
+                                                                    : moe_grouped(queue, op, buffers);
   sum_routes(queue, op, buffers, accumulate);
 }
 

@@ -21,9 +21,8 @@ namespace {
 constexpr int kMostSortThreads = MoeShape::kMaxExperts;
 constexpr int kSumThreads = 128;
 
-template <int kWarps>
 __device__ __forceinline__ void route_row(const Router& router, int row, int32_t* experts) {
-  const int expert = router.choose<kWarps>(row);
+  const int expert = router.choose(row, router.top_k());
   if (expert >= 0) experts[row * router.top_k() + lane_index()] = expert;
   router.record(row, expert);
 }
@@ -31,7 +30,7 @@ __device__ __forceinline__ void route_row(const Router& router, int row, int32_t
 // A block is one warp and routes one row.
 __global__ void route_kernel(Router router, int32_t* experts) {
   enter_kernel();
-  route_row<1>(router, blockIdx.x, experts);
+  route_row(router, blockIdx.x, experts);
 }
 
 struct Sort {
@@ -82,7 +81,7 @@ __device__ __forceinline__ void for_pairs(std::span<const int32_t> experts, Visi
 
 // Lists the pairs by expert, and cuts those of each expert that has a slot into even batches. Their order within an
 // expert is left to chance, since a pair's result does not depend on its place in a batch.
-__device__ __forceinline__ void sort_pairs(const Sort& sort, std::span<const int32_t> experts, int slot) {
+__device__ __forceinline__ void sort_pairs(const Sort& sort, std::span<const int32_t> experts, int slot, int block) {
   __shared__ int places[kMostSortThreads];
   const int expert = threadIdx.x;
   places[expert] = 0;
@@ -95,48 +94,71 @@ __device__ __forceinline__ void sort_pairs(const Sort& sort, std::span<const int
   int2 total;
   const auto [first_pair, first_batch] = sum_before({count, own_batches}, total);
   places[expert] = first_pair;
-  if (blockIdx.x == 0) {
+  if (block == 0) {
     const std::span<ExpertBatch> batches = sort.scratch.batches;
-    // The GEMMs take rows in steps of 16, so a batch of a size in between would be no faster.
-    const int size = min(round_up(ceil_div(count, max(own_batches, 1)), 16), sort.batch_pairs);
-    for (int batch = 0; batch < own_batches; ++batch)
-      batches.data()[first_batch + batch] = {slot, first_pair + batch * size, min(count - batch * size, size)};
+    // The tiled GEMMs take rows in steps of 16. The small-M kernels have other arithmetic for a very short batch, so
+    // that must not be what is left of a long one.
+    const int unit = sort.batch_pairs == ExpertBatch::kSmallest ? 1 : 16;
+    for (int batch = 0, first = 0; batch < own_batches; ++batch) {
+      const int size = min(round_up(ceil_div(count - first, own_batches - batch), unit), count - first);
+      batches.data()[first_batch + batch] = {slot, first_pair + first, size};
+      first += size;
+    }
     for (int batch = total.y + threadIdx.x; batch < batches.size(); batch += blockDim.x) batches.data()[batch] = {};
   }
   __syncthreads();
   for_pairs(experts, [&](int pair, int found) {
-    if ((found & (sort.blocks - 1)) == blockIdx.x) sort.scratch.order.data()[atomicAdd(&places[found], 1)] = pair;
+    if ((found & (sort.blocks - 1)) == block) sort.scratch.order.data()[atomicAdd(&places[found], 1)] = pair;
   });
 }
 
 __global__ void __launch_bounds__(kMostSortThreads) sort_kernel(const __grid_constant__ Sort sort) {
   enter_kernel();
-  sort_pairs(sort, sort.scratch.experts, sort.own_slot());
+  sort_pairs(sort, sort.scratch.experts, sort.own_slot(), blockIdx.x);
 }
 
 constexpr int kJointThreads = SharedDown::kWarps * kWarp;
 
-// Block 0 routes and sorts, block 1 + r rounds row r of `x` to FP16, and the rest apply the shared expert.
+constexpr int kMostJointRows = 128;
+
+struct Joint {
+  Router router;
+  Sort sort;
+  int routing_blocks;
+  int* ticket;
+  Rows<const float> x;
+  SharedDown shared;
+};
+
+// The first blocks route, and the last of them to end sorts. Then a block for each row of `x` rounds it to FP16, and
+// the rest apply the shared expert.
 __global__ void __launch_bounds__(kJointThreads, 1)
-    route_and_sort_kernel(const Link link, Router router, const __grid_constant__ Sort sort, Rows<const float> x,
-                          const __grid_constant__ SharedDown shared) {
-  __shared__ int32_t experts[kMaxSmallMRows * MoeShape::kMaxTopK];
+    route_and_sort_kernel(const Link link, const __grid_constant__ Joint op) {
+  __shared__ int32_t experts[kMostJointRows * MoeShape::kMaxTopK];
   const Turn turn(link);
-  if (blockIdx.x > x.rows) return shared.run(blockIdx.x - 1 - x.rows, turn);
+  const Sort& sort = op.sort;
+  const int x_row = blockIdx.x - op.routing_blocks;
+  if (x_row >= op.x.rows) return op.shared.run(x_row - op.x.rows, turn);
   if (threadIdx.x < sort.map.table.size()) prefetch_to_l2(sort.map.table.data() + threadIdx.x);
   turn.await();
-  if (blockIdx.x > 0) {
-    const OperandRow<float> row{x[blockIdx.x - 1], x.cols};
+  if (x_row >= 0) {
+    const OperandRow<float> row{op.x[x_row], op.x.cols};
     const Rows<Half> operands = sort.scratch.operands;
     for (int k = 4 * threadIdx.x; k < operands.cols; k += 4 * blockDim.x)
-      *reinterpret_cast<uint2*>(operands[blockIdx.x - 1] + k) = row.pack(row.fetch(k));
+      *reinterpret_cast<uint2*>(operands[x_row] + k) = row.pack(row.fetch(k));
     return;
   }
   const int slot = sort.own_slot();
-#pragma unroll 1
-  for (int row = warp_uniform(warp_index()); row < sort.scratch.logits.rows; row += SharedDown::kWarps)
-    route_row<SharedDown::kWarps>(router, row, experts);
-  sort_pairs(sort, {experts, sort.scratch.experts.size()}, slot);
+  const std::span<int32_t> of_all = sort.scratch.experts;
+  const bool alone = op.routing_blocks == 1;
+  if (const int row = warp_uniform(warp_index()) * op.routing_blocks + blockIdx.x; row < sort.scratch.logits.rows)
+    route_row(op.router, row, alone ? experts : of_all.data());
+  if (!alone) {
+    if (!arrives_last(op.ticket, op.routing_blocks)) return;
+    for (int pair = threadIdx.x; pair < of_all.size(); pair += kJointThreads)
+      experts[pair] = __ldcg(of_all.data() + pair);
+  }
+  sort_pairs(sort, {experts, of_all.size()}, slot, 0);
 }
 
 // A thread sums four outputs of one row over its routes.
@@ -180,7 +202,7 @@ __global__ void sum_kernel(const Link link, MoeScratch scratch, int top_k, bool 
 
 }  // namespace
 
-bool routes_in_one_launch(const Moe& op) { return op.x.rows <= kMaxSmallMRows && op.shape.experts <= kJointThreads; }
+bool routes_in_one_launch(const Moe& op) { return op.x.rows <= kMostJointRows && op.shape.experts <= kJointThreads; }
 
 bool groups_with_shared_down(const Moe& op) { return routes_in_one_launch(op) && SharedDown::takes(op.shape); }
 
@@ -195,10 +217,14 @@ MoeScratch group_pairs(const Queue& queue, const Moe& op, MoeScratch scratch, in
   const Sort sort{scratch, router.map(), op.shape.experts, batch_pairs, static_cast<int>(blocks)};
   const int threads = std::min(std::max(round_up(op.shape.experts, kWarp), rows * kWarp), kMostSortThreads);
   if (routes_in_one_launch(op)) {
-    const SharedDown shared = groups_with_shared_down(op) ? SharedDown(queue.architecture, op, scratch) : SharedDown();
+    const int routing_blocks = ceil_div(rows, SharedDown::kWarps);
     const Rows<const float> x = op.x.first(rows <= kFewRows ? rows : 0);
-    const LaunchShape shape{dim3(1 + x.rows + shared.blocks()), dim3(kJointThreads), shared.shared_bytes()};
-    launch<route_and_sort_kernel>(queue, "experts_route_sort", shape, router, sort, x, shared);
+    const int busy = routing_blocks + x.rows;
+    const SharedDown shared =
+        groups_with_shared_down(op) ? SharedDown(queue.architecture, op, scratch, busy) : SharedDown();
+    const LaunchShape shape{dim3(busy + shared.blocks()), dim3(kJointThreads), shared.shared_bytes()};
+    launch<route_and_sort_kernel>(queue, "experts_route_sort", shape,
+                                  Joint{router, sort, routing_blocks, queue.tickets, x, shared});
   } else {
     if (rows <= kFewRows) round_operands(queue, op.x, {scratch.operands});
     launch<route_kernel>(queue, "experts_route", {dim3(rows), dim3(kWarp)}, router, scratch.experts.data());

@@ -117,7 +117,7 @@ __device__ __forceinline__ int route_and_stage(const GateUp& op, int warp, Quant
   __shared__ int found;
   const int row = blockIdx.z;
   if (warp == 0) {
-    const int expert = op.router.choose_alone(row, blockIdx.y + 1);
+    const int expert = op.router.choose(row, blockIdx.y + 1);
     const int slot = op.router.map().slot(__shfl_sync(kAllLanes, expert, blockIdx.y));
     if (lane_index() == 0) found = slot;
     if (slot >= 0) op.own.prefetch(slot, blockIdx.x, gridDim.x);
@@ -223,7 +223,7 @@ __global__ void __maxnreg__(kDownRegisters) down_kernel(const Link link, Down op
   extern __shared__ QuantizedChunk staged[];
   __shared__ __align__(16) float terms[kMaxTerms][kWarpOutputs];
   __shared__ float factors[kMaxTerms];
-  __shared__ GemvWindow windows[kSharedParts];
+  __shared__ GemvWindow<> windows[kSharedParts];
   const Turn turn(link);
   turn.await_release();
 

@@ -1,7 +1,6 @@
 // Top-k routing with softmax weights, as device functions, so that an expert kernel can route without another launch.
 #pragma once
 
-#include <climits>
 #include <cstdint>
 
 #include "kernels/cuda/common/arithmetic.cuh"
@@ -25,45 +24,9 @@ class Router {
   constexpr int top_k() const { return shape_.top_k; }
   constexpr const SlotMap& map() const { return map_; }
 
-  // Gives lane r the expert of route r, and other lanes -1. Up to kWarps neighbouring warps call it at a time.
-  // Each pass sorts 32 candidates. The last of their best top_k is a bar that few experts reach, and those are the next
-  // candidates. The first are the lanes' best logits, and two passes are nearly always enough.
-  template <int kWarps>
-  __device__ int choose(int row) const {
-    __shared__ __align__(16) Standing lists[kWarps][kWarp];
-    Standing* list = lists[warp_index() % kWarps];
-    const float* logits = logits_[row];
-    const int lane = lane_index();
-    uint32_t best = kNoKey;
-    for_own_experts(logits, [&](int /*index*/, int /*expert*/, uint32_t key) { best = max(best, key); });
-    // It stands below every expert with that key.
-    Standing own = Standing{best} << 32 | lane;
-#pragma unroll 1
-    for (int candidates = INT_MAX;;) {
-      sort(own, list);
-      if (candidates <= kWarp) return lane < top_k() ? ~static_cast<int>(list[lane]) : -1;
-      const Standing bar = list[top_k() - 1];
-      uint32_t reach = 0;
-      for_own_experts(logits, [&](int index, int expert, uint32_t key) {
-        reach |= standing(key, expert) >= bar ? 1U << index : 0;
-      });
-      __syncwarp();
-      candidates = 0;
-#pragma unroll 1
-      for (uint32_t lanes; (lanes = __ballot_sync(kAllLanes, reach != 0)) != 0; reach &= reach - 1) {
-        const int place = candidates + __popc(lanes & ((1U << lane) - 1));
-        if (reach != 0 && place < kWarp) list[place] = (__ffs(reach) - 1) * kWarp + lane;
-        candidates += __popc(lanes);
-      }
-      __syncwarp();
-      const auto expert = static_cast<int>(list[lane]);
-      own = lane < candidates ? standing(ordered_key(logits[expert]), expert) : lane;
-    }
-  }
-
-  // The same for the first `routes` routes, which is sooner done where one warp routes and a block waits for it. A lane
-  // keeps the best key of its own run of experts; for each route the whole warp searches the winning run.
-  __device__ int choose_alone(int row, int routes) const {
+  // Gives lane r the expert of route r, for the first `routes` routes, and other lanes -1. A lane keeps the best key
+  // of its own run of experts; for each route the whole warp searches the winning run.
+  __device__ int choose(int row, int routes) const {
     const float* logits = logits_[row];
     const int lane = lane_index();
     const int run = ceil_div(shape_.experts, kWarp);
@@ -142,40 +105,6 @@ class Router {
  private:
   static_assert(MoeShape::kMaxExperts <= 32 * kWarp && MoeShape::kMaxTopK <= kWarp);
   static constexpr uint32_t kNoKey = 0;  // below every logit's
-
-  // Orders experts by their keys, with ties to the lower.
-  using Standing = uint64_t;
-  __device__ static Standing standing(uint32_t key, int expert) {
-    return Standing{key} << 32 | ~static_cast<uint32_t>(expert);
-  }
-
-  // Leaves the lanes' values, which all differ, in `list` from the best down.
-  __device__ static void sort(Standing own, Standing* list) {
-    list[lane_index()] = own;
-    __syncwarp();
-    int better = 0;
-#pragma unroll
-    for (int i = 0; i < kWarp; ++i) better += list[i] > own ? 1 : 0;
-    __syncwarp();
-    list[better] = own;
-    __syncwarp();
-  }
-
-  // Calls visit(index, expert, its key) for every 32nd expert, with many loads in flight.
-  template <class Visitor>
-  __device__ __forceinline__ void for_own_experts(const float* logits, Visitor visit) const {
-    constexpr int kAtOnce = 16;
-#pragma unroll 1
-    for (int first = 0; first * kWarp < shape_.experts; first += kAtOnce) {
-      const auto expert = [&](int i) { return (first + i) * kWarp + lane_index(); };
-      float values[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) values[i] = expert(i) < shape_.experts ? logits[expert(i)] : 0;
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        visit(first + i, expert(i), expert(i) < shape_.experts ? ordered_key(values[i]) : kNoKey);
-    }
-  }
 
   __device__ void store_routes(int row, int expert) const {
     const float* logits = logits_[row];

@@ -17,7 +17,7 @@ struct SharedExpert {
 
 // For a grid of (32 outputs, row). One warp stores its partial sums of those outputs, and returns the shared expert's
 // gate.
-__device__ __forceinline__ float shared_term(const SharedExpert& shared, int part, GemvWindow& window, float* sums) {
+__device__ __forceinline__ float shared_term(const SharedExpert& shared, int part, GemvWindow<>& window, float* sums) {
   const Matrix& down = shared.down.plain;
   const int row = blockIdx.y;
   const float logit = __ldcg(shared.logit[row]);

@@ -103,12 +103,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend_in_warpgroups(const __grid
     own.weigh(scores, patches - tile * kKeys);
 
     LeftSquare weights[kKeySquares];
-#pragma unroll
-    for (int t = 0; t < kKeySquares; ++t) {
-      weights[t] = scores[t].rounded</*kInRange=*/true>();
-#pragma unroll
-      for (uint32_t& pair : weights[t].pairs) pin(pair);
-    }
+    round_and_pin(scores, weights);
     pin_all(own.sums);
     begin_wgmma();
 #pragma unroll
