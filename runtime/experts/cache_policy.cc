@@ -22,6 +22,11 @@ constexpr int kLongRun = 2;
 constexpr float kAtHandFactor = 1.25F;
 constexpr float kUploadFactor = 1.35F;
 constexpr float kUploadLead = 0.25F;
+// So far ahead, an upload pays whatever the allowance is. That fills a cache that starts cold, or whose topics have
+// changed, in tens of steps and not hundreds. Such uploads are at most a quarter of a step's misses.
+constexpr float kSureFactor = 8;
+constexpr float kSureLead = 0.5F;
+constexpr int kMissesForASureUpload = 4;
 
 // The rows of a small step are a speculative window or several requests, which age the rates less than a run of text.
 constexpr int kRowsPerToken = 4;
@@ -115,15 +120,19 @@ void CachePolicy::observe(int layer, std::span<const ExpertUse> uses, int step_r
 
 std::vector<Admission> CachePolicy::decide(int most_uploads) {
   in_step_ = false;
+  int sure_uploads = most_uploads > 0 ? static_cast<int>(candidates_.size()) / kMissesForASureUpload : 0;
   score_residents();
   rank_candidates(most_uploads > 0);
   std::vector<Admission> admissions;
   for (const Candidate& candidate : candidates_) {
-    if (!candidate.at_hand && most_uploads <= 0) continue;
+    const bool further = !candidate.at_hand && most_uploads <= 0;
+    const float victim = has_room(candidate.id.layer) ? 0 : layers_[candidate.id.layer].lowest_score;
+    const float sure_bar = kSureFactor * victim + kSureLead * mean_rate();
+    if (further && (sure_uploads == 0 || candidate.score <= sure_bar)) continue;
     const std::optional<Admission> admission = admit(candidate);
     if (!admission) continue;
     admissions.push_back(*admission);
-    if (!candidate.at_hand) --most_uploads;
+    if (!candidate.at_hand) --(further ? sure_uploads : most_uploads);
   }
   candidates_.clear();
   return admissions;
@@ -191,12 +200,15 @@ void CachePolicy::rank_candidates(bool may_upload) {
   });
 }
 
+bool CachePolicy::has_room(int layer) const {
+  return free_slots_[shape_.pool_of_layer[layer]] > 0 || residents(layer) < shape_.slots_of_layer[layer];
+}
+
 // The score that a newcomer to the layer must exceed.
 float CachePolicy::bar(int layer, bool at_hand) const {
-  if (free_slots_[shape_.pool_of_layer[layer]] > 0 || residents(layer) < shape_.slots_of_layer[layer]) return 0;
+  if (has_room(layer)) return 0;
   const float lowest = layers_[layer].lowest_score;
-  const float mean_rate = static_cast<float>(shape_.top_k) / static_cast<float>(shape_.experts);
-  return at_hand ? lowest * kAtHandFactor : lowest * kUploadFactor + kUploadLead * mean_rate;
+  return at_hand ? lowest * kAtHandFactor : lowest * kUploadFactor + kUploadLead * mean_rate();
 }
 
 std::optional<CachePolicy::Place> CachePolicy::coldest(int layer) const {

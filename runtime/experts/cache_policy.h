@@ -51,8 +51,8 @@ class CachePolicy {
 
   // The distinct experts that a layer used in a step of `step_rows` rows.
   void observe(int layer, std::span<const ExpertUse> uses, int step_rows);
-  // Ends the step, and counts the admissions as done. At most `most_uploads` of them are not at hand; those are
-  // uploaded during the next step and hit from the one after.
+  // Ends the step, and counts the admissions as done. Those that are not at hand are uploaded during the next
+  // step and hit from the one after. They are at most `most_uploads` and, unless that is 0, some that are sure to pay.
   std::vector<Admission> decide(int most_uploads);
 
   // Evicts nothing at once: a layer above its share loses slots as those below theirs admit experts. Failure if
@@ -87,10 +87,12 @@ class CachePolicy {
   enum class State : uint8_t { kAbsent, kCandidate, kResident };
 
   size_t index_of(ExpertId id) const { return static_cast<size_t>(id.layer) * shape_.experts + id.expert; }
+  float mean_rate() const { return static_cast<float>(shape_.top_k) / static_cast<float>(shape_.experts); }
   float score(ExpertId id) const;
   void advance(int step_rows);
   void score_residents();
   void rank_candidates(bool may_upload);
+  bool has_room(int layer) const;
   float bar(int layer, bool at_hand) const;
   std::optional<Place> coldest(int layer) const;
   std::optional<Place> coldest_above_share(int pool) const;

@@ -64,6 +64,27 @@ TEST(CachePolicy, OnlyExpertsThatAreNotAtHandCountAsUploads) {
   EXPECT_THAT(step(policy, {0, 1, 2}, 2), ElementsAre(Admission{{0, 5}}));
 }
 
+TEST(CachePolicy, PassesTheAllowanceOnlyToReplaceExpertsThatAreOfNoUse) {
+  const auto from = [](int first) {
+    std::vector<int> experts(16);
+    std::iota(experts.begin(), experts.end(), first);
+    return experts;
+  };
+  CachePolicy unused({512, 16, {0}, {16}});
+  unused.warm_start();
+  EXPECT_EQ(step(unused, from(100), 1).size(), 1 + 16 / 4);
+
+  CachePolicy cold({512, 16, {0}, {16}});
+  EXPECT_EQ(step(cold, from(100), 1).size(), 1 + 16 / 4);
+
+  CachePolicy used({512, 16, {0}, {16}});
+  used.warm_start();
+  for (int token = 0; token < 8; ++token) step(used, from(0));
+  size_t most = 0;
+  for (int token = 0; token < 8; ++token) most = std::max(most, step(used, from(100), 1).size());
+  EXPECT_EQ(most, 1);
+}
+
 TEST(CachePolicy, ExpertsThatTakeTurnsDoNotThrash) {
   CachePolicy policy({8, 1, {0}, {2}});
   size_t late_admissions = 0;
@@ -135,10 +156,12 @@ TEST(CachePolicy, TwinsAgreeAndEveryAdmissionFitsItsPool) {
     }
     const int rows = round % 7 == 0 ? 1 + draw(500) : 1;
     std::set<std::pair<int, int>> at_hand;
+    int misses = 0;
     for (int layer = 0; layer < 5; ++layer) {
       std::vector<ExpertUse> uses;
       for (int expert = draw(4); expert < 16; expert += 1 + draw(6)) {
         uses.push_back({expert, 1 + draw(rows), !held.contains({layer, expert}) && draw(2) == 0});
+        misses += held.contains({layer, expert}) ? 0 : 1;
         if (uses.back().at_hand) at_hand.emplace(layer, expert);
       }
       for (CachePolicy* each : {&policy, &twin}) each->observe(layer, uses, rows);
@@ -146,6 +169,7 @@ TEST(CachePolicy, TwinsAgreeAndEveryAdmissionFitsItsPool) {
     int uploads_left = draw(4);
     const std::vector<Admission> admissions = policy.decide(uploads_left);
     ASSERT_EQ(admissions, twin.decide(uploads_left));
+    if (uploads_left > 0) uploads_left += misses / 4;
     std::set<std::pair<int, int>> admitted;
     for (const auto& [id, victim] : admissions) {
       const int pool = shape.pool_of_layer[id.layer];
