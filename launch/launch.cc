@@ -172,8 +172,12 @@ int dispatch(const Arguments& arguments) {
     run_synth(*line.options);
     return 0;
   }
-  if (const std::optional<std::string>& device_file = line.options->bench.calibrate) {
+  if (const std::optional<std::string>& device_file = line.options->calibrate) {
     calibrate(*line.options, *device_file);
+    return 0;
+  }
+  if (const std::optional<std::string>& device_file = line.options->calibrate_host) {
+    calibrate_host(*line.options, *device_file);
     return 0;
   }
   check_launcher();

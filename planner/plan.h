@@ -12,6 +12,7 @@
 #include "model/model_spec.h"
 #include "model/settings.h"
 #include "planner/cost/costs.h"
+#include "planner/cost/misses.h"
 #include "planner/cost/traffic.h"
 #include "planner/hardware/hardware.h"
 
@@ -47,7 +48,8 @@ struct RankPlan {
   size_t capacity_bytes = 0;
   size_t reserve_bytes = 0;
   double hit_rate = 1;
-  double decode_seconds = 0;  // of its stage
+  std::optional<MissModel> misses;  // of its stage, if that has a cache
+  double decode_seconds = 0;        // of its stage
   ParkedSizes parked;
 
   bool fits() const { return ledger.total() <= capacity_bytes; }

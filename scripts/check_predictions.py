@@ -49,7 +49,7 @@ FAMILIES = {
     "qwen3.5-27b": (False, True),
     "qwen3-30b-a3b": (True, False),
     "qwen3.5-35b-a3b": (True, True),
-    "qwen3-next-80b-a3b": (True, True),
+    "qwen3-next-80b-a3b": (True, False),
 }
 
 

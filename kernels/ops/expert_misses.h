@@ -14,6 +14,12 @@ namespace volley {
 inline constexpr int kMaxMissRows = 32;
 inline constexpr int kMaxMissRoutes = kMaxMissRows * MoeShape::kMaxTopK;
 
+// A step with this many rows uses nearly every expert, so the copies can start before the router has chosen.
+constexpr bool streams_ahead(const MoeShape& shape, int rows) {
+  constexpr int kRoutesForEach = 32;
+  return rows > kMaxMissRows && rows * shape.top_k >= kRoutesForEach * shape.experts;
+}
+
 // What each way of serving a miss costs, in seconds. An infinite cost turns that way off.
 struct MissCosts {
   float pcie = 0;    // to copy one expert, however many rows use it

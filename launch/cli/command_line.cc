@@ -470,8 +470,11 @@ void add_bench(CLI::App& app, Options& options) {
       "Steers generated routers as the real ones behave. Default: prose for one sequence with cached experts")
       ->needs(synthetic);
   add_trace_flag(command, options);
-  add_file(command, "--calibrate", bench.calibrate,
+  add_file(command, "--calibrate", options.calibrate,
            "Time generated settings on one device, and write its constants for --device-file");
+  add_file(command, "--calibrate-host", options.calibrate_host,
+           "Time only PCIe and the CPU's experts, and write such a file")
+      ->excludes("--calibrate");
   add_sampling_flags(command, bench.sampling, "Qwen3.8-Flash-Next's");
   command.add_option("--top-logprobs", bench.top_logprobs, "Also find this many of the likeliest tokens at each step")
       ->check(CLI::Range(0, kMaxAlternatives).description(""));
@@ -506,9 +509,9 @@ void add_plan(CLI::App& app, Options& options) {
 }
 
 // Calibration chooses all of these itself.
-void check_calibration_flags(const CLI::App& bench) {
+void check_calibration_flags(const CLI::App& bench, std::string_view asked) {
   const auto refuse = [&](const std::string& flag) {
-    if (bench.count(flag) > 0) throw BadInput("--calibrate has settings of its own, so leave out {}", flag);
+    if (bench.count(flag) > 0) throw BadInput("{} has settings of its own, so leave out {}", asked, flag);
   };
   for (const CLI::Option* option : bench.get_options()) {
     if (option->get_group().starts_with("Sampling")) refuse(option->get_name());
@@ -620,7 +623,7 @@ void complete(Options& options) {
   }
   if (options.command == CommandKind::kSynth || options.command == CommandKind::kPlan) return;
   if (options.command == CommandKind::kBench) options.settings.sequences = options.bench.sequences;
-  if (options.bench.calibrate) options.bench.synthetic = true;
+  if (options.calibrate || options.calibrate_host) options.bench.synthetic = true;
   // Scoring draws no token, and a benchmark's random prompts say nothing about how many drafts pay.
   if (options.command == CommandKind::kScore || options.command == CommandKind::kBench) {
     options.settings.drafts = options.settings.drafts.value_or(0);
@@ -673,7 +676,8 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
   }
   if (app.get_subcommands().empty())
     throw BadInput("name a command: run, serve, score, bench, plan, synth or status. See volley --help");
-  if (options.bench.calibrate) check_calibration_flags(*app.get_subcommand("bench"));
+  if (options.calibrate) check_calibration_flags(*app.get_subcommand("bench"), "--calibrate");
+  if (options.calibrate_host) check_calibration_flags(*app.get_subcommand("bench"), "--calibrate-host");
   check_workload_flags(*app.get_subcommand("plan"), options.plan);
   if (options.command == CommandKind::kServe || options.command == CommandKind::kPlan) {
     choose_server_defaults(*app.get_subcommands().front(), options);

@@ -70,8 +70,7 @@ struct BenchOptions {
   int runs = 5;
   int sequences = 1;
   bool profile = false;
-  std::optional<int> shard;              // the TP degree of which one rank's part is timed
-  std::optional<std::string> calibrate;  // the device file to write
+  std::optional<int> shard;  // the TP degree of which one rank's part is timed
   SamplingFlags sampling;
   int top_logprobs = 0;
 };
@@ -127,6 +126,8 @@ struct Options {
   ServeOptions serve;
   ScoreOptions score;
   BenchOptions bench;
+  std::optional<std::string> calibrate;  // the device file that bench writes, as is the next
+  std::optional<std::string> calibrate_host;
   PlanOptions plan;
   SynthSettings synth;
 };

@@ -81,7 +81,8 @@ std::vector<NamedFile> outputs_of(const Options& options) {
   add(files, "--html", options.plan.html);
   add(files, "--trace", options.trace);
   add(files, "--save-reference", options.score.save_reference);
-  add(files, "--calibrate", options.bench.calibrate);
+  add(files, "--calibrate", options.calibrate);
+  add(files, "--calibrate-host", options.calibrate_host);
   return files;
 }
 

@@ -34,6 +34,12 @@ class BenchCommand final : public Command {
   }
 
  private:
+  Routing routing_of(const Engine& engine) const {
+    if (const std::optional<Locality> text = engine.steered())
+      return text == Locality::kProse ? Routing::kProse : Routing::kCode;
+    return options_.synthetic ? Routing::kEven : Routing::kUsual;
+  }
+
   BenchmarkResult timed_runs(Engine& engine) const {
     const WaitDisplay wait("timing");
     return benchmark(engine, {.runs = options_.runs,
@@ -41,7 +47,7 @@ class BenchCommand final : public Command {
                               .alternatives = options_.top_logprobs,
                               .sequences = options_.sequences,
                               .profile = options_.profile,
-                              .related_rows = !options_.synthetic || engine.steered()});
+                              .routing = routing_of(engine)});
   }
 
   bool json_;

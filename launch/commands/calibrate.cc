@@ -2,21 +2,19 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <array>
-
 #include "base/error.h"
 #include "launch/cli/output_files.h"
 #include "launch/cli/resolve.h"
 #include "launch/commands/command.h"
+#include "launch/commands/trials.h"
 #include "launch/report/plan_reports.h"
-#include "model/memory/rank_shapes.h"
 #include "planner/cost/fit.h"
 #include "planner/cost/work.h"
 #include "planner/hardware/catalogue.h"
-#include "runtime/checkpoint/dense_format.h"
+#include "planner/hardware/host_rates.h"
 #include "runtime/diagnostics/benchmark.h"
 #include "runtime/diagnostics/step_timer.h"
+#include "runtime/experts/miss_timing.h"
 #include "runtime/startup/devices.h"
 #include "runtime/startup/model_files.h"
 
@@ -24,112 +22,7 @@ namespace volley {
 namespace {
 
 constexpr int kRuns = 1;
-constexpr WeightSettings kNative;
-constexpr WeightSettings kInt8{.trunk = Precision::kInt8};
-
-// The numbers are upper limits: a device or a shape may allow less.
-struct Trial {
-  const char* experts;
-  WeightSettings weights;
-  int layers;
-  int shard;
-  int context;
-  int chunk;
-  const char* dense = "bf16";
-  int sequences = 1;             // with more, a GPU's steps of several rows are timed too
-  const char* family = nullptr;  // a built-in shape, in place of the one that was asked for
-};
-
-// Each kind of work is large in some and small in others.
-constexpr std::array kTrials{
-    Trial{"awq", kInt8, 48, 1, 3072, 1024, "bf16", 64},
-    Trial{"awq", kNative, 24, 1, 1024, 256, "bf16", 64},
-    Trial{"awq", kInt8, 8, 1, 3072, 2048, "bf16", 64},
-    Trial{"awq", kInt8, 8, 1, 65536, 2048, "bf16", 16},
-    Trial{"awq", kNative, 48, 2, 3072, 1024},
-    Trial{"awq", {.hyper_connections = Precision::kInt8}, 48, 4, 3072, 512},
-    Trial{"awq", kInt8, 36, 4, 4096, 1024, "bf16", 64},
-    Trial{"nvfp4", kNative, 36, 4, 6144, 4096},
-    Trial{"bf16", {.trunk = Precision::kInt8, .hyper_connections = Precision::kNative}, 12, 1, 3072, 1024, "bf16", 32},
-    Trial{"bf16", kInt8, 24, 4, 1024, 128},
-    Trial{"q2_0", kNative, 24, 1, 3072, 512},
-    Trial{"iq3_xxs", kNative, 16, 1, 1024, 1024, "q6_k", 32},
-    Trial{"fp8", kInt8, 24, 1, 3072, 1024},
-    Trial{"q4_k", kInt8, 24, 1, 1024, 512, "bf16", 64},
-    Trial{"q4_0", kNative, 16, 1, 6144, 6144},
-    Trial{"q2_0", kNative, 24, 1, 3072, 2048, "q8_0", 64},
-    Trial{"awq", kNative, 24, 1, 3072, 1024, "q5_k", 32},
-    Trial{"awq", kNative, 24, 4, 3072, 512, "q4_0"},
-    Trial{"q2_0", kNative, 48, 1, 8192, 4096, "q4_k", 16},
-    Trial{"", kNative, 32, 1, 2048, 2048, "q4_k", 64, "llama-3.1-8b"},
-    Trial{"", kNative, 8, 1, 16384, 1024, "bf16", 16, "llama-3.1-8b"},
-    Trial{"", kNative, 16, 1, 1024, 512, "q8_0", 64, "qwen2.5-7b"},
-    Trial{"", kNative, 24, 1, 4096, 2048, "q6_k", 32, "qwen3.5-27b"},
-    Trial{"", kInt8, 12, 1, 1024, 256, "bf16", 32, "qwen3.5-27b"},
-    Trial{"q4_k", kNative, 24, 1, 4096, 1024, "q4_k", 64, "qwen3-30b-a3b"},
-    Trial{"awq", kNative, 24, 1, 2048, 2048, "bf16", 64, "qwen3.5-35b-a3b"},
-    Trial{"iq3_s", kNative, 20, 1, 1024, 512, "q4_k", 32, "qwen3.5-35b-a3b"},
-    Trial{"q8_0", kNative, 16, 1, 8192, 4096, "q8_0", 16, "qwen3.5-35b-a3b"}};
-
-constexpr int kDrafts = 3;
-constexpr std::array kPrompts{40, 70, 120, 300};
-constexpr std::array<DecodeStep, 13> kSteps{{{2, 2},
-                                             {5, 5},
-                                             {10, 10},
-                                             {16, 16},
-                                             {24, 24},
-                                             {32, 32},
-                                             {64, 64},
-                                             {1, 2, 1},
-                                             {1, 4, 3},
-                                             {4, 12, 2},
-                                             {8, 32, 3},
-                                             {16, 48, 2},
-                                             {64, 256, 3}}};
-
-struct Run {
-  ModelSpec model;
-  Plan plan;
-  std::string name;
-  std::optional<Plan> crowded;  // for steps of several rows
-};
-
-// With as many of the trial's layers as the device holds.
-std::optional<Run> prepare(ModelSpec model, const Trial& trial, const RankDevice& device) {
-  if (trial.family != nullptr) model = parse_model_spec(built_in_config(trial.family), trial.family);
-  if (model.moe.experts > 0) set_expert_format(model, trial.experts);
-  set_dense_format(model, trial.dense);
-  const std::vector<int> degrees = valid_tp_degrees(model, trial.weights);
-  const auto above = std::ranges::upper_bound(degrees, trial.shard);
-  if (above == degrees.begin()) return std::nullopt;
-  const int shard = *std::prev(above);
-  model = shard_as_model(model, shard);
-  const int context = std::min(trial.context, model.max_context);
-  const Settings settings{
-      .context = context, .chunk = std::min(trial.chunk, context), .weights = trial.weights, .drafts = 0};
-  for (size_t layers = std::min<size_t>(trial.layers, model.layers.size()); layers > 0; layers /= 2) {
-    model.layers.resize(layers);
-    const Plan plan = search_plan(model, settings, {&device, 1}, DeviceChoice::kAllInOrder);
-    if (!plan.fits() || !plan.all_experts_resident()) continue;
-    Run run{
-        model, plan,
-        fmt::format("{}{} layers, shard {}, {}dense {}, trunk {}, hc {}, context {}, chunk {}",
-                    trial.family != nullptr ? fmt::format("{}, ", trial.family) : "", layers, shard,
-                    model.moe.experts > 0 ? fmt::format("{}, ", trial.experts) : "", trial.dense,
-                    name_of(trial.weights.trunk),
-                    name_of(trial.weights.hyper_connections.value_or(trial.weights.trunk)), context, *settings.chunk)};
-    Settings crowd = settings;
-    crowd.drafts = model.draft ? kDrafts : 0;
-    crowd.lookup = kDrafts;
-    if (!device.spec.gpu() || context < 2 * StepTimer::kRoom) return run;
-    for (crowd.sequences = trial.sequences; crowd.sequences > 1 && !run.crowded; crowd.sequences /= 2) {
-      const Plan crowded = search_plan(model, crowd, {&device, 1}, DeviceChoice::kAllInOrder);
-      if (crowded.fits() && crowded.all_experts_resident()) run.crowded = crowded;
-    }
-    return run;
-  }
-  return std::nullopt;
-}
+constexpr int kPromptRuns = 3;
 
 // A plan's engine, with generated weights.
 class Rig {
@@ -146,20 +39,14 @@ class Rig {
     timed.token = {step_work(model_, memory_, limits_.context, {}), result.round.count()};
     timed.prefill = {prefill_work(memory_, result.prompt_tokens, limits_.rows),
                      result.prompt_tokens / result.prefill_tokens_per_second};
-    StepTimer timer(engine_, kBenchSampling);
-    for (const int rows : kPrompts) {
-      if (rows > limits_.rows || !engine_.plan().ranks.front().device.spec.gpu()) break;
-      timed.steps.push_back(
-          {fmt::format("a prompt of {}", rows), {prefill_work(memory_, rows, rows), timer.time_prompt(rows)}});
-    }
+    time_prompts(timed);
     engine_.stop();
   }
 
   void time_crowds(TimedSetting& timed) {
+    time_prompts(timed);
     StepTimer timer(engine_, kBenchSampling);
-    for (DecodeStep step : kSteps) {
-      if (step.sequences > limits_.sequences || step.rows > limits_.rows) continue;
-      if (!model_.draft) step.draft_passes = 0;
+    for (const DecodeStep& step : steps_to_time(engine_.plan())) {
       timed.steps.push_back(
           {fmt::format("sequences {}, rows {}, drafts {}", step.sequences, step.rows, step.draft_passes),
            {step_work(model_, memory_, limits_.context - StepTimer::kRoom / 2, step), timer.time_decode(step)}});
@@ -168,6 +55,15 @@ class Rig {
   }
 
  private:
+  void time_prompts(TimedSetting& timed) {
+    for (const auto [count, tokens] : prompts_to_time(engine_.plan())) {
+      const BenchmarkOptions options{.runs = kPromptRuns, .sampling = kBenchSampling, .sequences = count};
+      timed.steps.push_back(
+          {count == 1 ? fmt::format("a prompt of {}", tokens) : fmt::format("{} prompts of {}", count, tokens),
+           {prompts_work(model_, memory_, engine_.plan(), {count, tokens}), time_prefill(engine_, options, tokens)}});
+    }
+  }
+
   const ModelSpec& model_;
   StepLimits limits_;
   Arena counting_;
@@ -176,7 +72,23 @@ class Rig {
   Engine engine_;
 };
 
+HostSpec time_host(World& world, const DeviceConfig& devices, const HostConfig& host) {
+  notice("timing the host");
+  const OwnDevice device = open_device(world, devices, host);
+  return measure_host(*device.backend, device.threads, host.cache.instructions);
+}
+
 }  // namespace
+
+void calibrate_host(const Options& options, const std::string& device_file) {
+  if (started_by_mpi()) throw BadInput("--calibrate-host times one host; start it without mpirun or srun");
+  const Output output;
+  check_output_files(options, {});
+  const HostSpec host =
+      time_host(*make_lone_world(), resolve_devices(options, choose_device(options.device)), options.host);
+  output.write(options.json ? host_rates_json(host) : host_rates_table(host));
+  write_output_file(device_file, host_file_text(host), output);
+}
 
 void calibrate(const Options& options, const std::string& device_file) {
   if (started_by_mpi()) throw BadInput("--calibrate times one device; start it without mpirun or srun");
@@ -191,9 +103,9 @@ void calibrate(const Options& options, const std::string& device_file) {
 
   Calibration calibration{device.spec};
   std::vector<Measurement> measurements;
-  for (const Trial& trial : kTrials) {
+  for (const Trial& trial : calibration_trials()) {
     if (trial.family != nullptr && !device.spec.gpu()) continue;
-    const std::optional<Run> run = prepare(shape, trial, device);
+    const std::optional<TrialPlans> run = plan_trial(shape, trial, device);
     if (!run) {
       notice(trial.family != nullptr
                  ? fmt::format("leaving out {}, which the device cannot take", trial.family)
@@ -220,9 +132,11 @@ void calibrate(const Options& options, const std::string& device_file) {
     constexpr size_t kLargestContext = kGiB;
     spec.memory_bytes = survey_gpus().gpus.at(device.index).total_bytes;
     if (const size_t taken = spec.memory_bytes - device.free_bytes; taken < kLargestContext) spec.context_bytes = taken;
+    calibration.host = time_host(*world, devices, options.host);
   }
   output.write(options.json ? calibration_json(calibration) : calibration_table(calibration));
-  write_output_file(device_file, device_file_text(spec), output);
+  write_output_file(device_file, device_file_text(spec) + (calibration.host ? host_rates_text(*calibration.host) : ""),
+                    output);
 }
 
 }  // namespace volley

@@ -89,7 +89,7 @@ ScoreConfig from_proto(const order::ScoreConfig& sent) {
 
 void set_command(const BenchConfig& config, order::JobConfig& job) {
   const auto& [options, json] = config;
-  const auto& [synthetic, experts, dense, runs, sequences, profile, shard, calibrate, sampling, top_logprobs] = options;
+  const auto& [synthetic, experts, dense, runs, sequences, profile, shard, sampling, top_logprobs] = options;
   order::BenchConfig& sent = *job.mutable_bench();
   sent.set_synthetic(synthetic);
   if (experts) sent.set_experts(*experts);
@@ -98,7 +98,6 @@ void set_command(const BenchConfig& config, order::JobConfig& job) {
   sent.set_sequences(sequences);
   sent.set_profile(profile);
   if (shard) sent.set_shard(*shard);
-  if (calibrate) sent.set_calibrate(*calibrate);
   to_proto(sampling, *sent.mutable_sampling());
   sent.set_top_logprobs(top_logprobs);
   sent.set_json(json);
@@ -112,7 +111,6 @@ BenchConfig from_proto(const order::BenchConfig& sent) {
                       .sequences = sent.sequences(),
                       .profile = sent.profile(),
                       .shard = present(sent.has_shard(), sent.shard()),
-                      .calibrate = present(sent.has_calibrate(), sent.calibrate()),
                       .sampling = from_proto(sent.sampling()),
                       .top_logprobs = sent.top_logprobs()},
           .json = sent.json()};

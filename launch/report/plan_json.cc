@@ -95,6 +95,14 @@ Json prediction_json(const PlanReport& report) {
   return object;
 }
 
+Json host_rates(const HostSpec& host) {
+  Json object{{"pcie_gb_s", host.pcie_bandwidth ? Json(*host.pcie_bandwidth / 1e9) : Json()},
+              {"ram_gb_s", host.ram_bandwidth / 1e9}};
+  for (const auto& [name, rates] : host.expert_rates)
+    object["experts_gb_s"][name] = {rates.one_row / 1e9, rates.rows / 1e9};
+  return object;
+}
+
 }  // namespace
 
 std::string plan_json(const PlanReport& report) {
@@ -188,7 +196,10 @@ std::string calibration_json(const Calibration& calibration) {
                                   {"fitted_prefill_seconds", fitted(prefill)},
                                   {"steps", of_steps}});
   }
+  if (calibration.host) object["host"] = host_rates(*calibration.host);
   return line_of(object);
 }
+
+std::string host_rates_json(const HostSpec& host) { return line_of({{"host", host_rates(host)}}); }
 
 }  // namespace volley

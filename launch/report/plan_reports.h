@@ -93,9 +93,12 @@ struct TimedSetting {
 struct Calibration {
   DeviceSpec device;  // with the fitted constants
   std::vector<TimedSetting> settings;
+  std::optional<HostSpec> host;  // of a GPU
 };
 
 std::string calibration_table(const Calibration& calibration);
 std::string calibration_json(const Calibration& calibration);
+std::string host_rates_table(const HostSpec& host);
+std::string host_rates_json(const HostSpec& host);
 
 }  // namespace volley

@@ -302,6 +302,14 @@ std::string calibration_table(const Calibration& calibration) {
     text += fmt::format("{:<98}{}{}\n", name, cells(token), cells(prefill));
     for (const auto& [step, measured] : steps) text += fmt::format("  {:<96}{}\n", step, cells(measured));
   }
+  return calibration.host ? text + "\n" + host_rates_table(*calibration.host) : text;
+}
+
+std::string host_rates_table(const HostSpec& host) {
+  std::string text = host.pcie_bandwidth ? fmt::format("PCIe copies {:.1f} GB/s\n", *host.pcie_bandwidth / 1e9) : "";
+  text += fmt::format("{:<28}{:>10}{:>14}\n", "GB/s of experts on the CPU", "one row", "several rows");
+  for (const auto& [name, rates] : host.expert_rates)
+    text += fmt::format("{:<28}{:>10.1f}{:>14.1f}\n", name, rates.one_row / 1e9, rates.rows / 1e9);
   return text;
 }
 

@@ -1,24 +1,18 @@
 #include "planner/cost/cost_model.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <optional>
 
 #include "planner/cost/hit_rate.h"
 #include "planner/cost/traffic.h"
 #include "planner/defaults.h"
+#include "planner/hardware/host_rates.h"
 #include "planner/plan.h"
 
 namespace volley {
 namespace {
 
-// The kernels that a cached layer adds: they dispatch the misses, fetch experts and join the CPU's results.
-constexpr int kMissLaunches = 3;
-// The host's bookkeeping between two steps, for each layer.
-constexpr double kMissBookkeeping = 3e-6;
-// PCIe is idle while both windows are full, and between chunks.
-constexpr double kStreamingShare = 0.65;
 // The bytes a second that page faults read from an SSD on PCIe 3.
 constexpr double kDiskBandwidth = 1.5e9;
 
@@ -26,23 +20,6 @@ constexpr double kDiskBandwidth = 1.5e9;
 constexpr double kHiddenShare = 0.8;
 // How many times the hidden transfers must outweigh what a second half adds.
 constexpr double kLeastGainOfHalves = 1.5;
-
-// What a layer waits for its absent experts on average, if its routes miss independently.
-double expected_wait(MissCosts costs, int top_k, double hit_rate) {
-  std::array<double, MoeShape::kMaxTopK + 1> chances{1};
-  for (int route = 0; route < top_k; ++route) {
-    for (int absent = route + 1; absent >= 0; --absent) {
-      chances[absent] = chances[absent] * hit_rate + (absent > 0 ? chances[absent - 1] * (1 - hit_rate) : 0);
-    }
-  }
-  double seconds = 0;
-  for (int absent = 1; absent <= top_k; ++absent) {
-    const int fetched = fetched_share(costs, absent, absent);
-    const double on_host = fetched < absent ? double{costs.host} * (absent - fetched) : 0;
-    seconds += chances[absent] * std::max(double{costs.pcie} * fetched, on_host - costs.device);
-  }
-  return seconds;
-}
 
 struct LayersCost {
   size_t bytes = 0;  // without slots and temporaries
@@ -172,8 +149,6 @@ GroupCosts::GroupCosts(const CostModel& cost_model, std::span<const RankDevice> 
       capacity_alone_(devices.front().capacity(devices.size() == 1)),
       capacity_(devices.front().capacity(false)),
       pcie_bandwidth_(devices.front().pcie_bandwidth()),
-      ram_bandwidth_(devices.front().host_spec.ram_bandwidth /
-                     static_cast<double>(std::ranges::count(devices, devices.front().host, &RankDevice::host))),
       share_in_ram_(std::min(1.0, static_cast<double>(devices.front().host_spec.ram_bytes.value_or(SIZE_MAX)) /
                                       static_cast<double>(cost_model.expert_bytes() + 1))),
       launch_seconds_(devices.front().spec.seconds(Cost::kLaunch, 1)),
@@ -182,6 +157,11 @@ GroupCosts::GroupCosts(const CostModel& cost_model, std::span<const RankDevice> 
   for (const RankDevice& device : devices.subspan(1)) {
     capacity_ = capacity_alone_ = std::min(capacity_, device.capacity(false));
     pcie_bandwidth_ = std::min(pcie_bandwidth_, device.pcie_bandwidth());
+  }
+  const auto sharers = static_cast<double>(std::ranges::count(devices, devices.front().host, &RankDevice::host));
+  for (const auto& [pool, members] : cost_model.pools_) {
+    const ExpertRates rates = expert_rates(devices.front().host_spec, pool.format);
+    host_rates_.push_back({rates.one_row / sharers, rates.rows / sharers});
   }
   const ModelSpec& model = cost_model.model_;
   const StepLimits& limits = cost_model.whole_.limits;
@@ -262,24 +242,31 @@ void GroupCosts::add_misses(Range moe_layers, StageCost& cost) const {
   (on_disk ? cost.disk_bytes : cost.store_bytes) = one_each * moe.experts;
   cost.hit_rate = hit_rate(settings.hit_curve, moe.experts, moe_layers, resident);
   const double expert_bytes = static_cast<double>(one_each) / moe_layers.count;
-  const MissCosts costs{static_cast<float>(expert_bytes / pcie_bandwidth_),
-                        static_cast<float>(expert_bytes / ram_bandwidth_), on_gpus_ ? kDeviceExpertSeconds : 0};
-  cost.times.decode[Part::kMisses] = moe_layers.count * (kMissLaunches * launch_seconds_ + kMissBookkeeping +
-                                                         expected_wait(costs, moe.top_k, cost.hit_rate));
-  // In prefill the absent experts stream in beside the arithmetic.
-  // A short chunk uses few, and mostly the hot ones.
-  const double used = distinct_experts(moe, std::pow(chunk_rows(limits), kWindowPower));
-  const double absent = std::lerp(1 - cost.hit_rate, 1 - resident, used / moe.experts);
-  const double streamed_bytes = absent * used * prefill_chunks(limits) * static_cast<double>(one_each);
-  double streaming = streamed_bytes / (kStreamingShare * pcie_bandwidth_);
-  if (on_disk && resident < 1) {
+  double on_host = 0;
+  MissModel misses{moe_layers.count, resident, cost.hit_rate};
+  for (size_t pool = 0; pool < host_rates_.size(); ++pool) {
+    const size_t members = cost_model_.pools_[pool].layers.sum(moe_layers);
+    if (members == 0) continue;
+    const double bytes = expert_bytes * static_cast<double>(members) / moe_layers.count;
+    on_host += bytes / host_rates_[pool].one_row;
+    misses.host_in_batch += bytes / host_rates_[pool].rows;
+  }
+  misses.costs = {static_cast<float>(expert_bytes / pcie_bandwidth_), static_cast<float>(on_host),
+                  on_gpus_ ? kDeviceExpertSeconds : 0};
+  misses.launch_seconds = launch_seconds_;
+  if (on_disk && cost.hit_rate < 1) {
     // The page cache keeps the experts that are used most.
     const double kept = std::max(resident, share_in_ram_);
     const double from_disk = 1 - hit_rate(settings.hit_curve, moe.experts, moe_layers, kept);
-    cost.times.decode[Part::kMisses] += from_disk * moe.top_k * static_cast<double>(one_each) / kDiskBandwidth;
-    streaming += streamed_bytes * (1 - kept) / (1 - resident) / kDiskBandwidth;
+    misses.disk_seconds = from_disk / (1 - cost.hit_rate) * expert_bytes / kDiskBandwidth;
+    misses.streamed_disk_seconds = (1 - kept) / (1 - resident) * expert_bytes / kDiskBandwidth;
   }
-  cost.times.prefill[Part::kMisses] = std::max(0.0, streaming - cost.times.prefill.total());
+  const int chunks = prefill_chunks(limits);
+  const StepRows chunk{1, chunk_rows(limits), /*prompts=*/true};
+  cost.times.decode[Part::kMisses] = misses.seconds(moe, Routing::kUsual, {}, 0);
+  cost.times.prefill[Part::kMisses] =
+      chunks * misses.seconds(moe, Routing::kUsual, chunk, cost.times.prefill.total() / chunks);
+  cost.misses = misses;
 }
 
 }  // namespace volley

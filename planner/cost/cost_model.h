@@ -2,11 +2,13 @@
 
 #include <cstddef>
 #include <limits>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "model/memory/temporaries.h"
 #include "planner/cost/layer_sums.h"
+#include "planner/cost/misses.h"
 #include "planner/cost/work.h"
 #include "planner/hardware/hardware.h"
 
@@ -82,6 +84,7 @@ struct StageCost {
   size_t disk_bytes = 0;    // or on its disk
   size_t arena_in_ram = 0;  // of each rank on the CPU
   double hit_rate = 1;
+  std::optional<MissModel> misses;
   int halved_rows = std::numeric_limits<int>::max();  // as in Plan
   StepTimes times;
 
@@ -105,11 +108,11 @@ class GroupCosts {
   size_t capacity_alone_;
   size_t capacity_;
   double pcie_bandwidth_;
-  double ram_bandwidth_;  // each rank's share
-  double share_in_ram_;   // of a store on disk
+  double share_in_ram_;  // of a store on disk
   double launch_seconds_;
-  std::vector<StepTimes> before_;      // of the layers before each
-  std::vector<double> second_halves_;  // likewise, what they would add to a prefill
+  std::vector<ExpertRates> host_rates_;  // each rank's share, for each pool
+  std::vector<StepTimes> before_;        // of the layers before each
+  std::vector<double> second_halves_;    // likewise, what they would add to a prefill
   int halved_rows_ = std::numeric_limits<int>::max();
 };
 

@@ -107,14 +107,21 @@ const CostInfo& info(Cost cost) {
       {"many_dense_flops", kTensorFlops, kProjections, 3, kManyRow},
       {"further_dense_flops", kTensorFlops, kProjections, 2, kFurtherRow},
       {"prefill_cpu_flops", kTensorFlops, kProjections, 3, kPrefill},
+      {"prefill_step_us", kEvents, kLaunches, 200, kPrefill},
+      {"prompt_state_bytes", kBytes, kRecurrence, 1, kFurtherPrompt},
+      {"prefill_expert_slow_tiles", kFp32Flops, kExperts, 8, kPrefill},
+      {"prefill_expert_start_us", kEvents, kExperts, 1e-3, kPrefill},
+      {"batch_expert_start_us", kEvents, kExperts, 1e-3, kExpert},
+      {"window_state_bytes", kBytes, kRecurrence, 1, kWindow},
   }};
   return kInfo[static_cast<size_t>(cost)];
 }
 
 bool occurs_on(Cost cost, bool gpu) {
   using enum Cost;
-  constexpr std::array kOfTiles{kPrefillDenseFlops, kPrefillPlainFlops,  kPrefillStreamedFlops,
-                                kPrefillShortFlops, kPrefillDenseUnpack, kPrefillExpertTiles};
+  constexpr std::array kOfTiles{kPrefillDenseFlops,      kPrefillPlainFlops,   kPrefillStreamedFlops,
+                                kPrefillShortFlops,      kPrefillDenseUnpack,  kPrefillExpertTiles,
+                                kPrefillExpertSlowTiles, kPrefillExpertStarts, kPrefillStep};
   return gpu ? cost != kPrefillCpuFlops : std::ranges::count(kOfTiles, cost) == 0;
 }
 

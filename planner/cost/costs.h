@@ -120,8 +120,14 @@ enum class Cost : uint8_t {
   kManyDenseFlops,
   kFurtherDenseFlops,
   kPrefillCpuFlops,
+  kPrefillStep,
+  kPromptStateBytes,
+  kPrefillExpertSlowTiles,
+  kPrefillExpertStarts,
+  kBatchExpertStarts,
+  kWindowStateBytes,
 };
-inline constexpr size_t kCosts = 81;
+inline constexpr size_t kCosts = 87;
 
 // What an amount counts. A constant for events is in microseconds; the others multiply the time at the device's peak.
 enum class Unit : uint8_t { kEvents, kBytes, kTensorFlops, kFp32Flops };
@@ -130,10 +136,12 @@ enum class Unit : uint8_t { kEvents, kBytes, kTensorFlops, kFp32Flops };
 enum class Scale : uint8_t {
   kOneRow,
   kPrefill,
-  kBatch,  // once in a decode step of several rows, to which the rest belong too
+  kFurtherPrompt,  // each that a step has beyond its first
+  kBatch,          // once in a decode step of several rows, to which the rest belong too
   kRow,
   kSequence,
   kGuess,
+  kWindow,  // each sequence that verifies guesses
   kExpert,  // the distinct ones that a layer uses
   kFew,     // once, in a step of up to kFewRows
   kFewRow,
@@ -144,7 +152,7 @@ enum class Scale : uint8_t {
 };
 // From this many rows on, a GEMM takes the large tiles and costs less for each.
 inline constexpr int kLargeTileRows = 128;
-inline constexpr size_t kScales = 13;
+inline constexpr size_t kScales = 15;
 
 struct CostInfo {
   std::string_view name;  // in a device file

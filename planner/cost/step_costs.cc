@@ -1,7 +1,6 @@
 #include "planner/cost/step_costs.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "kernels/gemv_shape.h"
 #include "planner/cost/traffic.h"
@@ -51,6 +50,13 @@ void add_transfers(const ModelSpec& model, const Plan& plan, PassCosts& pass) {
   pass[kFurtherRow] += add_line(kMany, kManyRow, kFewRows + 1, kLargeTileRows);
 }
 
+double pass_seconds(const StepCosts& costs, const PassCosts& pass, int sequences, int rows) {
+  double total = 0;
+  for (size_t index = 0; index < kScales; ++index)
+    total += pass.seconds[index] * costs.units(static_cast<Scale>(index), sequences, rows);
+  return total;
+}
+
 }  // namespace
 
 double StepCosts::units(Scale scale, int sequences, int rows) const {
@@ -59,6 +65,7 @@ double StepCosts::units(Scale scale, int sequences, int rows) const {
   switch (scale) {
     case kOneRow:
     case kPrefill:
+    case kFurtherPrompt:
       return 0;
     case kBatch:
       return 1;
@@ -68,6 +75,8 @@ double StepCosts::units(Scale scale, int sequences, int rows) const {
       return sequences;
     case kGuess:
       return rows - sequences;
+    case kWindow:
+      return std::min(rows - sequences, sequences);
     case kFew:
       return few ? 1 : 0;
     case kFewRow:
@@ -81,30 +90,36 @@ double StepCosts::units(Scale scale, int sequences, int rows) const {
     case kFurtherRow:
       return std::max(rows - kLargeTileRows, 0);
     case kExpert:
-      return distinct_experts(moe, sequences * std::pow(static_cast<double>(rows) / sequences, window_power));
+      return used_experts(moe, routing, {sequences, rows});
   }
   return 0;
 }
 
 double StepCosts::seconds(const DecodeStep& step) const {
+  const double busy = pass_seconds(*this, model, step.sequences, step.rows);
+  return busy + miss_seconds({step.sequences, step.rows}, busy) + drafting_seconds(step.sequences, step.draft_passes);
+}
+
+double StepCosts::drafting_seconds(int sequences, int passes) const {
+  return passes == 0 ? 0 : passes * pass_seconds(*this, draft, sequences, sequences);
+}
+
+double StepCosts::miss_seconds(StepRows step, double busy) const {
   double total = 0;
-  for (size_t index = 0; index < kScales; ++index) {
-    const auto scale = static_cast<Scale>(index);
-    total += model.seconds[index] * units(scale, step.sequences, step.rows);
-    if (step.draft_passes > 0)
-      total += step.draft_passes * draft.seconds[index] * units(scale, step.sequences, step.sequences);
-  }
+  for (const MissModel& cache : caches)
+    total += cache.seconds(moe, routing, step, busy / static_cast<double>(caches.size()));
   return total;
 }
 
-StepCosts step_costs(const ModelSpec& model, const Plan& plan, int context) {
-  StepCosts costs{.moe = model.moe};
+StepCosts step_costs(const ModelSpec& model, const Plan& plan, int context, Routing routing) {
+  StepCosts costs{.moe = model.moe, .routing = routing};
   for (size_t first = 0; first < plan.ranks.size(); first += plan.tp) {
     const RankPlan& rank = plan.ranks[first];
     Arena counting;
     const StageMemory memory = lay_out_stage(model, rank.shard, counting);
     add_work(decode_work(memory, {.context = context - 1}), rank.device.spec, costs.model);
     add_work(draft_work(memory, context - 1), rank.device.spec, costs.draft);
+    if (rank.misses) costs.caches.push_back(*rank.misses);
   }
   if (!plan.ranks.front().device.spec.gpu()) {
     const double token = costs.model[kOneRow];
@@ -115,15 +130,11 @@ StepCosts step_costs(const ModelSpec& model, const Plan& plan, int context) {
     costs.draft[kOneRow] = costs.draft[kBatch] = kCpuDraft * token;
   }
   add_transfers(model, plan, costs.model);
-  if (const double misses = plan.predicted.decode[Part::kMisses]; misses > 0) {
-    costs.model[kOneRow] += misses;
-    costs.model[kExpert] += misses / model.moe.top_k;
-  }
   return costs;
 }
 
 ByCost step_work(const ModelSpec& model, const StageMemory& memory, int context, const DecodeStep& step) {
-  const StepCosts unrelated{.moe = model.moe, .window_power = 1};
+  const StepCosts unrelated{.moe = model.moe, .routing = Routing::kEven};
   const ByCost of_model = decode_work(memory, {.context = context - 1});
   const ByCost of_draft = draft_work(memory, context - 1);
   ByCost work;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
 #include "planner/cost/work.h"
 #include "planner/plan.h"
@@ -26,15 +27,19 @@ struct StepCosts {
   PassCosts model;
   PassCosts draft;
   MoeShape moe;
-  double window_power = kWindowPower;  // 1 for unrelated rows
+  Routing routing = Routing::kUsual;
+  std::vector<MissModel> caches;  // of the stages that have one
 
   // How many units of `scale` a pass through the model has.
   double units(Scale scale, int sequences, int rows) const;
   double seconds(const DecodeStep& step) const;
+  double drafting_seconds(int sequences, int passes) const;
+  // What the caches add to a step whose other work takes `busy` seconds.
+  double miss_seconds(StepRows step, double busy) const;
 };
 
 // With `context` tokens behind each sequence.
-StepCosts step_costs(const ModelSpec& model, const Plan& plan, int context);
+StepCosts step_costs(const ModelSpec& model, const Plan& plan, int context, Routing routing = Routing::kUsual);
 
 // What a rank does in `step`, if its rows are unrelated.
 ByCost step_work(const ModelSpec& model, const StageMemory& memory, int context, const DecodeStep& step);

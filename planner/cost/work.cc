@@ -6,6 +6,7 @@
 #include <span>
 
 #include "kernels/ops/q2.h"
+#include "kernels/scratch/dense.h"
 #include "kernels/scratch/moe.h"
 
 namespace volley {
@@ -107,8 +108,8 @@ class WorkCounter {
   void multiply_in_prefill(const Matrix& matrix, double owners) {
     constexpr double kShortRows = 512;
     const double rows = tokens_ / chunks_ / owners;
-    const bool streamed = rows < kLargeTileRows;
-    const double tile = streamed ? kLargeTileRows / 2 : kLargeTileRows;
+    const bool streamed = rows < kFewestWarpgroupRows;
+    const double tile = streamed ? kLargeTileRows / 4 : kLargeTileRows;
     const double padded = tile * std::ceil(rows / tile) * chunks_;
     work_[streamed  ? kPrefillStreamedFlops
           : plain() ? kPrefillPlainFlops
@@ -173,7 +174,8 @@ class WorkCounter {
     launches(1, 4);
     const auto state = static_cast<double>(block.shape.state_size());
     work_[kStateBytes] += 2 * sizeof(float) * state * load_.sequences;
-    for (const Cost cost : {kBatchStateBytes, kGuessStateBytes}) work_[cost] += 2 * sizeof(float) * state;
+    for (const Cost cost : {kBatchStateBytes, kGuessStateBytes, kWindowStateBytes, kPromptStateBytes})
+      work_[cost] += 2 * sizeof(float) * state;
     work_[kPrefillScanRow] += tokens_;
     work_[kPrefillScanFlops] += 7 * state * tokens_;
   }
@@ -217,7 +219,12 @@ class WorkCounter {
     const double in_blocks = layout.format.gate_up.packed() ? count : 0;
     // The IQ types look their weights up in grids.
     const double in_grids = layout.format.gate_up.packing.code >= CodeType::kIq3S ? in_blocks : 0;
-    const double reads = distinct_experts(block.shape, chunk_rows(limits_)) * chunks_;
+    const double pairs_each = 1.0 * chunk_rows(limits_) * block.shape.top_k / block.shape.experts;
+    const bool small_m = takes_small_m(block.shape, layout.format, chunk_rows(limits_));
+    const double distinct = distinct_experts(block.shape, chunk_rows(limits_));
+    // An expert with more rows than a batch holds is decoded again.
+    const double again = small_m ? std::max(pairs_each / ExpertBatch::kSmallest + 0.43, 1.0) : 1;
+    const double reads = distinct * again * chunks_;
     work_[kExpertBytes] += std::max<double>(block.shape.top_k, load_.experts) * bytes;
     work_[kExpertUnpack] += block.shape.top_k * (to_unpack(count, bytes) - in_blocks);
     work_[has_q2_tiles(layout) ? kExpertDp4a : kExpertBlocks] += block.shape.top_k * in_blocks;
@@ -231,7 +238,17 @@ class WorkCounter {
     work_[kPrefillExpertBytes] += reads * bytes;
     work_[kPrefillExpertUnpack] += reads * (to_unpack(count, bytes) - in_blocks);
     work_[kPrefillExpertBlocks] += reads * in_blocks;
-    if (!takes_small_m(block.shape, chunk_rows(limits_))) work_[kPrefillExpertTiles] += reads * to_unpack(count, bytes);
+    // The small-M kernels start this many for each batch of an expert's rows.
+    const double blocks = 2.0 * layout.width / 32 + layout.hidden / 128.0;
+    work_[kBatchExpertStarts] += blocks;
+    if (small_m) {
+      work_[kPrefillExpertStarts] += reads * blocks;
+    } else {
+      const int slow_thirds =
+          (slow_in_tiles(layout.format.gate_up) ? 2 : 0) + (slow_in_tiles(layout.format.down) ? 1 : 0);
+      work_[kPrefillExpertTiles] += reads * to_unpack(count, bytes);
+      work_[kPrefillExpertSlowTiles] += reads * count * slow_thirds / 3;
+    }
     work_[kPrefillExpertFlops] += 2 * block.shape.top_k * count * tokens_;
   }
 
@@ -240,6 +257,7 @@ class WorkCounter {
     launches(6, 0);
     work_[kStep] += 1;
     work_[kBatchStep] += 1;
+    work_[kPrefillStep] += chunks_;
     work_[kBatchLogitBytes] += sizeof(float) * head.matrix.rows;
     read_in_batch(head.matrix, kFewDenseFlops);
     work_[kHyperBytes] += static_cast<double>(head.read.down.bytes() + head.read.up.bytes());
@@ -266,22 +284,29 @@ WorkCounter counter_for(const StageMemory& memory, const DecodeLoad& load) {
 
 int prefill_chunks(const StepLimits& limits) { return ceil_div(limits.context, limits.rows); }
 
-double distinct_experts(const MoeShape& shape, double rows) {
-  if (shape.experts == 0) return 0;
-  const double unused_by_a_row = 1 - static_cast<double>(shape.top_k) / shape.experts;
-  return shape.experts * (1 - std::pow(unused_by_a_row, rows));
-}
-
 ByCost count_work(const StageMemory& memory, const StepLimits& limits) {
   WorkCounter counter(memory.residual, limits);
   counter.count(memory);
   return counter.work();
 }
 
-ByCost prefill_work(const StageMemory& memory, int tokens, int chunk) {
-  ByCost work = count_work(memory, {.rows = chunk, .sequences = 1, .context = tokens});
+ByCost prefill_work(const StageMemory& memory, int tokens, int chunk, int prompts) {
+  const auto work_of = [&](int context) {
+    return count_work(memory, {.rows = chunk, .sequences = 1, .context = context});
+  };
+  // The last chunk may be short enough for other kernels.
+  const int rest = prompts * tokens > chunk ? prompts * tokens % chunk : 0;
+  ByCost work = work_of(prompts * tokens - rest);
+  const ByCost of_rest = rest > 0 ? work_of(rest) : ByCost();
+  const ByCost of_each = prompts == 1 && rest == 0 ? work : work_of(tokens);
   for (const Cost cost : kAllCosts) {
-    if (!for_prefill(cost)) work[cost] = 0;
+    if (info(cost).scale == Scale::kFurtherPrompt) {
+      work[cost] *= prompts - 1;
+    } else if (!for_prefill(cost)) {
+      work[cost] = 0;
+    } else {
+      work[cost] = info(cost).part == Part::kAttention ? prompts * of_each[cost] : work[cost] + of_rest[cost];
+    }
   }
   return work;
 }
@@ -324,9 +349,9 @@ StepTimes time_work(const ByCost& work, const DeviceSpec& device) {
 
 double chunk_overhead(const ByCost& work, const DeviceSpec& device) {
   ByCost of_chunks;
-  for (const Cost cost :
-       {kPrefillLaunch, kPrefillDenseBytes, kPrefillDenseUnpack, kPrefillShortFlops, kPrefillExpertTiles,
-        kPrefillExpertBytes, kPrefillExpertUnpack, kPrefillExpertBlocks, kPrefillExpertGrids})
+  for (const Cost cost : {kPrefillLaunch, kPrefillDenseBytes, kPrefillDenseUnpack, kPrefillShortFlops,
+                          kPrefillExpertTiles, kPrefillExpertSlowTiles, kPrefillExpertStarts, kPrefillExpertBytes,
+                          kPrefillExpertUnpack, kPrefillExpertBlocks, kPrefillExpertGrids})
     of_chunks[cost] = work[cost];
   return time_work(of_chunks, device).prefill.total();
 }

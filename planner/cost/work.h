@@ -4,6 +4,7 @@
 
 #include "model/memory/stage_memory.h"
 #include "planner/cost/costs.h"
+#include "planner/cost/routing.h"
 #include "planner/hardware/hardware.h"
 
 namespace volley {
@@ -11,8 +12,8 @@ namespace volley {
 // What a rank does to decode one token at the end of a full context, and to prefill a full context. For a step of
 // several rows, the amounts are those of one unit of each scale.
 ByCost count_work(const StageMemory& memory, const StepLimits& limits);
-// The prefill alone.
-ByCost prefill_work(const StageMemory& memory, int tokens, int chunk);
+// The prefill alone, of `prompts` prompts of that many tokens, which share their chunks.
+ByCost prefill_work(const StageMemory& memory, int tokens, int chunk, int prompts = 1);
 
 // A decode step. Its further rows read no further weights, but for their experts.
 struct DecodeLoad {
@@ -35,11 +36,6 @@ size_t decode_bytes(const StageMemory& memory, const DecodeLoad& load);
 // The chunks of a prefill of the full context.
 int prefill_chunks(const StepLimits& limits);
 constexpr int chunk_rows(const StepLimits& limits) { return std::min(limits.rows, limits.context); }
-// Neighbouring tokens of a text share experts: w of them use as many as w to this power unrelated rows.
-inline constexpr double kWindowPower = 0.71;
-
-// How many of a layer's experts that many rows use, if routing is even.
-double distinct_experts(const MoeShape& shape, double rows);
 
 struct StepTimes {
   Times decode;

@@ -10,6 +10,7 @@
 #include "base/typed_names.h"
 #include "kernels/architecture.h"
 #include "planner/built_in_files.h"
+#include "planner/hardware/host_rates.h"
 
 namespace volley {
 namespace {
@@ -110,7 +111,12 @@ ByCost Catalogue::borrowed_constants(int compute_capability) const {
 void Catalogue::add(std::string_view text, const std::string& file) {
   const TomlValue root = TomlValue::parse(text, file);
   check_file_version(root);
-  root.allow_keys(std::array<std::string_view, 2>{"version", "device"});
+  root.allow_keys(std::array<std::string_view, 3>{"version", "device", "host"});
+  if (const TomlValue* host = root.find("host")) {
+    host->allow_keys(kHostRateKeys);
+    read_host_rates(*host, host_);
+    if (root.find("device") == nullptr) return;
+  }
   for (const TomlValue& table : root.at("device").list()) {
     DeviceSpec device = read_device(table);
     device.constants = device.gpu() ? borrowed_constants(device.compute_capability) : starting_constants();
@@ -147,6 +153,11 @@ const DeviceSpec* Catalogue::reported(std::string_view name, size_t memory_bytes
     return device.reported_as == name && std::abs(ratio - 1) < 0.1;
   });
   return found == devices_.end() ? nullptr : &*found;
+}
+
+std::string host_file_text(const HostSpec& host) {
+  return fmt::format("# Written by volley bench --calibrate-host.\nversion = {}\n{}", kFileVersion,
+                     host_rates_text(host));
 }
 
 std::string device_file_text(const DeviceSpec& device) {

@@ -25,9 +25,12 @@ class Catalogue {
   const DeviceSpec* reported(std::string_view name, size_t memory_bytes) const;
   // What a GPU without constants of its own is given.
   ByCost borrowed_constants(int compute_capability) const;
+  // The rates that those files give for the host on which they are used.
+  const HostSpec& host() const { return host_; }
 
  private:
   std::vector<DeviceSpec> devices_;
+  HostSpec host_;
   std::vector<std::string> ignored_;
   ByCost before_hopper_ = starting_constants();
   ByCost from_hopper_on_ = starting_constants();
@@ -35,8 +38,9 @@ class Catalogue {
 
 inline constexpr std::string_view kReferenceDevice = "h100-sxm5-80gb";
 
-// A device file of this one device.
+// A device file of this one device, and one of the rates of this host alone.
 std::string device_file_text(const DeviceSpec& device);
+std::string host_file_text(const HostSpec& host);
 
 // For device and cluster files: a BadInput unless the version is this one's, which is also what none stands for.
 void check_file_version(const TomlValue& file);

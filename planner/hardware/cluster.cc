@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "base/typed_names.h"
 #include "planner/built_in_files.h"
+#include "planner/hardware/host_rates.h"
 
 namespace volley {
 namespace {
@@ -103,11 +104,15 @@ std::string read_host_name(const TomlValue& value) {
   return name;
 }
 
-std::vector<RankDevice> read_host(const TomlValue& table, HostSpec host, const Catalogue& catalogue) {
-  table.allow_keys(std::array<std::string_view, 6>{"name", "ram", "ram_gb_s", "link", "nvlink", "gpus"});
+std::vector<RankDevice> read_host(const TomlValue& table, double network, const Catalogue& catalogue) {
+  table.allow_keys(std::array<std::string_view, 8>{"name", "ram", "ram_gb_s", "pcie_gb_s", "experts_gb_s", "link",
+                                                   "nvlink", "gpus"});
   const std::string name = read_host_name(table.at("name"));
+  const bool has_rates = std::ranges::any_of(kHostRateKeys, [&](auto key) { return table.find(key) != nullptr; });
+  HostSpec host = has_rates ? HostSpec() : catalogue.host();
+  host.network_bandwidth = network;
   if (const TomlValue* ram = table.find("ram")) host.ram_bytes = memory_size(*ram);
-  if (const TomlValue* rate = table.find("ram_gb_s")) host.ram_bandwidth = 1e9 * rate->number(0, 1e5);
+  read_host_rates(table, host);
   std::vector<RankDevice> gpus;
   for (const TomlValue& entry : table.at("gpus").list()) {
     const std::string& text = entry.text();
@@ -135,11 +140,11 @@ std::vector<RankDevice> parse_cluster(std::string_view text, const std::string& 
   const TomlValue root = TomlValue::parse(text, file);
   check_file_version(root);
   root.allow_keys(std::array<std::string_view, 3>{"version", "network", "host"});
-  HostSpec common;
-  if (const TomlValue* network = root.find("network")) common.network_bandwidth = network_bandwidth(*network);
+  const TomlValue* speed = root.find("network");
+  const double network = speed != nullptr ? network_bandwidth(*speed) : HostSpec().network_bandwidth;
   std::vector<RankDevice> devices;
   for (const TomlValue& table : root.at("host").list()) {
-    const std::vector<RankDevice> gpus = read_host(table, common, catalogue);
+    const std::vector<RankDevice> gpus = read_host(table, network, catalogue);
     if (std::ranges::count(devices, gpus.front().host, &RankDevice::host) > 0) {
       table.at("name").refuse(fmt::format("there is already a host '{}'", gpus.front().host));
     }
@@ -168,6 +173,7 @@ std::vector<RankDevice> parse_gpus(std::string_view list, const Catalogue& catal
     start = end + 1;
   }
   link_all(gpus, false);
+  for (RankDevice& gpu : gpus) gpu.host_spec = catalogue.host();
   return gpus;
 }
 

@@ -16,6 +16,7 @@ constexpr Link kNvlink{0.6e-6, 100e9, "NVLink", true};
 constexpr double kPeerSum = 2.8e-6;
 constexpr double kPcieLatency = 1.6e-6;
 constexpr double kPcie3Bandwidth = 13.1e9;
+constexpr double kPcie3LineRate = 15.75e9;
 // Fast networks have RDMA, and the others go through the kernel's sockets.
 constexpr double kRdmaBandwidth = 40e9 / 8;
 constexpr double kRdmaLatency = 5e-6;
@@ -37,6 +38,9 @@ size_t RankDevice::capacity(bool alone) const {
 }
 
 double RankDevice::pcie_bandwidth() const {
+  // A rate that was measured with a newer card is beyond this one.
+  const std::optional<double> measured = host_spec.pcie_bandwidth;
+  if (measured && *measured <= std::ldexp(kPcie3LineRate, spec.pcie - 3)) return *measured;
   return std::ldexp(kPcie3Bandwidth, std::min(spec.pcie, host_spec.pcie) - 3);
 }
 

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -45,11 +46,21 @@ struct DeviceSpec {
   friend bool operator==(const DeviceSpec&, const DeviceSpec&) = default;
 };
 
+// The bytes a second at which a host's cores get through experts.
+struct ExpertRates {
+  double one_row = 0;
+  double rows = 0;  // in a step of several, of which each expert has one
+
+  friend bool operator==(const ExpertRates&, const ExpertRates&) = default;
+};
+
 struct HostSpec {
   std::optional<size_t> ram_bytes;  // unset: as much as is needed
-  double ram_bandwidth = 20e9;      // at which its cores get through experts
+  double ram_bandwidth = 20e9;      // for experts in a format that was not timed
   int pcie = 5;                     // the cards may be older
   double network_bandwidth = 10e9 / 8;
+  std::optional<double> pcie_bandwidth;             // if measured
+  std::map<std::string, ExpertRates> expert_rates;  // of some of kTimedExpertFormats
 
   friend bool operator==(const HostSpec&, const HostSpec&) = default;
 };

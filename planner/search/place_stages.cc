@@ -102,6 +102,7 @@ Plan place_stages(const ModelSpec& model, const Settings& settings, std::span<co
       RankPlan& rank = plan.ranks.emplace_back(lay_out_rank(model, group[shard.tp_rank], shard, devices.size() == 1));
       rank.stage = stage;
       rank.hit_rate = stage_cost.hit_rate;
+      rank.misses = stage_cost.misses;
       rank.decode_seconds = times.decode.total();
     }
     add_to_hosts(model, layers, stage_cost, group, plan.hosts);

@@ -11,7 +11,9 @@ StepContents contents_of(const Step& step) {
   StepContents contents{.rows = static_cast<int>(step.rows.size()),
                         .sequences = static_cast<int>(step.segments.size())};
   for (const Segment& segment : step.segments) {
-    if (segment.tentative == 0 && segment.rows > 1) contents.prompt_rows += segment.rows;
+    if (segment.tentative != 0 || segment.rows == 1) continue;
+    contents.prompt_rows += segment.rows;
+    ++contents.prompts;
   }
   for (const DraftRequest& asked : step.drafts) contents.draft_passes = std::max(contents.draft_passes, asked.count);
   return contents;

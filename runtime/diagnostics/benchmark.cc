@@ -146,20 +146,6 @@ double median(std::vector<double> values) {
   return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
 }
 
-double predict_prefill(const Engine& engine, int sequences, int prompt_tokens) {
-  const Plan& plan = engine.plan();
-  const StepPrices prices(engine.model(), {}, plan, {.prompt_tokens = prompt_tokens, .answer_tokens = 0});
-  const int tokens = sequences * prompt_tokens;
-  double seconds = 0;
-  int chunks = 0;
-  for (int first = 0; first < tokens; first += plan.limits().rows, ++chunks) {
-    const int rows = std::min(plan.limits().rows, tokens - first);
-    seconds += prices.seconds({.rows = rows, .prompt_rows = rows, .sequences = ceil_div(rows, prompt_tokens)});
-  }
-  // The stages work on successive chunks at once.
-  return tokens / (seconds * (chunks + plan.pp - 1) / (chunks * plan.pp));
-}
-
 Seconds time_image(Engine& engine, const TowerSpec& tower, int runs) {
   const StageShard& shard = engine.plan().ranks.front().shard;
   const PatchGrid grid = choose_grid({1920, 1080}, tower, shard.image_tokens);
@@ -178,6 +164,17 @@ Seconds time_image(Engine& engine, const TowerSpec& tower, int runs) {
 }
 
 }  // namespace
+
+double time_prefill(Engine& engine, const BenchmarkOptions& options, int prompt_tokens) {
+  std::vector<double> seconds;
+  for (int index = 0; index < options.runs; ++index) {
+    Run run(engine, options, prompt_tokens, index);
+    const auto start = Clock::now();
+    run.prefill();
+    seconds.push_back(Seconds(Clock::now() - start).count());
+  }
+  return median(seconds);
+}
 
 BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
   const int context = engine.plan().limits().context;
@@ -223,10 +220,11 @@ BenchmarkResult benchmark(Engine& engine, const BenchmarkOptions& options) {
   for (size_t rank = 0; rank < reports.size(); rank += engine.plan().tp) {
     result.launches_per_token += reports[rank].decode_launches;
   }
-  StepCosts costs = step_costs(engine.model(), engine.plan(), context - kDecodeTokens / 2);
-  if (!options.related_rows) costs.window_power = 1;
+  const StepCosts costs = step_costs(engine.model(), engine.plan(), context - kDecodeTokens / 2, options.routing);
   result.predicted_round = Seconds(costs.seconds({load.sequences, static_cast<int>(step.rows.size()), load.drafts}));
-  result.predicted_prefill = predict_prefill(engine, options.sequences, result.prompt_tokens);
+  result.predicted_prefill =
+      sequences * result.prompt_tokens /
+      prefill_seconds(engine.model(), engine.plan(), options.sequences, result.prompt_tokens, options.routing);
   result.floor = engine.decode_floor(load);
   const double tokens_a_round =
       result.drafts.proposed > 0 ? result.decode_tokens_per_second * result.round.count() : sequences;

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "planner/cost/routing.h"
 #include "runtime/engine/engine.h"
 #include "runtime/engine/scheduler/request_output.h"
 
@@ -15,7 +16,7 @@ struct BenchmarkOptions {
   int alternatives = 0;  // as in Request
   int sequences = 1;
   bool profile = false;
-  bool related_rows = true;  // false for generated weights without a locality, whose neighbouring rows share no experts
+  Routing routing = Routing::kUsual;  // for the predictions
 };
 
 // Speeds are medians over the runs, and count all sequences together.
@@ -39,6 +40,9 @@ struct BenchmarkResult {
   std::vector<ClassProfile> profile;
   std::vector<ClassProfile> prefill_profile;  // without bytes
 };
+
+// The median seconds that a prompt for each sequence takes, without decoding.
+double time_prefill(Engine& engine, const BenchmarkOptions& options, int prompt_tokens);
 
 // Each run prefills different random tokens for every sequence, then decodes the kDecodeTokens that fill the context.
 // BadInput if the context is too short for that; a Failure if the logits are not finite.

@@ -35,16 +35,6 @@ Sequence StepTimer::new_sequence(int slot, int tokens) {
   return sequence;
 }
 
-double StepTimer::time_prompt(int rows) {
-  sequences_.clear();
-  return median_time(engine_, [&] {
-    Sequence sequence = new_sequence(0, rows);
-    Step step;
-    step.sample(step.add(sequence, rows) + rows - 1, sampling_);
-    return step;
-  });
-}
-
 // One prompt is prefilled, and copied to the others.
 void StepTimer::fill_sequences() {
   const StepLimits& limits = engine_.plan().limits();

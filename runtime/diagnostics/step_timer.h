@@ -7,7 +7,7 @@
 
 namespace volley {
 
-// Times single steps on an engine, without a scheduler. Each time is a median, in seconds.
+// Times single decode steps on an engine, without a scheduler. Each time is a median, in seconds.
 class StepTimer {
  public:
   // The tokens that decode steps may add to a sequence, over all calls.
@@ -15,8 +15,6 @@ class StepTimer {
 
   StepTimer(Engine& engine, const SamplingSettings& sampling) : engine_(engine), sampling_(sampling) {}
 
-  // One step that holds a whole prompt.
-  double time_prompt(int rows);
   // The sequences have nearly a full context behind them, and the guesses are divided evenly among them.
   double time_decode(const DecodeStep& shape);
 

@@ -68,7 +68,7 @@ std::vector<Batch> upload_halves(const RowSharing& sharing, const Batch& batch, 
 int length_of(std::span<const BatchRow> rows) { return std::ranges::max(rows, {}, &BatchRow::position).position + 1; }
 
 GraphBuckets::GraphBuckets(Backend& backend, int most, int context, const Work& work) : work_(work) {
-  for (int count = 1; count <= std::min(most, kMostGraphs); ++count) {
+  for (int count = 1; count <= most; ++count) {
     graphs_.push_back(backend.capture([work, count, context] { work(count, context); }));
   }
 }

@@ -41,10 +41,9 @@ std::vector<Batch> upload_halves(const RowSharing& sharing, const Batch& batch, 
 // One more than the highest position among `rows`.
 int length_of(std::span<const BatchRow> rows);
 
-// Work whose launches depend only on a count. Each small count is captured once as a CUDA graph and replayed.
+// Work whose launches depend only on a count. Each count up to a limit is captured once as a CUDA graph and replayed.
 class GraphBuckets {
  public:
-  static constexpr int kMostGraphs = 16;
   // Every position is below `max_length`.
   using Work = std::function<void(int count, int max_length)>;
 

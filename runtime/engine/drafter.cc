@@ -42,8 +42,8 @@ Drafter::Drafter(const StageMemory& memory, const Head& head, const DraftHead& d
       forward_draft(memory, backend, communicator, device_batch(memory.activations, rows, max_length), kind);
     };
   };
-  fill_ = GraphBuckets(backend, shard.decode_rows(), context_, pass(DraftPass::kFillCache));
-  guess_ = GraphBuckets(backend, shard.limits.sequences, context_, pass(DraftPass::kGuess));
+  fill_ = GraphBuckets(backend, std::min(shard.decode_rows(), kFewRows), context_, pass(DraftPass::kFillCache));
+  guess_ = GraphBuckets(backend, std::min(shard.limits.sequences, kFewRows), context_, pass(DraftPass::kGuess));
 }
 
 void Drafter::add_sources(const Step& step, Uploads& uploads) const {

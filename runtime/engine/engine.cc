@@ -113,7 +113,7 @@ std::vector<EndedJob> Engine::take_ended_jobs() {
   return ended;
 }
 
-bool Engine::steered() const { return stage_->steered(); }
+std::optional<Locality> Engine::steered() const { return stage_->steered(); }
 
 void Engine::follow() {
   for (;;) {

@@ -50,7 +50,7 @@ class Engine final : public StepRunner {
   // The shape of each stage's expert cache, as planned.
   const std::vector<CacheShape>& cache_shapes() const { return cache_shapes_; }
 
-  bool steered() const;  // as Stage's
+  std::optional<Locality> steered() const;  // as Stage's
 
   // On the other ranks: runs what rank 0 sends until it calls stop().
   void follow();

@@ -13,6 +13,9 @@
 namespace volley {
 namespace {
 
+// A step loses about 4% without its graph. Here that does not come on top of a change to slower kernels.
+constexpr int kMostGraphRows = 24;
+
 // A CUDA graph samples after every row, so the outputs that nobody asked for are padded with row 0.
 void add_requests(const Step& step, const Head& head, size_t count, Uploads& uploads) {
   std::vector<int32_t> rows = step.output_rows;
@@ -70,10 +73,10 @@ Stage::Stage(World& world, const Plan& plan, std::unique_ptr<Backend> backend, c
   weights.load(cache_ ? cache_->load_targets() : LoadTargets(memory_), *backend_, threads, progress);
   start_caches(world, plan, cache_.get());
   const StageShard& shard = plan_.shard;
-  decode_ = GraphBuckets(*backend_, shard.decode_rows(), shard.limits.context, [this](int rows, int max_length) {
-    forward(memory_, *backend_, *communicator_, cache_.get(),
-            {device_batch(memory_.activations, rows, max_length), rows});
-  });
+  decode_ = GraphBuckets(
+      *backend_, std::min(shard.decode_rows(), kMostGraphRows), shard.limits.context, [this](int rows, int max_length) {
+        forward(memory_, *backend_, *communicator_, cache_.get(), {graph_batch(rows, max_length), rows});
+      });
   rollback_ = std::make_unique<Rollback>(memory_, shard, *backend_);
   if (memory_.head && memory_.draft) {
     drafter_ =
@@ -121,7 +124,7 @@ void Stage::run_rows(const Step& step) {
   const std::span<const int32_t> image_rows = images_.begin_step(step);
   if (script_) script_->begin_step(step.segments);
   // The graphs are for text, which should not pay for the launches that embed an image.
-  const bool has_graph = decode_.has_graph(rows) && image_rows.empty();
+  const bool has_graph = suits_graph(step) && image_rows.empty();
   upload_inputs(step, has_graph ? step.rows.size() : step.requests.size());
   if (ngrams_) ngrams_->upload(step);
   LogitsObserver observe;
@@ -131,7 +134,6 @@ void Stage::run_rows(const Step& step) {
     };
   }
   if (has_graph) {
-    static_assert(GraphBuckets::kMostGraphs <= kFewRows);
     decode_.run(rows, length_of(step.rows));
     if (const std::optional<Head>& head = memory_.head; head && observe) {
       observe(0, head->logits.first(static_cast<int>(step.requests.size())).columns(0, head->vocabulary));
@@ -145,6 +147,21 @@ void Stage::run_rows(const Step& step) {
     forward(memory_, *backend_, *communicator_, cache_.get(),
             {batch, static_cast<int>(step.requests.size()), halves, observe});
   }
+}
+
+// Past kFewRows a graph is only for decodes, whose segments the kernels for a few rows can take.
+Batch Stage::graph_batch(int rows, int max_length) const {
+  Batch batch = device_batch(memory_.activations, rows, max_length);
+  if (rows > kFewRows) batch.most_segment_rows = plan_.shard.guesses() + 1;
+  return batch;
+}
+
+// With that many rows, the ranks of a group also keep the logits of different rows.
+bool Stage::suits_graph(const Step& step) const {
+  const int rows = static_cast<int>(step.rows.size());
+  if (!decode_.has_graph(rows)) return false;
+  return rows <= kFewRows ||
+         (!step.describe && batch_of(step).longest_segment() <= graph_batch(rows, 1).longest_segment());
 }
 
 // Without a graph, the launches can suit the step.
@@ -253,12 +270,12 @@ std::vector<ClassProfile> Stage::profile(const Step& step, const DecodeLoad& loa
   // This leaves the step's inputs on the device.
   run_rows(step);
   const int rows = static_cast<int>(step.rows.size());
-  const Batch batch = decode_.has_graph(rows) ? device_batch(memory_.activations, rows, load.context) : batch_of(step);
+  const Batch batch = suits_graph(step) ? graph_batch(rows, load.context) : batch_of(step);
   const auto pass = [&](int outputs) {
     return [this, &batch, outputs] { forward(memory_, *backend_, *communicator_, nullptr, {batch, outputs}); };
   };
   const int first_of_head = backend_->capture(pass(0)).launches;
-  const int outputs = decode_.has_graph(rows) ? rows : static_cast<int>(step.requests.size());
+  const int outputs = suits_graph(step) ? rows : static_cast<int>(step.requests.size());
   return profile_by_class(backend_->time_launches(pass(outputs)), first_of_head, decode_work(memory_, load));
 }
 

@@ -49,7 +49,7 @@ class Stage {
   std::vector<EndedJob> perform(const ParkingOrder& order);
 
   // Whether routing follows a script, to have the locality of real text.
-  bool steered() const { return script_.has_value(); }
+  std::optional<Locality> steered() const { return script_ ? std::optional(script_->locality()) : std::nullopt; }
   CacheShape cache_shape() const;
   CacheReport cache_report(int rank, uint64_t steps);
   // Ignores a placement that is for another stage, or no newer than the one in force.
@@ -66,6 +66,8 @@ class Stage {
  private:
   void make_copies(const Step& step);
   void run_rows(const Step& step);
+  Batch graph_batch(int rows, int max_length) const;
+  bool suits_graph(const Step& step) const;
   Batch batch_of(const Step& step) const;
   void upload_inputs(const Step& step, size_t outputs);
   void describe_outputs(const Step& step, int first, Rows<float> logits);

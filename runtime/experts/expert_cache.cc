@@ -1,7 +1,6 @@
 #include "runtime/experts/expert_cache.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -9,6 +8,7 @@
 
 #include "base/error.h"
 #include "planner/hardware/hardware.h"
+#include "runtime/experts/miss_timing.h"
 
 namespace volley {
 namespace {
@@ -67,9 +67,7 @@ ExpertCache::ExpertCache(const World& world, const Plan& plan, const StageMemory
       book_(memory.pools, cache_memory(memory), policy_.shape().pool_of_layer),
       uploads_(backend.make_upload_queue()),
       stream_(store_, book_, cache_memory(memory).work, backend, *uploads_),
-      // One core is left for the thread that drives the device, and on a large host some for the driver's threads.
-      worker_(store_, shape_, layers_.count, backend,
-              make_host_experts(std::max(threads - 1 - threads / 8, 1), options.instructions)),
+      worker_(store_, shape_, layers_.count, backend, make_host_experts(miss_threads(threads), options.instructions)),
       counted_(static_cast<size_t>(layers_.count) * shape_.experts) {
   if (!options.heat.empty()) {
     policy_.set_heat(
@@ -96,13 +94,14 @@ void ExpertCache::pin_store(double share, int threads, const Progress& progress)
 
 std::vector<MissCosts> ExpertCache::measure_costs() {
   const std::vector<int>& pools = policy_.shape().pool_of_layer;
+  RouteTimer timer(worker_.kernels());
   // Reading a store on disk would time the disk.
-  if (misses_ != MissWay::kPcie && store_.mapped(0) != nullptr) worker_.choose_threads(0);
+  if (misses_ != MissWay::kPcie && store_.mapped(0) != nullptr) timer.choose_threads(store_.experts(0));
   std::vector<MissCosts> costs;
   for (int pool = 0; pool < std::ssize(memory_.pools); ++pool) {
     const int layer = static_cast<int>(std::ranges::find(pools, pool) - pools.begin());
     if (misses_ == MissWay::kAuto && store_.mapped(layer) != nullptr) {
-      costs.push_back({time_upload(layer), worker_.time_route(layer), kDeviceExpertSeconds});
+      costs.push_back({time_fetch(layer), timer.seconds(store_.experts(layer)), kDeviceExpertSeconds});
     } else {
       costs.push_back(misses_ == MissWay::kHost ? MissCosts{kNever, 1} : MissCosts{1, kNever});
     }
@@ -110,22 +109,12 @@ std::vector<MissCosts> ExpertCache::measure_costs() {
   return costs;
 }
 
-float ExpertCache::time_upload(int layer) {
-  constexpr int kTries = 3;
+float ExpertCache::time_fetch(int layer) {
   // A run of experts in one copy, as the fetch kernel has no gap between them either. The slots are still empty.
   const ExpertPool& experts = store_.experts(layer);
   const int count = std::min(experts.slots, static_cast<int>(book_.ring(layer).size()));
   const Upload copy{{experts.base, count * experts.layout.weight_bytes()}, book_.pool(layer).base, true};
-  float fastest = kNever;
-  for (int attempt = 0; attempt < kTries; ++attempt) {
-    backend_.wait();
-    const auto start = std::chrono::steady_clock::now();
-    uploads_->start(kAdmissionLane, {&copy, 1});
-    uploads_->await(kAdmissionLane);
-    backend_.wait();
-    fastest = std::min(fastest, std::chrono::duration<float>(std::chrono::steady_clock::now() - start).count());
-  }
-  return fastest / static_cast<float>(count);
+  return time_upload(backend_, *uploads_, kAdmissionLane, copy) / static_cast<float>(count);
 }
 
 void ExpertCache::start(std::span<const MissCosts> costs) {
@@ -152,7 +141,7 @@ void ExpertCache::begin_step(int rows) {
   rows_ = rows;
   book_.publish(backend_, ++step_);
   if (rows <= kMaxMissRows && host_may_help(rows)) worker_.follow(step_, rows);
-  for (int layer = 0; streams_ahead(rows) && layer < layers_.count; ++layer) {
+  for (int layer = 0; streams_ahead(shape_, rows) && layer < layers_.count; ++layer) {
     stream_.send_for(layer, absent_experts(layer, false));
   }
 }
@@ -162,7 +151,7 @@ void ExpertCache::mix(int moe_layer, Moe op) {
   if (op.x.rows <= kMaxMissRows) op.misses = &paths_[layer];
   backend_.fused_moe(op);
   if (op.misses != nullptr) return;
-  if (!streams_ahead(op.x.rows)) stream_.send_for(layer, absent_experts(layer, true));
+  if (!streams_ahead(shape_, op.x.rows)) stream_.send_for(layer, absent_experts(layer, true));
   stream_.add(layer, op);
 }
 
@@ -171,12 +160,6 @@ bool ExpertCache::host_may_help(int rows) const {
   return std::ranges::any_of(paths_, [&](const MissPath& path) {
     return path.store == nullptr || path.costs.host != kNever || path.transit.size() < most_absent;
   });
-}
-
-// A step with this many rows uses nearly every expert, so the copies can start before the router has chosen.
-bool ExpertCache::streams_ahead(int rows) const {
-  constexpr int kRoutesForEach = 32;
-  return rows > kMaxMissRows && rows * shape_.top_k >= kRoutesForEach * shape_.experts;
 }
 
 std::vector<int32_t> ExpertCache::absent_experts(int layer, bool only_used) {

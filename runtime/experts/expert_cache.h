@@ -58,9 +58,8 @@ class ExpertCache {
   };
 
   const MoeBlock& block(int layer) const { return *blocks_[layer]; }
-  float time_upload(int layer);
+  float time_fetch(int layer);
   bool host_may_help(int rows) const;
-  bool streams_ahead(int rows) const;
   std::vector<int32_t> absent_experts(int layer, bool only_used);
 
   void learn_from_mail();

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <numeric>
 #include <utility>
 
 #include "base/error.h"
@@ -108,45 +107,6 @@ void MissWorker::compute_layer(int layer, const std::stop_token& stop) {
     std::ranges::fill(results.flat(), NAN);
   }
   std::atomic_ref(box.answered).store(step_);
-}
-
-float MissWorker::time_route(int layer) {
-  constexpr int kTries = 64;
-  // About what a layer of one row leaves to the host. Each try takes other experts, which are not in the CPU's cache.
-  const int count = std::min(3, shape_.top_k);
-  std::vector<float> seconds;
-  kernels_->keep_awake(true);
-  for (int attempt = 0; attempt < kTries; ++attempt) {
-    for (int route = 0; route < count; ++route) {
-      const int expert = timed_routes_++ % shape_.experts;
-      own_routes_[route] = {expert, expert, 1};
-    }
-    const auto start = Clock::now();
-    kernels_->sum(store_.experts(layer), mail_.x.first(1), {own_routes_.data(), 1, count, count},
-                  mail_.results.first(1));
-    seconds.push_back(std::chrono::duration<float>(Clock::now() - start).count());
-  }
-  kernels_->keep_awake(false);
-  std::ranges::sort(seconds);
-  // A thread that often loses its core must count, but not the tries that wake the threads.
-  constexpr int kCounted = kTries * 15 / 16;
-  return std::reduce(seconds.begin(), seconds.begin() + kCounted) / static_cast<float>(kCounted * count);
-}
-
-void MissWorker::choose_threads(int layer) {
-  constexpr float kClearlyFaster = 0.9F;
-  int chosen = kernels_->threads();
-  float fastest = time_route(layer);
-  for (int threads = chosen * 3 / 4; threads >= 2; threads = threads * 3 / 4) {
-    kernels_->use_threads(threads);
-    const float seconds = time_route(layer);
-    if (seconds < kClearlyFaster * fastest) {
-      chosen = threads;
-      fastest = seconds;
-    }
-    if (seconds > 1.5F * fastest) break;
-  }
-  kernels_->use_threads(chosen);
 }
 
 }  // namespace volley

@@ -33,10 +33,8 @@ class MissWorker {
     return std::span(mail_.boxes[layer].routes).first(static_cast<size_t>(rows) * shape_.top_k);
   }
 
-  // The seconds that a route of the layer takes. Only between steps.
-  float time_route(int layer);
-  // Keeps fewer threads if they are clearly faster, as where virtual cores share a real one.
-  void choose_threads(int layer);
+  // Only between steps.
+  HostExperts& kernels() { return *kernels_; }
 
  private:
   struct Mail {
@@ -60,7 +58,6 @@ class MissWorker {
   Mail device_mail_;
   std::vector<Route> own_routes_;
 
-  int timed_routes_ = 0;
   // `busy_` hands these three to the thread and back.
   uint32_t step_ = 0;
   int rows_ = 0;

@@ -13,7 +13,7 @@ constexpr int kTokens = 20'011;
 }  // namespace
 
 ScriptedRoutes::ScriptedRoutes(StageMemory& memory, const StageShard& shard, Locality locality, Backend& backend)
-    : backend_(backend) {
+    : backend_(backend), locality_(locality) {
   std::vector<MoeBlock*> blocks;
   for (Layer& layer : memory.layers) {
     if (auto* block = std::get_if<MoeBlock>(&layer.feed_forward)) blocks.push_back(block);

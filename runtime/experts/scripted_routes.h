@@ -16,10 +16,12 @@ class ScriptedRoutes {
   // Gives each MoE layer of the stage its script, so it must be made before the CUDA graphs.
   ScriptedRoutes(StageMemory& memory, const StageShard& shard, Locality locality, Backend& backend);
 
+  Locality locality() const { return locality_; }
   void begin_step(std::span<const Segment> segments);
 
  private:
   Backend& backend_;
+  Locality locality_;
   std::vector<int16_t> routes_;  // [tokens, layers * top_k]
   std::vector<int> next_token_;  // of each state slot
   DeviceMemory memory_;

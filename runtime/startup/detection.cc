@@ -16,6 +16,7 @@ DeviceSpec unlisted_gpu(const Catalogue& catalogue, const GpuInfo& gpu, const Gp
   constexpr size_t kContextBase = 64 * kMiB;
   constexpr size_t kContextPerMultiprocessor = 3 * kMiB;
   const double cycles = facts.clock * facts.multiprocessors;
+  const int newest_pcie = gpu.compute_capability >= 90 ? 5 : gpu.compute_capability >= 80 ? 4 : 3;
   DeviceSpec spec{.name = fold_case(gpu.name),
                   .reported_as = gpu.name,
                   .compute_capability = gpu.compute_capability,
@@ -24,7 +25,7 @@ DeviceSpec unlisted_gpu(const Catalogue& catalogue, const GpuInfo& gpu, const Gp
                   .bandwidth = facts.bandwidth,
                   .tensor_flops = 1024 * cycles,
                   .fp32_flops = (gpu.compute_capability <= 80 ? 128 : 256) * cycles,
-                  .pcie = pcie_generation(facts.pci_address).value_or(3),
+                  .pcie = pcie_generation(facts.pci_address).value_or(newest_pcie),
                   .nvlink = facts.nvlink_peers != 0,
                   .constants = catalogue.borrowed_constants(gpu.compute_capability)};
   std::ranges::replace(spec.name, ' ', '-');
@@ -47,6 +48,7 @@ RankDevice describe_gpu(const Catalogue& catalogue, const GpuInfo& gpu, int inde
   device.spec.multiprocessors = facts.multiprocessors;
   device.free_bytes = gpu.total_bytes;
   device.nvlink_peers = facts.nvlink_peers;
+  device.host_spec = catalogue.host();
   device.host_spec.ram_bytes = available_ram();
   device.host_spec.pcie = pcie_generation(facts.pci_address).value_or(device.spec.pcie);
   return device;

@@ -204,15 +204,24 @@ DeviceSpec from_proto(const startup::DeviceSpec& sent) {
 }
 
 void to_proto(const HostSpec& spec, startup::HostSpec& sent) {
-  const auto& [ram_bytes, ram_bandwidth, pcie, network_bandwidth] = spec;
+  const auto& [ram_bytes, ram_bandwidth, pcie, network_bandwidth, pcie_bandwidth, expert_rates] = spec;
   if (ram_bytes) sent.set_ram_bytes(*ram_bytes);
   sent.set_ram_bandwidth(ram_bandwidth);
   sent.set_pcie(pcie);
   sent.set_network_bandwidth(network_bandwidth);
+  if (pcie_bandwidth) sent.set_pcie_bandwidth(*pcie_bandwidth);
+  for (const auto& [name, rates] : expert_rates) {
+    startup::ExpertRates& own = (*sent.mutable_expert_rates())[name];
+    own.set_one_row(rates.one_row);
+    own.set_rows(rates.rows);
+  }
 }
 
 HostSpec from_proto(const startup::HostSpec& sent) {
-  return {present(sent.has_ram_bytes(), sent.ram_bytes()), sent.ram_bandwidth(), sent.pcie(), sent.network_bandwidth()};
+  HostSpec spec{present(sent.has_ram_bytes(), sent.ram_bytes()), sent.ram_bandwidth(), sent.pcie(),
+                sent.network_bandwidth(), present(sent.has_pcie_bandwidth(), sent.pcie_bandwidth())};
+  for (const auto& [name, rates] : sent.expert_rates()) spec.expert_rates[name] = {rates.one_row(), rates.rows()};
+  return spec;
 }
 
 }  // namespace

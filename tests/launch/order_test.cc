@@ -53,9 +53,8 @@ TEST(Order, CarriesTheOtherCommandsWhole) {
   EXPECT_THAT(as_received(ScoreConfig{{"file", "saved", "reference", true}, "text", true}),
               FieldsAre(FieldsAre("file", "saved", "reference", true), "text", true));
   EXPECT_THAT(
-      as_received(BenchConfig{{true, "awq", "q8_0", 2, 3, true, 4, "file", {.top_k = 5}, 6}, true}),
-      FieldsAre(FieldsAre(true, "awq", "q8_0", 2, 3, true, 4, "file", testing::Field(&SamplingFlags::top_k, 5), 6),
-                true));
+      as_received(BenchConfig{{true, "awq", "q8_0", 2, 3, true, 4, {.top_k = 5}, 6}, true}),
+      FieldsAre(FieldsAre(true, "awq", "q8_0", 2, 3, true, 4, testing::Field(&SamplingFlags::top_k, 5), 6), true));
 }
 
 TEST(Order, HoldsTheInputFilesSoThatNoRankReadsThemAgain) {

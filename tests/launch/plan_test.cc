@@ -6,6 +6,7 @@
 
 #include "base/bytes.h"
 #include "base/file.h"
+#include "planner/hardware/host_rates.h"
 #include "runtime/startup/detection.h"
 #include "tests/launch/tiny_model.h"
 
@@ -126,6 +127,18 @@ TEST(PlanCommand, TakesTheConstantsThatBenchMeasured) {
   EXPECT_GE(json_of(model.command("bench", {"--calibrate", file, "--json"})).at("settings").size(), 8);
   const auto plan = json_of(model.command("plan", {"--device-file", file, "--json"}));
   EXPECT_EQ(plan.at("predicted").at("basis"), "measured kernels");
+}
+
+TEST(PlanCommand, TakesTheHostsRatesThatBenchMeasured) {
+  const TinyModel model("qwen4_exp");
+  const std::string file = model.folder.path() / "host.toml";
+  const auto timed = json_of(model.command("bench", {"--calibrate-host", file, "--json"})).at("host");
+  Catalogue catalogue;
+  catalogue.add(read_file(file, kMiB), file);
+  ASSERT_EQ(catalogue.host().expert_rates.size(), kTimedExpertFormats.size());
+  for (const auto& [name, rates] : catalogue.host().expert_rates)
+    EXPECT_NEAR(rates.rows / 1e9 / timed.at("experts_gb_s").at(name).at(1).get<double>(), 1, 1e-3) << name;
+  EXPECT_TRUE(json_of(model.command("plan", {"--device-file", file, "--json"})).at("fits"));
 }
 
 TEST(Detection, APcieLinkIsAsFastAsItsSlowerEndAndItsLanes) {

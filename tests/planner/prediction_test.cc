@@ -1,3 +1,4 @@
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include "model/memory/rank_shapes.h"
@@ -140,6 +141,59 @@ TEST(Prediction, HasARangeOnlyForWhatWasNotMeasured) {
   card[0].spec.measured = true;
   EXPECT_FALSE(speed_ranges(make_plan(real_model(), {}, card)));
   EXPECT_TRUE(speed_ranges(make_plan(real_model(), {.expert_slots = 5000}, card)));
+}
+
+TEST(Misses, FollowTheHostsMeasuredRates) {
+  ModelSpec model = real_model();
+  set_expert_format(model, "iq3_xxs");
+  const auto misses = [&](std::string_view rates) {
+    const std::string text = fmt::format("[[host]]\nname = 'a'\ngpus = ['rtx-3090']\n{}", rates);
+    return make_plan(model, {.chunk = 512}, parse_cluster(text, "cluster.toml", {})).predicted;
+  };
+  const Prediction plain = misses("");
+  const Prediction other_format = misses("experts_gb_s = {q4_k = [90, 90]}");
+  const Prediction fast_cores = misses("experts_gb_s = {iq3_xxs = [90, 90]}");
+  const Prediction slow_bus = misses("pcie_gb_s = 6.55");
+  EXPECT_EQ(other_format.decode[Part::kMisses], plain.decode[Part::kMisses]);
+  EXPECT_LT(fast_cores.decode[Part::kMisses], 0.6 * plain.decode[Part::kMisses]);
+  EXPECT_EQ(fast_cores.prefill[Part::kMisses], plain.prefill[Part::kMisses]);
+  EXPECT_NEAR(slow_bus.prefill[Part::kMisses] / plain.prefill[Part::kMisses], 4, 0.1);
+  EXPECT_THAT(message_of<BadInput>([&] { misses("experts_gb_s = {q4k = [1, 1]}"); }), HasSubstr("'q4_k'"));
+  EXPECT_THAT(message_of<BadInput>([&] { misses("experts_gb_s = {q4_k = [1]}"); }), HasSubstr("two rates"));
+}
+
+TEST(HostRates, ComeFromADeviceFileUnlessTheClusterHasItsOwnAndStopAtTheCardsBus) {
+  Catalogue catalogue;
+  catalogue.add("[host]\npcie_gb_s = 50\nexperts_gb_s = {q4_k = [40, 50]}", "host.toml");
+  const std::vector<RankDevice> listed = parse_gpus("rtx-5090,v100-pcie-32gb", catalogue);
+  EXPECT_EQ(listed[0].pcie_bandwidth(), 50e9);
+  EXPECT_EQ(listed[1].pcie_bandwidth(), 13.1e9);
+  const std::vector<RankDevice> cluster = parse_cluster(
+      "[[host]]\nname = 'a'\ngpus = ['rtx-5090']\n[[host]]\nname = 'b'\ngpus = ['rtx-5090']\nram_gb_s = 9",
+      "cluster.toml", catalogue);
+  EXPECT_EQ(cluster[0].host_spec, catalogue.host());
+  EXPECT_EQ(cluster[1].host_spec, HostSpec{.ram_bandwidth = 9e9});
+}
+
+TEST(Misses, GrowFasterThanTheRequestsOnceTheirTopicsOverflowTheCache) {
+  const MoeShape moe = real_model().moe;
+  for (const Routing routing : {Routing::kUsual, Routing::kProse, Routing::kCode}) {
+    const auto absent = [&](int sequences, int rows) {
+      return absent_experts(moe, routing, 0.33, usual_hit_rate(0.33), {sequences, rows});
+    };
+    EXPECT_GT(absent(4, 4), 4 * absent(1, 1));
+    EXPECT_LT(absent(1, 4), 4 * absent(1, 1));
+    EXPECT_LT(absent(64, 256), 0.67 * moe.experts);
+  }
+}
+
+// Published for prose and code, as in docs/cache.md.
+TEST(Routing, WindowsUseThePublishedNumbersOfExperts) {
+  const MoeShape moe = real_model().moe;
+  for (const auto& [rows, prose, code] : {std::tuple{4, 25.4, 27.7}, {8, 40.8, 45.0}, {16, 61.6, 70.0}}) {
+    EXPECT_NEAR(used_experts(moe, Routing::kProse, {1, rows}) / prose, 1, 0.08) << rows;
+    EXPECT_NEAR(used_experts(moe, Routing::kCode, {1, rows}) / code, 1, 0.12) << rows;
+  }
 }
 
 TEST(Prediction, PaysForContextLinksAndHops) {

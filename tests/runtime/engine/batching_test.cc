@@ -38,6 +38,16 @@ TEST_P(EngineTest, BatchedRequestsGiveTheRecordedLogProbabilities) {
   }
 }
 
+// As the requests end, the steps pass through every number of rows, with a graph and without.
+TEST_P(EngineTest, StepsOfUpToThirtyRequestsGiveSoloAnswers) {
+  const auto weights = without_choices(RecordedModel("qwen4_exp").weights);
+  run_job(*weights, {.context = 64, .chunk = 40, .sequences = 30, .drafts = 0}, [&](Engine& engine) {
+    Client client(engine);
+    for (int request = 0; request < 30; ++request) client.send(sampled(random_text(request, 3), 4 + request, request));
+    client.finish_and_check();
+  });
+}
+
 TEST_P(EngineTest, PromptsOfEqualLengthKeepTheirOwnStateInSwappedSlots) {
   for (const auto& [name, drafts] : {std::pair("qwen4_exp", 0), std::pair("qwen4_exp_mtp", 3)}) {
     SCOPED_TRACE(name);

@@ -79,6 +79,8 @@ TEST(StartupMessages, ADeviceArrivesWhole) {
   RankDevice gpu = parse_gpus("4xv100-sxm2-32gb", Catalogue()).at(2);
   gpu.spec.multiprocessors = 80;
   gpu.host_spec.ram_bytes = 1;
+  gpu.host_spec.pcie_bandwidth = 2;
+  gpu.host_spec.expert_rates["awq"] = {3, 4};
   EXPECT_THAT(decode_rank_device(encode(gpu)),
               FieldsAre(gpu.host, gpu.name, gpu.free_bytes, gpu.limit_bytes, gpu.own_reserve, gpu.link_reserve,
                         gpu.index, gpu.nvlink_peers, gpu.spec, gpu.host_spec));
