@@ -137,6 +137,9 @@ struct StoredExpertFormats {
 // The resident format of a layer's experts before sharding. AWQ keeps its own layout where its groups are whole tiles.
 ExpertFormat expert_format(const StoredExpertFormats& stored, int hidden, int width);
 
+// Whether their gate and up weights are decoded alike, whatever their scales are.
+bool same_codes(const ExpertFormat& a, const ExpertFormat& b);
+
 // What `--experts NAME` stands for: the name of any type, in either letter case. Rows that are not whole
 // blocks take a type with blocks of 32, as they do in published files. BadInput lists the names.
 StoredExpertFormats named_expert_formats(std::string_view name, int hidden, int width);

@@ -83,6 +83,12 @@ int layer_count(std::string_view text) {
 
 }  // namespace
 
+bool same_codes(const ExpertFormat& a, const ExpertFormat& b) {
+  if (a.encoding != b.encoding) return false;
+  return a.encoding != ExpertEncoding::kPacked ||
+         (a.gate_up.packing.code == b.gate_up.packing.code && a.q2_0() == b.q2_0());
+}
+
 ExpertFormat expert_format(const StoredExpertFormats& stored, int hidden, int width) {
   if (suits_awq_tiles(stored, hidden, width)) return {ExpertEncoding::kAwq, stored.gate.group, 3};
   const MatrixFormat gate_up = shared_format(stored.gate, stored.up, hidden);

@@ -7,12 +7,6 @@
 namespace volley {
 namespace {
 
-bool same_kernel(const ExpertFormat& a, const ExpertFormat& b) {
-  if (a.encoding != b.encoding) return false;
-  return a.encoding != ExpertEncoding::kPacked ||
-         (a.gate_up.packing.code == b.gate_up.packing.code && a.q2_0() == b.q2_0());
-}
-
 double rate_of(const TomlValue& value) { return 1e9 * value.number(1e-3, 1e5); }
 
 }  // namespace
@@ -21,7 +15,7 @@ ExpertRates expert_rates(const HostSpec& host, const ExpertFormat& format) {
   constexpr int kWholeBlocks = 256;
   for (const auto& [name, rates] : host.expert_rates) {
     const StoredExpertFormats stored = named_expert_formats(name, kWholeBlocks, kWholeBlocks);
-    if (same_kernel(format, expert_format(stored, kWholeBlocks, kWholeBlocks))) return rates;
+    if (same_codes(format, expert_format(stored, kWholeBlocks, kWholeBlocks))) return rates;
   }
   return {host.ram_bandwidth, host.ram_bandwidth};
 }

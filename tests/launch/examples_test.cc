@@ -60,7 +60,7 @@ class Examples : public Serve {
   // The others need a GPU, other hosts, or minutes.
   bool runs_here(const std::string& line, const Words& arguments) const {
     static const std::regex elsewhere(
-        "--profile|--plan |--calibrate|--device cuda|mpirun.*--host.* build/|mpirun (?!-np)");
+        "--profile|--plan |--calibrate |--device cuda|mpirun.*--host.* build/|mpirun (?!-np)");
     return !std::regex_search(line, elsewhere) && (arguments[0] != "status" || server);
   }
 
@@ -103,7 +103,7 @@ class Examples : public Serve {
     if (has(arguments, "--ple-rows")) set(arguments, "--ple-rows", "100");
     if (command == "run") set(arguments, "--max-tokens", "4");
     if (command == "score") set(arguments, "--text", model.folder.path() / "text");
-    if (command == "bench") {
+    if (command == "bench" && !has(arguments, "--calibrate-host")) {
       set(arguments, "--context", "80");
       set(arguments, "--runs", "1");
     }
