@@ -63,7 +63,8 @@ double used_experts(const MoeShape& shape, Routing routing, StepRows step) {
 double absent_experts(const MoeShape& shape, Routing routing, double resident, double hit_rate, StepRows step) {
   if (resident >= 1) return 0;
   if (routing == Routing::kEven) return distinct_experts(shape, step.rows) * (1 - resident);
-  if (routing == Routing::kUsual && step.rows == 1) return (1 - hit_rate) * shape.top_k;
+  const double alone = (1 - hit_rate) * shape.top_k;
+  if (routing == Routing::kUsual && step.rows == 1) return alone;
   const double held = draws_held(resident);
   const double power = power_of(routing);
   // The longer a cache remembers a sequence, the fewer of its next routes are new.
@@ -77,9 +78,9 @@ double absent_experts(const MoeShape& shape, Routing routing, double resident, d
   };
   const auto absent = [&](double draws) { return shape.experts * share_reached(draws, held); };
   if (routing != Routing::kUsual || step.prompts) return absent(draws_of(step));
-  const double alone = (1 - hit_rate) * shape.top_k;
-  const double factor = alone / absent(draws_of({}));
-  return alone * absent(factor * draws_of(step)) / std::max(absent(factor * draws_of({})), 1e-30);
+  const double of_one_row = draws_of({});
+  const double factor = alone / absent(of_one_row);
+  return alone * absent(factor * draws_of(step)) / std::max(absent(factor * of_one_row), 1e-30);
 }
 
 }  // namespace volley

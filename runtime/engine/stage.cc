@@ -270,12 +270,13 @@ std::vector<ClassProfile> Stage::profile(const Step& step, const DecodeLoad& loa
   // This leaves the step's inputs on the device.
   run_rows(step);
   const int rows = static_cast<int>(step.rows.size());
-  const Batch batch = suits_graph(step) ? graph_batch(rows, load.context) : batch_of(step);
+  const bool has_graph = suits_graph(step);
+  const Batch batch = has_graph ? graph_batch(rows, load.context) : batch_of(step);
   const auto pass = [&](int outputs) {
     return [this, &batch, outputs] { forward(memory_, *backend_, *communicator_, nullptr, {batch, outputs}); };
   };
   const int first_of_head = backend_->capture(pass(0)).launches;
-  const int outputs = suits_graph(step) ? rows : static_cast<int>(step.requests.size());
+  const int outputs = has_graph ? rows : static_cast<int>(step.requests.size());
   return profile_by_class(backend_->time_launches(pass(outputs)), first_of_head, decode_work(memory_, load));
 }
 

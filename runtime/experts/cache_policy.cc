@@ -123,12 +123,14 @@ std::vector<Admission> CachePolicy::decide(int most_uploads) {
   int sure_uploads = most_uploads > 0 ? static_cast<int>(candidates_.size()) / kMissesForASureUpload : 0;
   score_residents();
   rank_candidates(most_uploads > 0);
+  const auto sure_bar = [&](int layer) {
+    const float victim = has_room(layer) ? 0 : layers_[layer].lowest_score;
+    return kSureFactor * victim + kSureLead * mean_rate();
+  };
   std::vector<Admission> admissions;
   for (const Candidate& candidate : candidates_) {
     const bool further = !candidate.at_hand && most_uploads <= 0;
-    const float victim = has_room(candidate.id.layer) ? 0 : layers_[candidate.id.layer].lowest_score;
-    const float sure_bar = kSureFactor * victim + kSureLead * mean_rate();
-    if (further && (sure_uploads == 0 || candidate.score <= sure_bar)) continue;
+    if (further && (sure_uploads == 0 || candidate.score <= sure_bar(candidate.id.layer))) continue;
     const std::optional<Admission> admission = admit(candidate);
     if (!admission) continue;
     admissions.push_back(*admission);
